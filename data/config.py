@@ -1,0 +1,151 @@
+"""The `data` section of a recipe, and the sources that it and the validation sets name."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from .schema import Name, PositiveFloat, PositiveInt, Section
+
+Format = Literal["json", "csv", "tsv", "parquet", "arrow", "text", "megatron", "tokens"]
+NonEmpty = Annotated[str, Field(min_length=1)]
+
+_RECORDS = ("json", "csv", "tsv", "parquet", "arrow")
+_FORMATS_OF_OPTION: dict[str, tuple[str, ...]] = {
+    "split_by": _RECORDS,
+    "text_field": _RECORDS,
+    "messages_field": _RECORDS,
+    "prompt_field": _RECORDS,
+    "completion_field": _RECORDS,
+    "chat_template": _RECORDS,
+    "delimiter": ("csv", "tsv"),
+    "quoted": ("csv", "tsv"),
+    "documents": ("text",),
+    "separator": ("text",),
+    "dtype": ("tokens",),
+}
+_RIVALS = {
+    "text_field": ("messages_field", "prompt_field", "completion_field", "chat_template"),
+    "messages_field": ("prompt_field", "completion_field"),
+    "documents": ("separator",),
+}
+
+
+class Source(Section):
+    """Files that hold documents, and how to read them."""
+
+    path: Annotated[tuple[NonEmpty, ...], Field(min_length=1)]
+    """Files, globs or folders, read in this order."""
+    weight: PositiveFloat | None = None
+    """This source's share of a training blend, relative to the others."""
+    split_by: NonEmpty | None = None
+    """A field whose every value becomes a validation set of its own."""
+    format: Format | None = None
+    """How to read the files; by default their extensions decide."""
+    text_field: NonEmpty | None = None
+    """The field that holds the text, `text` by default; `a.b` reaches inside `a`."""
+    messages_field: NonEmpty | None = None
+    """The field that holds a conversation; `messages` or `conversations` by default."""
+    prompt_field: NonEmpty | None = None
+    """The field that holds a prompt, `prompt` by default."""
+    completion_field: NonEmpty | None = None
+    """The field that holds the reply to the prompt, `completion` by default."""
+    chat_template: NonEmpty | Literal[False] | None = None
+    """Jinja text or a file of it, in place of the tokenizer's; false for no template."""
+    delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    """The character between the cells of a table; by default its header decides."""
+    quoted: bool | None = None
+    """False for a table in which `"` is an ordinary character."""
+    documents: Literal["file", "paragraph", "line"] | None = None
+    """What one document is in a text file; the whole file by default."""
+    separator: Annotated[str, Field(pattern=r"^[^\r\n]*\S[^\r\n]*$")] | None = None
+    """A line that stands between the documents of a text file."""
+    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
+    """The integer type of a raw token file."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_any_spelling(cls, value: Any) -> Any:
+        if isinstance(value, str | Path | list | tuple):
+            return {"path": value}
+        return value
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _as_strings(cls, value: Any) -> Any:
+        paths = value if isinstance(value, list | tuple) else [value]
+        return tuple(str(path) if isinstance(path, Path) else path for path in paths)
+
+    @field_validator("format", mode="before")
+    @classmethod
+    def _by_extension(cls, value: Any) -> Any:
+        return {"jsonl": "json", "txt": "text"}.get(value, value) if type(value) is str else value
+
+    @model_validator(mode="after")
+    def _options_agree(self) -> Self:
+        given = self.reading_options()
+        for option, rivals in _RIVALS.items():
+            for rival in rivals:
+                if option in given and rival in given:
+                    raise ValueError(f"{option} and {rival} do not go together; remove one")
+        if self.format and (problem := self.misplaced_option(self.format)):
+            raise ValueError(problem)
+        return self
+
+    def reading_options(self) -> dict[str, object]:
+        """The options that were set and that decide which documents the files give."""
+        options = {name: getattr(self, name) for name in _FORMATS_OF_OPTION}
+        return {name: value for name, value in options.items() if value is not None}
+
+    def misplaced_option(self, file_format: str) -> str | None:
+        """A message if some option would have no effect on files of this format."""
+        for option in self.reading_options():
+            if file_format not in (formats := _FORMATS_OF_OPTION[option]):
+                return (
+                    f"{option} does not apply to format {file_format}, "
+                    f"only to {', '.join(formats)}; remove it"
+                )
+        return None
+
+
+class DataConfig(Section):
+    seq_len: PositiveInt
+    """Input and target pairs in one sample."""
+    train: dict[Name, Source] | None = None
+    """One source, or name -> source for a blend."""
+    tokenizer: NonEmpty | None = None
+    """A hub id, a folder, a tokenizer.json or `bytes`; the model's by default."""
+    mask_documents: bool = True
+    """Keep attention inside each document of a training row."""
+    cache_dir: Path | None = None
+    """Where tokens are cached; $HELDOUT_CACHE by default, else ~/.cache/heldout."""
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _name_a_lone_source(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        if not isinstance(value, Mapping) or "path" in value:
+            return {"train": Source.model_validate(value)}
+        for key, entry in value.items():
+            if key in Source.model_fields and not isinstance(entry, Mapping | Source):
+                raise ValueError(f"{key} is an option of a source, but this one has no path")
+        return value
+
+    @field_validator("train")
+    @classmethod
+    def _check_blend(cls, sources: dict[str, Source] | None) -> dict[str, Source] | None:
+        if sources is None:
+            return None
+        if not sources:
+            raise ValueError("name at least one source")
+        if any(source.split_by for source in sources.values()):
+            raise ValueError("split_by applies to validation sets only; remove it")
+        unweighted = [name for name, source in sources.items() if source.weight is None]
+        if 0 < len(unweighted) < len(sources):
+            raise ValueError(
+                f"no weight for {', '.join(unweighted)}; give every source one, "
+                "or none to blend them by size"
+            )
+        return sources

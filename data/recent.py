@@ -1,0 +1,20 @@
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Recent(Generic[T]):
+    """The last few results. Unlike `lru_cache`, it pickles and goes away with its owner."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self.values: dict[int, T] = {}
+
+    def get(self, key: int, compute: Callable[[int], T]) -> T:
+        value = self.values.get(key)
+        if value is None:
+            value = compute(key)
+            # Replaced, never changed, so that the prefetch thread needs no lock.
+            self.values = dict([*self.values.items(), (key, value)][-self._size :])
+        return value
