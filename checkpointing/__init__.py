@@ -1,0 +1,1 @@
+"""Atomic, verified, layout-independent checkpoints."""

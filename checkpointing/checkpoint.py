@@ -1,0 +1,109 @@
+"""Finding a whole checkpoint and reading it. Nothing here changes a file."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from . import folders, tagged
+from .errors import CheckpointError
+from .index import DTYPES, INDEX, INDEX_SCHEMA, Index
+from .manifest import MANIFEST, Damage, Manifest, verify
+from .shards import read_into
+from .team import Team
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+STATE = "state.json"
+
+
+def rank_state_file(rank: int) -> str:
+    return f"rank-{rank:05d}.json"
+
+
+class Checkpoint:
+    """A verified checkpoint, as `open_checkpoint` and `CheckpointStore.newest` return it."""
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path = path
+        self.step = manifest.step
+        self._files = manifest.files
+        self.state: dict[str, Any] = self._read(STATE, json.loads)
+        self._index = self._read(INDEX, _parse_index)
+
+    def rank_state(self, rank: int) -> Any:
+        """What that rank saved as its own, with any tensors on the CPU; None if nothing."""
+        name = rank_state_file(rank)
+        return self._read(name, tagged.loads) if name in self._files else None
+
+    def shapes(self) -> dict[str, tuple[torch.Size, torch.dtype]]:
+        return {key: (torch.Size(e.shape), DTYPES[e.dtype]) for key, e in self._index.items()}
+
+    def load(self, tensors: Mapping[str, Tensor], group: ProcessGroup | None) -> None:
+        """Fills the given tensors in place, whatever layout and dtype saved them. Collective."""
+        team = Team(group, f"cannot load {self.path}")
+        team.each(lambda: read_into(tensors, self.path, self._index, self._files))
+
+    def _read(self, name: str, parse: Callable[[bytes], T]) -> T:
+        if name not in self._files:
+            raise CheckpointError(f"{self.path / name} is not in the checkpoint's manifest")
+        try:
+            return parse((self.path / name).read_bytes())
+        except (OSError, ValueError, TypeError, SafetensorError) as error:
+            reason = str(error).partition("\n")[0]
+            raise CheckpointError(f"{self.path / name} is unreadable: {reason}") from error
+
+
+def open_checkpoint(path: Path, group: ProcessGroup | None = None) -> Checkpoint:
+    """The checkpoint at `path`, or the newest whole one of a run or its checkpoints folder."""
+    team = Team(group, f"cannot open {path}")
+    checkpoint, skipped = first_whole(team.first(lambda: _candidates(path)), team)
+    for folder, reason in skipped.items():
+        logger.warning("%s is damaged: %s. Using %s.", folder, reason, checkpoint.path.name)
+    return checkpoint
+
+
+def first_whole(candidates: list[Path], team: Team) -> tuple[Checkpoint, dict[Path, str]]:
+    """The first candidate that is whole, and what is wrong with each one before it."""
+    skipped: dict[Path, str] = {}
+    for folder in candidates:
+        verdict = verify(folder, team)
+        if not isinstance(verdict, Damage):
+            return _open(folder, verdict, team), skipped
+        skipped[folder] = verdict.reason
+    reasons = "; ".join(f"{folder.name}: {reason}" for folder, reason in skipped.items())
+    raise CheckpointError(f"{team.failure}: {none_whole(reasons)}")
+
+
+def none_whole(reasons: str) -> str:
+    return f"no checkpoint is whole ({reasons}); restore one from a copy, or use another folder"
+
+
+def _open(folder: Path, manifest: Manifest, team: Team) -> Checkpoint:
+    opened = []
+    team.each(lambda: opened.append(Checkpoint(folder, manifest)))
+    return opened[0]
+
+
+def _candidates(path: Path) -> list[Path]:
+    if not path.is_dir():
+        raise CheckpointError("there is no such folder")
+    if found := folders.committed(path / "checkpoints") or folders.committed(path):
+        return found
+    if any((path / name).exists() for name in (MANIFEST, STATE, INDEX)):
+        return [path]
+    raise CheckpointError("it holds no checkpoint; give a run_dir or one of its step folders")
+
+
+def _parse_index(text: bytes) -> Index:
+    index = INDEX_SCHEMA.validate_json(text)
+    if unknown := {entry.dtype for entry in index.values()} - DTYPES.keys():
+        raise ValueError(f"{min(unknown)} is not a tensor type")
+    return index

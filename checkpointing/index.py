@@ -1,0 +1,97 @@
+"""Which rank's file holds which part of each tensor."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from .errors import CheckpointError
+
+INDEX = "tensors.json"
+
+# Under their safetensors names.
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Holding:
+    """The block of one tensor that one rank has in memory."""
+
+    shape: tuple[int, ...]  # of the whole tensor
+    dtype: str
+    layout: str
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A block of one tensor, stored under the tensor's key in the file of `rank`."""
+
+    rank: int
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Entry:
+    shape: tuple[int, ...]
+    dtype: str
+    chunks: list[Chunk]
+
+
+Index = dict[str, Entry]
+INDEX_SCHEMA = TypeAdapter(Index)
+
+
+def holding(key: str, tensor: Tensor) -> Holding:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in DTYPE_NAMES:
+        kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise CheckpointError(f"{key} has type {kind}, which a checkpoint cannot hold")
+    shape, dtype = tuple(tensor.shape), DTYPE_NAMES[tensor.dtype]
+    if not isinstance(tensor, DTensor):
+        return Holding(shape, dtype, "whole", (0,) * tensor.ndim, shape)
+    # The protocol through which torch.distributed.checkpoint locates a shard.
+    (chunk,) = tensor.__create_chunk_list__()
+    layout = f"{tensor.device_mesh.shape} {tensor.placements}"
+    return Holding(shape, dtype, layout, tuple(chunk.offsets), tuple(chunk.sizes))
+
+
+def plan(holdings: list[dict[str, Holding]]) -> Index:
+    """Gives each distinct block one writer: of the ranks that hold it, the least busy."""
+    holders: dict[str, dict[Holding, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank, held in enumerate(holdings):
+        for key, block in held.items():
+            holders[key][block].append(rank)
+
+    index, load = {}, [0] * len(holdings)
+    for key, blocks in sorted(holders.items()):
+        first, chunks = next(iter(blocks)), []
+        for block, ranks in blocks.items():
+            if (block.shape, block.dtype) != (first.shape, first.dtype):
+                raise CheckpointError(f"the ranks disagree on the shape or dtype of {key}")
+            # Two pipeline stages may cut a tied weight differently; one cut covers it.
+            if block.layout == first.layout and 0 not in block.sizes:
+                writer = min(ranks, key=load.__getitem__)
+                load[writer] += math.prod(block.sizes) * DTYPES[block.dtype].itemsize
+                chunks.append(Chunk(writer, block.offsets, block.sizes))
+        if sum(math.prod(chunk.sizes) for chunk in chunks) != torch.Size(first.shape).numel():
+            raise CheckpointError(f"the ranks' shards of {key} do not add up to the whole tensor")
+        index[key] = Entry(first.shape, first.dtype, chunks)
+    return index

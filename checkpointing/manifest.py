@@ -1,0 +1,138 @@
+"""The size and checksum of every file in a checkpoint: writing them down, and checking them."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from .errors import CheckpointError
+from .team import Team
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Digest:
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    files: dict[str, Digest]  # by path within the checkpoint
+
+
+@dataclass(frozen=True)
+class Damage:
+    reason: str
+
+
+_SCHEMA = TypeAdapter(Manifest)
+
+
+def write_file(path: Path, parts: Iterable[bytes | memoryview]) -> Digest:
+    """Writes durably. The checksum is of what was meant, not of what the disk gives back."""
+    checksum = hashlib.sha256()
+    with path.open("wb") as file:
+        for part in parts:
+            checksum.update(part)
+            file.write(part)
+        file.flush()
+        os.fsync(file.fileno())
+        return Digest(file.tell(), checksum.hexdigest())
+
+
+def read_digest(path: Path) -> Digest:
+    with path.open("rb") as file:
+        return Digest(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def sync(path: Path) -> None:
+    """Makes a file's content, or a folder's entries, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_file(folder / MANIFEST, [_sealed(_SCHEMA.dump_python(manifest))])
+
+
+def verify(folder: Path, team: Team) -> Manifest | Damage:
+    """Checks every byte of a checkpoint, each rank taking a share of the files."""
+    manifest = team.first(lambda: _read_manifest(folder))
+    if isinstance(manifest, Damage):
+        return manifest
+    files = manifest.files
+    share = sorted(files, key=lambda name: files[name].size)[team.rank :: team.size]
+
+    def check_share() -> list[str]:
+        with ThreadPoolExecutor(max_workers=4) as pool:
+            faults = pool.map(lambda name: _fault(folder, name, files[name]), share)
+            return [fault for fault in faults if fault]
+
+    faults = sorted(fault for found in team.each(check_share) for fault in found)
+    if not faults:
+        return manifest
+    return Damage(faults[0] + (f", and {len(faults) - 1} more" if len(faults) > 1 else ""))
+
+
+def _sealed(fields: dict[str, Any]) -> bytes:
+    """The text of a manifest in this format, ending in a checksum of the rest."""
+    body = {"format_version": FORMAT_VERSION, "step": fields["step"], "files": fields["files"]}
+    checksum = hashlib.sha256(json.dumps(body).encode()).hexdigest()
+    return json.dumps(body | {"sha256": checksum}, indent=2).encode() + b"\n"
+
+
+def _read_manifest(folder: Path) -> Manifest | Damage:
+    path = folder / MANIFEST
+    if not path.is_file():
+        return Damage(f"{MANIFEST} is missing")
+    try:
+        text = path.read_bytes()
+        fields = json.loads(text)
+        if fields["format_version"] > FORMAT_VERSION and not _sealed_as_ours(fields):
+            raise CheckpointError(
+                f"{folder.name} has format {fields['format_version']}, but this version of "
+                f"heldout reads formats up to {FORMAT_VERSION}; upgrade heldout"
+            )
+        if text == _sealed(fields):
+            return _SCHEMA.validate_python(fields)
+    except PermissionError:
+        raise  # says nothing about the checkpoint, which must not be set aside for it
+    except (OSError, ValueError, KeyError, TypeError):
+        return Damage(f"{MANIFEST} is unreadable")
+    return Damage(f"{MANIFEST} does not match its checksum")
+
+
+def _sealed_as_ours(fields: dict[str, Any]) -> bool:
+    """Tells a flipped bit in the version number from a format that really is newer."""
+    if not {"step", "files", "sha256"} <= fields.keys():
+        return False
+    return bool(json.loads(_sealed(fields))["sha256"] == fields["sha256"])
+
+
+def _fault(folder: Path, name: str, expected: Digest) -> str | None:
+    path = folder / name
+    try:
+        if not path.resolve().is_relative_to(folder.resolve()):
+            return f"{name} is outside the checkpoint"
+        if not path.is_file():
+            return f"{name} is missing"
+        if (size := path.stat().st_size) != expected.size:
+            return f"{name} has {size} bytes instead of {expected.size}"
+        return None if read_digest(path) == expected else f"{name} does not match its checksum"
+    except PermissionError:
+        raise
+    except OSError as error:
+        return f"{name} is unreadable ({error.strerror})"

@@ -1,0 +1,187 @@
+"""A run's checkpoints: saving them atomically, in the background if asked, and resuming."""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from . import folders, tagged
+from .checkpoint import STATE, Checkpoint, first_whole, none_whole, rank_state_file
+from .errors import CheckpointError
+from .index import INDEX, INDEX_SCHEMA, Holding, holding, plan
+from .manifest import Digest, Manifest, read_digest, sync, write_file, write_manifest
+from .shards import copy_to_host, local_part, serialize, shard_file
+from .team import Team
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Save:
+    """One rank's part of one checkpoint."""
+
+    step: int
+    protect: frozenset[int]
+    write_extra: Callable[[Path], None] | None
+    shards: dict[str, Tensor] = field(default_factory=dict)
+    texts: dict[str, bytes] = field(default_factory=dict)  # by file name
+
+
+class CheckpointStore:
+    """`newest`, `save` and `wait` are collective. Nothing else may use `group`, a gloo group."""
+
+    def __init__(
+        self, root: Path, group: ProcessGroup | None, *, keep_last: int | None, background: bool
+    ) -> None:
+        self.root = root
+        self._group = group
+        self._keep_last = keep_last
+        self._writer = ThreadPoolExecutor(1, "checkpoint") if background else None
+        self._pending: Future[None] | None = None
+        self._buffers: dict[str, Tensor] = {}
+        self._holdings: dict[str, Holding] | None = None
+        self._keys_to_write: list[str] = []
+        self._index_text = b""
+
+    def newest(self) -> Checkpoint | None:
+        """The newest whole checkpoint; None only if none was ever committed."""
+        self.wait()
+        team = Team(self._group, f"cannot resume from {self.root}")
+        candidates = team.first(self._recover)
+        if not candidates:
+            return None
+        # This raises before anything is renamed, so a rerun stops in the same way.
+        checkpoint, skipped = first_whole(candidates, team)
+        team.first(lambda: _set_aside(skipped, checkpoint))
+        return checkpoint
+
+    def save(
+        self,
+        step: int,
+        tensors: Mapping[str, Tensor],
+        state: dict[str, Any],
+        *,
+        rank_state: Any = None,
+        write_extra: Callable[[Path], None] | None = None,
+        protect: Collection[int] = (),
+    ) -> None:
+        """Saves a step, or replaces it, then removes old ones other than those in `protect`.
+
+        The arguments may change once this returns. Only `write_extra` runs later, on rank 0's
+        background thread if there is one.
+        """
+        self.wait()
+        team = Team(self._group, f"cannot save {folders.step_folder(self.root, step)}")
+        save = _Save(step, frozenset({step, *protect}), write_extra)
+
+        def snapshot() -> None:
+            save.shards = {key: local_part(tensors[key]) for key in self._keys_to_write}
+            if rank_state is not None:
+                save.texts[rank_state_file(team.rank)] = tagged.dumps(rank_state)
+            if team.rank == 0:
+                save.texts[STATE] = json.dumps(state, indent=2).encode() + b"\n"
+                save.texts[INDEX] = self._index_text
+            if self._writer:
+                copy_to_host(save.shards, self._buffers)
+                save.shards = self._buffers
+
+        self._plan(tensors, team)
+        team.each(snapshot)
+        if self._writer:
+            self._pending = self._writer.submit(self._write, save, team)
+        else:
+            self._write(save, team)
+
+    def failed(self) -> bool:
+        """Whether the background save has failed. Never blocks; `wait` raises the failure."""
+        pending = self._pending
+        return pending is not None and pending.done() and pending.exception() is not None
+
+    def wait(self) -> None:
+        """Blocks until the background save is committed, or raises its failure."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def settle(self) -> None:
+        """Blocks until nothing is being written, whether or not the save succeeds."""
+        if self._pending is not None:
+            self._pending.exception()
+
+    def _recover(self) -> list[Path]:
+        folders.recover(self.root)
+        found = folders.committed(self.root)
+        if not found and (damaged := folders.damaged(self.root)):
+            raise CheckpointError(none_whole(f"{damaged[-1].name} was set aside earlier"))
+        return found
+
+    def _plan(self, tensors: Mapping[str, Tensor], team: Team) -> None:
+        """Shares out the writing. Its cost grows with the ranks, so a plan is kept while valid."""
+        holdings: dict[str, Holding] = {}
+
+        def changed() -> bool:
+            holdings.update({key: holding(key, tensor) for key, tensor in tensors.items()})
+            return holdings != self._holdings
+
+        def adopt(everyone: list[dict[str, Holding]]) -> None:
+            index = plan(everyone)
+            self._index_text = INDEX_SCHEMA.dump_json(index)
+            self._keys_to_write = [
+                key for key in index if any(c.rank == team.rank for c in index[key].chunks)
+            ]
+            self._holdings = holdings
+
+        if any(team.each(changed)):
+            everyone = team.each(lambda: holdings)
+            team.each(lambda: adopt(everyone))
+
+    def _write(self, save: _Save, team: Team) -> None:
+        partial = folders.step_folder(self.root, save.step).with_suffix(".partial")
+        try:
+            team.first(lambda: folders.begin(partial))
+            parts = team.each(lambda: _write_part(partial, save, team.rank))
+            files = {name: digest for part in parts for name, digest in part.items()}
+            team.first(lambda: self._commit(partial, save, files))
+        except CheckpointError:
+            if team.rank == 0:  # gives a full disk its space back
+                shutil.rmtree(partial, ignore_errors=True)
+            raise
+
+    def _commit(self, partial: Path, save: _Save, files: dict[str, Digest]) -> None:
+        if unseen := files.keys() - {path.name for path in partial.iterdir()}:
+            raise CheckpointError(
+                f"rank 0 cannot see {min(unseen)}; put run_dir on storage that all ranks share"
+            )
+        if save.write_extra:
+            save.write_extra(partial)
+        for path in partial.rglob("*"):
+            name = path.relative_to(partial).as_posix()
+            if name not in files:
+                sync(path)
+                if path.is_file():
+                    files[name] = read_digest(path)
+        write_manifest(partial, Manifest(save.step, dict(sorted(files.items()))))
+        folders.commit(partial)
+        folders.retain(self.root, self._keep_last, save.protect)
+
+
+def _write_part(folder: Path, save: _Save, rank: int) -> dict[str, Digest]:
+    folder.mkdir(parents=True, exist_ok=True)  # a network file system may not show it yet
+    files = {name: write_file(folder / name, [text]) for name, text in save.texts.items()}
+    if save.shards:
+        files[shard_file(rank)] = write_file(folder / shard_file(rank), serialize(save.shards))
+    sync(folder)
+    return files
+
+
+def _set_aside(skipped: dict[Path, str], used: Checkpoint) -> None:
+    for folder, reason in skipped.items():
+        outcome = f"It is now {folders.set_aside(folder).name}; resuming from {used.path.name}"
+        logger.warning("%s is damaged: %s. %s.", folder, reason, outcome)

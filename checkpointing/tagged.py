@@ -1,0 +1,88 @@
+"""A data loader's state as JSON that keeps its Python types and can run no code.
+
+None, booleans, integers, finite floats, strings and lists are themselves. Anything else is an
+object with one key, which names its type.
+"""
+
+import io
+import json
+import math
+from base64 import b64decode, b64encode
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from .errors import CheckpointError
+
+
+def dumps(value: Any) -> bytes:
+    return json.dumps(_encode(value, "state")).encode()
+
+
+def loads(text: bytes) -> Any:
+    return json.loads(text, object_hook=_decode)
+
+
+def _encode(value: Any, where: str) -> Any:
+    def each(items: Iterable[Any]) -> list[Any]:
+        return [_encode(item, f"{where}[{i}]") for i, item in enumerate(items)]
+
+    kind = type(value)  # not isinstance: a subclass would come back as something else
+    if value is None or kind in (bool, int, str):
+        return value
+    if kind is float:
+        return value if math.isfinite(value) else {"float": repr(value)}
+    if kind is bytes:
+        return {"bytes": b64encode(value).decode()}
+    if kind is list:
+        return each(value)
+    if kind in (tuple, set, frozenset):
+        return {kind.__name__: each(value)}
+    if kind is deque:
+        return {"deque": [each(value), value.maxlen]}
+    if kind in (dict, OrderedDict):
+        pairs = [[_encode(k, where), _encode(v, f"{where}[{k!r}]")] for k, v in value.items()]
+        return {kind.__name__: pairs}
+    if kind is torch.Tensor:
+        data = safetensors.torch.save({"value": value.detach().cpu().contiguous()})
+        return {"tensor": _encode(data, where)}
+    if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
+        buffer = io.BytesIO()
+        np.save(buffer, value, allow_pickle=False)
+        return {"array" if kind is np.ndarray else "scalar": _encode(buffer.getvalue(), where)}
+    name = "numpy array of objects" if kind is np.ndarray else kind.__qualname__
+    raise CheckpointError(
+        f"the data loader's {where} has type {name}; its state_dict() may hold only None, numbers, "
+        "strings, bytes, lists, tuples, sets, deques, dicts, tensors and numpy arrays"
+    )
+
+
+def _decode(tagged: dict[str, Any]) -> Any:
+    match list(tagged.items()):
+        case [("float", text)]:
+            return float(text)
+        case [("bytes", text)]:
+            return b64decode(text)
+        case [("tuple", items)]:
+            return tuple(items)
+        case [("set", items)]:
+            return set(items)
+        case [("frozenset", items)]:
+            return frozenset(items)
+        case [("deque", [items, maxlen])]:
+            return deque(items, maxlen)
+        case [("dict", pairs)]:
+            return dict(pairs)
+        case [("OrderedDict", pairs)]:
+            return OrderedDict(pairs)
+        case [("tensor", data)]:
+            return safetensors.torch.load(data)["value"]
+        case [("array", data)]:
+            return np.load(io.BytesIO(data), allow_pickle=False)
+        case [("scalar", data)]:
+            return np.load(io.BytesIO(data), allow_pickle=False)[()]
+    raise ValueError(f"unknown tag {list(tagged)}")
