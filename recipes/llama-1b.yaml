@@ -1,0 +1,42 @@
+# yaml-language-server: $schema=../docs/recipe.schema.json
+# The shape of Llama 3.2 1B, trained from scratch on one node of 8 GPUs. It has not been run on a GPU.
+#   heldout check recipes/llama-1b.yaml --world-size 8
+#   torchrun --nproc-per-node 8 -m heldout.trainer train recipes/llama-1b.yaml
+run_dir: runs/llama-1b
+model:
+  vocab_size: 128256            # Llama 3's, of which the placeholder tokenizer uses 49,152
+  hidden_size: 2048
+  intermediate_size: 8192
+  num_hidden_layers: 16
+  num_attention_heads: 32
+  num_key_value_heads: 8
+  max_position_embeddings: 131072
+  rms_norm_eps: 1e-5
+  rope_theta: 500000
+  rope_scaling:
+    rope_type: llama3
+    factor: 32
+    low_freq_factor: 1
+    high_freq_factor: 4
+    original_max_position_embeddings: 8192
+  tie_word_embeddings: true
+data:
+  seq_len: 4096
+  tokenizer: HuggingFaceTB/SmolLM2-135M             # PLACEHOLDER: use your own tokenizer
+  train: {path: "trainer/**/*.py", format: text}    # PLACEHOLDER: this project's source
+training:
+  train_iters: 10000
+  global_batch_size: 128
+  log_interval: 10
+optimizer:
+  lr: 4e-4
+  min_lr: 4e-5
+  warmup_iters: 500
+validation:
+  eval_interval: 500
+  eval_at_step_zero: true
+  sets:
+    prose: {path: "docs/*.md", documents: paragraph}  # PLACEHOLDER: this project's manual
+    code: {path: "data/*.py", format: text}           # PLACEHOLDER: more of its source
+checkpoint:
+  save_interval: 500

@@ -1,0 +1,54 @@
+"""The trainer. `__all__` is its public API, imported on first use to keep the commands quick."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..checkpointing.errors import CheckpointError
+    from ..data.batch import Batch
+    from ..data.errors import DataError
+    from .api import Trainer
+    from .batching.search import find_batch_size
+    from .config import Recipe
+    from .errors import RunError
+    from .model.loss import Projection
+    from .parallel.plan import ParallelPlan
+    from .providers import LoaderContext
+    from .state import TrainState
+    from .validation.config import ValidationConfig
+
+__all__ = [
+    "Batch",
+    "CheckpointError",
+    "DataError",
+    "LoaderContext",
+    "ParallelPlan",
+    "Projection",
+    "Recipe",
+    "RunError",
+    "TrainState",
+    "Trainer",
+    "ValidationConfig",
+    "find_batch_size",
+]
+
+_HOMES = {
+    "Batch": "..data.batch",
+    "CheckpointError": "..checkpointing.errors",
+    "DataError": "..data.errors",
+    "LoaderContext": ".providers",
+    "ParallelPlan": ".parallel.plan",
+    "Projection": ".model.loss",
+    "Recipe": ".config",
+    "RunError": ".errors",
+    "TrainState": ".state",
+    "Trainer": ".api",
+    "ValidationConfig": ".validation.config",
+    "find_batch_size": ".batching.search",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,81 @@
+"""The trainer, from Python."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import nn
+
+from ..checkpointing.folders import committed
+from . import build
+from .batching.search import BackoffPolicy
+from .config import Recipe
+from .errors import RunError
+from .job import Own
+from .parallel.plan import ParallelPlan
+from .providers import Loader, LoaderContext, Loaders
+from .recipe_text import read_recipe
+from .state import TrainState
+from .tracking.record import Record
+
+
+class Trainer:
+    """Runs a recipe, in one process or on every rank of a torchrun job.
+
+    Args:
+        model: your own module, in place of the recipe's `model`.
+        plan: how to divide `model`; needed for TP, PP and the meta device.
+        train_loader: this replica's batches, in place of `data.train`; or a function that takes
+            a `LoaderContext` and returns them.
+        validation_loaders: one loader, a list or a name -> loader mapping, scored after the
+            recipe's sets; or a function that takes a `LoaderContext` and returns one of these.
+        backoff_policy: takes the size that ran out of memory and the exception, and returns the
+            next size.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        *,
+        model: nn.Module | None = None,
+        plan: ParallelPlan | None = None,
+        train_loader: Loader | Callable[[LoaderContext], Loader] | None = None,
+        validation_loaders: Loaders | Callable[[LoaderContext], Loaders] | None = None,
+        backoff_policy: BackoffPolicy | None = None,
+    ) -> None:
+        self.recipe = recipe
+        self.state = TrainState()
+        """Where the run stood when `train` last returned."""
+        self._own = Own(model, plan, train_loader, validation_loaders, backoff_policy)
+
+    def train(self) -> dict[str, Record]:
+        """Starts or resumes the run. Returns the latest record of each set that it scored."""
+        self.state, records = build.train(self.recipe, self._own)
+        return _by_name(records)
+
+    def evaluate(self, checkpoint: str | Path | None = None) -> dict[str, Record]:
+        """Scores every set and changes no run. Returns each set's record, on every rank.
+
+        By default it scores the newest checkpoint in `run_dir`, or else the run's first weights.
+        """
+        path = Path(checkpoint) if checkpoint else default_checkpoint(self.recipe)
+        return _by_name(build.evaluate(self.recipe, self._own, path)[1])
+
+
+def default_checkpoint(recipe: Recipe) -> Path | None:
+    run_dir, named = recipe.run_dir, recipe.model.from_pretrained
+    if not (run_dir and committed(run_dir / "checkpoints")):
+        return recipe.checkpoint.finetune_from
+    saved = run_dir / "recipe.yaml"
+    model = read_recipe(saved).get("model") if named and saved.is_file() else None
+    if model and model.get("from_pretrained") != named:
+        raise RunError(
+            f"{run_dir} has a checkpoint, but did not start from {named}. To score that model, "
+            f"set run_dir=null; to score the run, give {run_dir} as the checkpoint"
+        )
+    return run_dir
+
+
+def _by_name(records: list[Record]) -> dict[str, Record]:
+    taken = {record["set"] for record in records if record["kind"] != "test"}
+    test = "validation.test" if "test" in taken else "test"
+    return {test if record["kind"] == "test" else record["set"]: record for record in records}

@@ -1,0 +1,1 @@
+"""How a batch is cut to fit in memory, without changing what it computes."""

@@ -1,0 +1,100 @@
+"""Finding a batch size that fits. Nothing here needs the trainer."""
+
+import gc
+import operator
+import pkgutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from ..errors import RunError
+from .config import BatchConfig
+
+BackoffPolicy = Callable[[int, BaseException], int]
+
+_OUT_OF_MEMORY = (
+    "DefaultCPUAllocator: can't allocate memory",
+    "CUDA error: out of memory",
+    "CUDA out of memory",
+    "CUDA driver error: out of memory",  # this and the next: loading a compiled kernel
+    "Triton Error [CUDA]: out of memory",
+    "Cuda failure 2 'out of memory'",  # NCCL
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "std::bad_alloc",
+)
+
+
+class NothingFitsError(RunError):
+    """Even a batch of one runs out of memory."""
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    while error is not None:  # pipelining wraps the error in its own
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            return True
+        if isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY):
+            return True
+        error = error.__cause__
+    return False
+
+
+def shrink_by(factor: float) -> BackoffPolicy:
+    return lambda size, error: max(1, int(size * factor))
+
+
+def policy_of(config: BatchConfig) -> BackoffPolicy:
+    if config.backoff_policy is None:
+        return shrink_by(config.backoff_factor)
+    if config.backoff_factor != BatchConfig().backoff_factor:
+        raise RunError("training.backoff_policy replaces backoff_factor; keep one of them")
+    sys.path.append(str(Path.cwd()))  # a console script, unlike `python -m`, does not look here
+    try:
+        policy: BackoffPolicy = pkgutil.resolve_name(config.backoff_policy)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise RunError(f"training.backoff_policy: {error}; write it as module:function") from error
+    if not callable(policy):
+        raise RunError(f"training.backoff_policy: {config.backoff_policy} is not a function")
+    return policy
+
+
+def next_size(policy: BackoffPolicy, failed: int, error: BaseException) -> int:
+    if failed == 1:
+        raise NothingFitsError(
+            "out of memory at a micro-batch of 1. Try training.activation_checkpointing: full, "
+            "a shorter data.seq_len, more ranks, or parallelism.tp or parallelism.pp"
+        ) from error
+    size = policy(failed, error)
+    if not hasattr(size, "__index__") or not 1 <= size < failed:
+        raise RunError(
+            f"the back-off policy gave {size!r} after {failed} failed; "
+            f"it must give a whole number from 1 to {failed - 1}"
+        ) from error
+    return operator.index(size)
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def find_batch_size(
+    attempt: Callable[[int], object], start: int, policy: BackoffPolicy | None = None
+) -> int:
+    """The first size, from `start` down, at which `attempt(size)` does not run out of memory.
+
+    After each failure `policy(size, error)` gives the next size: by default, 0.9 times the last.
+    Errors that are not about memory pass through.
+    """
+    size = start
+    while True:
+        try:
+            attempt(size)
+            return size
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            size = next_size(policy or shrink_by(BatchConfig().backoff_factor), size, error)
+        release_memory()  # only out here has the traceback let go of the attempt's tensors

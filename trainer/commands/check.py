@@ -1,0 +1,94 @@
+"""`heldout check`: what a recipe would do, without building its model."""
+
+import logging
+from pathlib import Path
+
+from rich.table import Table
+from rich.text import Text
+
+from ...data.leaks import find_leaks
+from ..batching.search import policy_of
+from ..config import Recipe
+from ..errors import USER_ERRORS
+from ..job import Job, Own, plan_job
+from ..tracking.console import Console, show_warnings
+
+FORWARDS_PER_TRAINING_SAMPLE = 3  # the backward pass costs two
+
+log = logging.getLogger(__name__)
+
+
+def check(recipe: Recipe, world_size: int) -> None:
+    console = Console()
+    training = bool(recipe.data.train or recipe.training.train_iters)
+    training &= not recipe.validation.skip_train
+    if training:
+        recipe.check_for_training()
+    with show_warnings(console):
+        policy_of(recipe.training)
+        job = plan_job(recipe, world_size, Own(), training=training)
+        job.decisions(job.sets)
+        _check_local_weights(job)
+        console.say(f"Layout: {job.layout.describe()}")
+        if arch := job.blueprint.arch:
+            flops = arch.flops_per_token(recipe.data.seq_len)
+            size = sum(p.numel() for p in job.blueprint.build().parameters())  # on the meta device
+            console.say(f"Model: {size:,} parameters, {flops:.3g} FLOPs per trained token")
+        if job.train_plan:
+            console.say(f"Training: {job.train_plan.describe()}")
+        console.say(f"Validation: {job.eval_plan.describe()}")
+        console.table(_costs(job))
+        _show_leaks(job, console)
+
+
+def _check_local_weights(job: Job) -> None:
+    """Only a warning, and no download: a run can be planned before its weights arrive."""
+    if (origin := job.recipe.model.from_pretrained) and Path(origin).expanduser().is_dir():
+        try:
+            job.blueprint.check_weights()
+        except USER_ERRORS as error:
+            log.warning("A new run would stop: %s", error)
+
+
+def _costs(job: Job) -> Table:
+    iters = job.recipe.training.train_iters or 0
+    rows = []  # name, documents, tokens, what the run does with it, forward passes of one sample
+    if job.train_rows and job.train_plan:
+        total = iters * job.train_plan.global_batch_size
+        samples, epochs = job.train_rows.samples(total), job.train_rows.epochs(total)
+        for name, corpus in job.corpora.items():
+            use = f"trains for {float(f'{epochs[name]:.3g}'):,g} epochs"
+            rows.append((name, corpus, use, FORWARDS_PER_TRAINING_SAMPLE * samples[name]))
+    for entry in job.file_sets:
+        rounds = entry.schedule.rounds(iters) if job.train_plan else 1
+        size, scored = len(entry.rows), entry.schedule.samples(len(entry.rows))
+        use = f"{rounds:,} round(s) of {scored:,} of its {size:,} samples"
+        rows.append((entry.name, entry.rows.corpus, use, rounds * scored))
+
+    table, everything = Table("data", box=None), sum(row[3] for row in rows)
+    for heading in ("documents", "tokens", "compute"):
+        table.add_column(heading, justify="right")
+    table.add_column("use")
+    for name, corpus, use, cost in rows:
+        sizes = f"{len(corpus):,}", f"{corpus.targets.sum():,}"
+        table.add_row(Text(name), *sizes, f"{cost / everything:.2%}", use)
+    return table
+
+
+def _show_leaks(job: Job, console: Console) -> None:
+    if not job.corpora:
+        return
+    clean = True
+    sets = {str(index): entry.rows.corpus for index, entry in enumerate(job.file_sets)}
+    leaks = find_leaks(list(job.corpora.values()), sets)
+    for entry, documents in zip(job.file_sets, leaks.values(), strict=True):
+        if len(documents):
+            clean, corpus = False, entry.rows.corpus
+            places = zip(*corpus.origins(documents[:3]), strict=True)
+            console.say(
+                f"Leak: {len(documents):,} of the {len(corpus):,} documents of {entry.name} are "
+                f"also in the training data, such as {', '.join(f'{f}:{n}' for f, n in places)}",
+                "yellow",
+            )
+    if clean:
+        console.say("No validation document occurs in the training data.")

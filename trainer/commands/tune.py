@@ -1,0 +1,119 @@
+"""`heldout tune`: the fastest micro-batch is not always the largest."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from rich.table import Table
+
+from ...data.batch import Batch, Share
+from ..batching.plan import BatchPlan
+from ..batching.rehearsal import Headroom, synthetic_rows
+from ..batching.search import NothingFitsError, find_batch_size, policy_of, release_memory
+from ..build import connect
+from ..config import Recipe
+from ..errors import RunError
+from ..job import Job, Own, plan_job
+from ..machine import Rehearser, rehearser, start_engine
+from ..parallel.blocks import Execution
+from ..parallel.mesh import Mesh
+from ..training.config import Recompute, TrainingConfig
+from ..training.meter import peak_memory_gb, synchronize
+
+SIZES_PER_MODE = 4
+TIMED_STEPS = 2
+
+
+class Trial(NamedTuple):
+    tokens_per_second: float
+    recompute: Recompute
+    size: int
+    memory_gb: float
+
+
+def tune(recipe: Recipe) -> None:
+    with ExitStack() as stack:
+        session = connect(recipe, stack)
+        world, console = session.world, session.console
+        with world.together():
+            policy = policy_of(recipe.training)
+            job = plan_job(recipe, world.size, Own(), training=True)
+        assert job.train_plan is not None
+        headroom = Headroom(world.device)
+        mesh, attempt, trials = Mesh(world, job.layout), rehearser(job, world, headroom), []
+        widest = job.train_plan.capped(job.train_plan.share)
+        modes: list[Recompute] = ["none", "selective", "full"]
+        for mode in modes:
+            training = recipe.training.model_copy(update={"activation_checkpointing": mode})
+            variant = replace(job, recipe=recipe.model_copy(update={"training": training}))
+            fits = partial(_try_size, attempt, widest, variant.execution(world.device))
+            try:
+                cap = find_batch_size(fits, widest.micro_batch_size, policy)
+            except NothingFitsError:
+                cap = 0
+            finally:
+                headroom.close()
+            cap = min(world.gather(cap))
+            halves = (cap >> times for times in range(SIZES_PER_MODE))
+            for plan in dict.fromkeys(widest.capped(size) for size in halves if size):
+                console.say(f"timing micro-batch {plan.micro_batch_size}, checkpointing {mode}")
+                trials.append(_time(variant, mesh, plan))
+        if not trials:
+            raise RunError("a micro-batch of 1 does not fit; use more ranks, TP or PP")
+
+        table = Table("checkpointing", box=None)
+        for heading in ("micro-batch", "tokens/s", "peak GB"):
+            table.add_column(heading, justify="right")
+        for speed, mode, size, memory in trials:
+            table.add_row(mode, str(size), f"{speed:,.0f}", f"{memory:.2f}")
+        console.table(table)
+        console.say(_lines_to_keep(recipe.training, widest, max(trials)))
+
+
+def _try_size(attempt: Rehearser, plan: BatchPlan, how: Execution, size: int) -> None:
+    attempt(plan.with_size(size), True, how)
+
+
+def _lines_to_keep(config: TrainingConfig, plan: BatchPlan, fastest: Trial) -> str:
+    values: dict[str, object] = {
+        "global_batch_size": plan.global_batch_size,
+        "micro_batch_size": fastest.size,
+        "activation_checkpointing": fastest.recompute,
+    }
+    for key in ("per_device_batch_size", "gradient_accumulation_steps"):
+        if getattr(config, key):  # it would contradict the new micro-batch
+            values[key] = "null"
+    return "\nKeep these lines:\ntraining:" + "".join(f"\n  {k}: {v}" for k, v in values.items())
+
+
+def _time(job: Job, mesh: Mesh, plan: BatchPlan) -> Trial:
+    """Whole steps on the real ranks, with the run's first rows, after one step to warm up."""
+    release_memory()
+    torch.compiler.reset()
+    _reset_peak_memory(mesh.device)
+    engine, seq_len = start_engine(job, mesh, None, initialize=True), job.recipe.data.seq_len
+    mine = range(mesh.replica, plan.global_batch_size, plan.replicas)
+    rows = synthetic_rows(len(mine), seq_len)
+    if job.train_rows:
+        rows = Batch.stack([job.train_rows[index] for index in mine], seq_len)
+    share, seconds = Share(rows, plan.sizes(plan.global_batch_size)), []
+    for step in range(1, TIMED_STEPS + 2):
+        started = time.perf_counter()
+        engine.update(engine.accumulate(share, plan), step, lr=0.0)
+        synchronize(mesh.device)
+        seconds.append(time.perf_counter() - started)
+    everyone = mesh.world.gather((min(seconds[1:]), peak_memory_gb(mesh.device)))
+    slowest, memory = map(max, zip(*everyone, strict=True))
+    speed = plan.global_batch_size * seq_len / slowest
+    return Trial(speed, job.recipe.training.recompute, plan.micro_batch_size, memory)
+
+
+def _reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    elif (linux := Path("/proc/self/clear_refs")).exists():
+        linux.write_text("5")

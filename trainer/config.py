@@ -1,0 +1,119 @@
+"""The recipe: YAML and overrides in, checked once. Nothing here imports torch."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ConfigDict, ValidationError, model_validator
+
+from ..data.config import DataConfig, Source
+from ..data.schema import NonNegativeInt, Section, UserPath
+from .errors import RunError
+from .model.config import ModelConfig
+from .parallel.config import ParallelismConfig
+from .recipe_errors import explain
+from .recipe_text import apply_overrides, as_yaml, read_recipe
+from .saving.config import CheckpointConfig
+from .tracking.config import LoggingConfig
+from .training.config import OptimizerConfig, TrainingConfig
+from .validation.config import ValidationConfig
+
+_NEEDED_TO_TRAIN = {
+    "run_dir": "the folder for its checkpoints and metrics",
+    "data.train": "a file, glob or folder of text",
+    "training.train_iters": "the number of updates",
+    "training.global_batch_size": "the samples in one update",
+}
+
+
+class Recipe(Section):
+    """Everything that defines a run. Build one with `Recipe.load` or from its sections."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)  # it may hold a credential
+
+    run_dir: UserPath | None = None
+    """Where the run is kept. If it holds a checkpoint, the run resumes."""
+    seed: NonNegativeInt = 0
+    """Sets the initial weights, the order of the data and any dropout."""
+    model: ModelConfig = ModelConfig()
+    data: DataConfig
+    training: TrainingConfig = TrainingConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    validation: ValidationConfig = ValidationConfig()
+    parallelism: ParallelismConfig = ParallelismConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    logging: LoggingConfig = LoggingConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_sections_take_defaults(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        given = {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
+        return {"data": {}, **given}
+
+    @classmethod
+    def load(cls, path: str | Path | None = None, overrides: Iterable[str] = ()) -> Self:
+        """Reads a YAML file and `key=value` overrides. Raises `RunError` naming each bad key."""
+        values = read_recipe(Path(path)) if path else {}
+        apply_overrides(values, overrides)
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise RunError(explain(error, cls)) from None
+
+    def check_for_training(self, *, own_loader: bool = False) -> None:
+        """Refuses a recipe that lacks what only training needs."""
+        needed: dict[str, object] = {"run_dir": self.run_dir}
+        if own_loader and self.data.train:
+            raise RunError("data.train and train_loader both give training data; keep one")
+        if not self.validation.skip_train:
+            needed["data.train"] = self.data.train or own_loader
+            one_pass = own_loader and self.optimizer.schedule == "constant"
+            needed["training.train_iters"] = self.training.train_iters or one_pass
+            needed["training.global_batch_size"] = self.training.sized
+        if missing := [key for key, value in needed.items() if not value]:
+            lines = (
+                f"{key}: is required to train; give {_NEEDED_TO_TRAIN[key]}" for key in missing
+            )
+            raise RunError("\n".join(lines))
+
+    def idle_training_options(self) -> Iterator[str]:
+        """Warnings, not errors, so that an override can shorten a run for a trial."""
+        iters, profile, optimizer = self.training.train_iters, self.training.profile, self.optimizer
+        if iters and profile and profile.start > iters:
+            yield f"training.profile starts after the last step, {iters}, so nothing is traced"
+        if iters and optimizer.warmup_iters >= iters and optimizer.schedule != "constant":
+            yield f"optimizer.warmup_iters covers all {iters} steps, so the rate never decays"
+        if self.validation.early_stopping and not self.validation.periodic:
+            yield "validation.early_stopping cannot stop the run early without eval_interval"
+
+    def sources(self) -> dict[str, Source]:
+        """Every source, by its key in the recipe."""
+        sets, test = self.validation.sets, self.validation.test
+        return {
+            **{self.training_key(name): source for name, source in (self.data.train or {}).items()},
+            **{f"validation.sets.{name}": source for name, source in sets.items()},
+            **({"validation.test": test} if test else {}),
+        }
+
+    def training_key(self, name: str) -> str:
+        return "data.train" if list(self.data.train or ()) == ["train"] else f"data.train.{name}"
+
+    def resolved(self) -> dict[str, Any]:
+        """The recipe as JSON values, defaults filled in, that loads back as the same run."""
+        values = self.model_dump(mode="json")
+        values["model"] = {k: v for k, v in values["model"].items() if v is not None}
+        # In a source, an option that was left out differs from one that was given.
+        given = self.model_dump(mode="json", exclude_unset=True)
+        for section, key in (
+            ("data", "train"),
+            ("validation", "sets"),
+            ("validation", "loader_options"),
+            ("validation", "test"),
+        ):
+            values[section][key] = given.get(section, {}).get(key, values[section][key])
+        return values
+
+    def to_yaml(self) -> str:
+        return as_yaml(self.resolved())

@@ -1,0 +1,171 @@
+"""Forward and backward for any model and layout: the one path for training and validation."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from ..data.batch import Batch, Share
+from .batching.plan import BatchPlan, ceil_div
+from .errors import RunError
+from .parallel.blocks import Execution
+from .parallel.pipeline import Pipeline
+from .parallel.sharding import ShardedModel
+from .parallel.stage import Pass
+from .tally import Tally
+from .training.optimizer import AdamW
+
+PACKED_PIPELINE = (
+    "under PP, a model that takes no `positions` cannot keep packed documents apart; "
+    "take them and mask attention, or set data.mask_documents: false"
+)
+
+
+class Engine:
+    """Nothing here waits for the device, except `check_finite` and `auxiliary`."""
+
+    def __init__(
+        self, model: ShardedModel, optimizer: AdamW | None, how: Execution, seq_len: int
+    ) -> None:
+        self.model, self.mesh, self._optimizer = model, model.mesh, optimizer
+        self._pipeline = Pipeline(model) if self.mesh.layout.pp > 1 else None
+        self._seq_len = seq_len
+        self._fixed_shapes = how.compile or self._pipeline is not None
+        self._first_bad_step = torch.zeros((), dtype=torch.int64, device=self.mesh.device)
+
+    @property
+    def optimizer(self) -> AdamW:
+        assert self._optimizer is not None, "this engine was built only to score"
+        return self._optimizer
+
+    @property
+    def reports_loss(self) -> bool:
+        """True on one rank of each replica."""
+        return self.model.stages[-1].last and self.mesh.tp_rank == 0
+
+    def _passes(self, share: Share, plan: BatchPlan) -> list[Pass]:
+        """This replica's share as micro-batches on the device, with filler."""
+        parts = plan.split(share.sizes, self.mesh.replica)
+        return [self._pass(share.batch[part], plan.micro_batch_size) for part in parts]
+
+    def _pass(self, batch: Batch, micro_batch_size: int) -> Pass:
+        counts, repack, tp = batch.targets_per_row().tolist(), None, self.mesh.layout.tp
+        if not self.model.stages[0].arguments and (unpacked := batch.unpacked()):
+            if self._pipeline:
+                raise RunError(PACKED_PIPELINE)
+            batch, repack = unpacked
+            shape = len(batch), batch.width
+        elif self._fixed_shapes:
+            shape = micro_batch_size, self._seq_len
+        else:
+            shape = max(1, len(batch)), batch.width
+        width = ceil_div(shape[1], tp) * tp  # sequence parallelism splits it evenly
+        if repack is not None:
+            repack += (repack // batch.width).clamp(min=0) * (width - batch.width)
+        return Pass.of(batch.padded(shape[0], width), counts, self.mesh.device, repack)
+
+    def accumulate(self, share: Share, plan: BatchPlan) -> list[Pass]:
+        """Leaves the gradient of the summed loss, over all replicas, on the parameters."""
+        self.optimizer.clear_gradients()
+        passes = self._passes(share, plan)
+        if self._pipeline:
+            self._pipeline.train(passes)
+            self.model.sum_tied_gradients()
+            return passes
+        for current in passes:
+            for unit in self.model.fsdp_units:  # copies of the model meet only once in a step
+                unit.set_requires_all_reduce(current is passes[-1], recurse=False)
+            self.model.stages[0].run(current).backward()
+        return passes
+
+    def update(self, passes: Sequence[Pass], step: int, lr: float) -> Tensor:
+        """Divides by the global count of targets, clips and steps. Returns the gradient's norm."""
+        totals = torch.zeros(3, dtype=torch.float64, device=self.mesh.device)
+        squares, loss, targets = totals
+        by_copies = defaultdict(list)
+        for name, gradient in self.optimizer.gradients().items():
+            by_copies[self.model.copies(name)].append(gradient)
+        for copies, gradients in by_copies.items():
+            squares += _sum_of_squares(gradients) / copies
+        for current in passes:
+            loss += sum(current.aux.values()) + (0 if current.nats is None else current.nats.sum())
+        targets += sum(current.targets for current in passes) * self.reports_loss
+        self.mesh.world.sum_on_device(totals)
+
+        divisor = targets.clamp(min=1)
+        norm: Tensor = squares.sqrt() / divisor
+        if clip := self.optimizer.config.grad_clip:
+            divisor *= ((norm + 1e-6) / clip).clamp(min=1)
+        # From the first bad step on, no update is applied, however late the host hears of it.
+        newly_bad = ~totals.isfinite().all() & (self._first_bad_step == 0)
+        self._first_bad_step += newly_bad * step
+        self.optimizer.update(step, lr, divisor, skip=self._first_bad_step > 0)
+        self.optimizer.clear_gradients()
+        return norm
+
+    def check_finite(self) -> None:
+        if step := int(self._first_bad_step):
+            raise RunError(
+                f"the training loss or gradient was not finite at step {step}. It did not reach "
+                "the weights or a checkpoint; try a lower optimizer.lr or more warmup_iters"
+            )
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """Surrounds calls of `score`, and leaves nothing behind that training could see."""
+        device = self.mesh.device
+        modes = [(m, m.training) for stage in self.model.stages for m in stage.modules()]
+        for stage in self.model.stages:
+            stage.eval()
+        # no_grad, because inference_mode breaks FSDP2.
+        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+        for unit in self.model.fsdp_units:
+            unit.reshard()  # FSDP2 leaves the root unsharded after a no-grad forward
+        for module, training in modes:
+            module.training = training
+
+    def score(self, share: Share, plan: BatchPlan) -> list[Pass]:
+        passes = self._passes(share, plan)
+        for current in passes:
+            if self._pipeline:
+                self._pipeline.score(current)
+            else:
+                self.model.stages[0].run(current)
+        return passes
+
+    def rehearse(self, share: Share, plan: BatchPlan, training: bool) -> None:
+        """Takes the memory that `accumulate` or `score` would, with no other pipeline rank."""
+        with nullcontext() if training else self.scoring():
+            if self._pipeline:
+                self._pipeline.rehearse(self._passes(share, plan))
+            else:
+                (self.accumulate if training else self.score)(share, plan)
+
+    def auxiliary(self, sums: Iterable[Mapping[str, Tensor]], targets: int) -> dict[str, float]:
+        """Each auxiliary loss per target, from every stage's and replica's sums. Collective."""
+        mine = Tally()
+        for named in sums if self.mesh.tp_rank == 0 else ():
+            for name, total in named.items():
+                mine.add(name, float(total), 0)
+        tally = Tally.merged(self.mesh.world.gather(mine))
+        for name in list(tally.totals):  # counted once, however many stages added to the name
+            tally.add(name, 0, targets)
+        return tally.means()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that a checkpoint holds, under names that no layout changes."""
+        moments = self._optimizer.moments if self._optimizer else {}
+        return self.weights() | {f"optimizer.{name}": t for name, t in moments.items()}
+
+    def weights(self) -> dict[str, Tensor]:
+        return {f"model.{name}": tensor for name, tensor in self.model.weights().items()}
+
+
+def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
+    if tensors[0].is_cuda:
+        return torch.stack(torch._foreach_norm(tensors)).double().square().sum()
+    # The CPU's norm adds in one fp32 chain, which drifts on large tensors; rows keep it short.
+    return torch.stack([t.norm(dim=-1).double().square().sum() for t in tensors]).sum()

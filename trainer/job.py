@@ -1,0 +1,188 @@
+"""What a recipe comes to on some number of ranks, before any model is built."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..checkpointing.checkpoint import open_checkpoint
+from ..data.blend import TrainingRows
+from ..data.config import Source
+from ..data.corpus import Corpus
+from ..data.sources import open_corpus
+from .batching.plan import BatchPlan, training_plan, validation_plan
+from .batching.search import BackoffPolicy
+from .config import Recipe
+from .engine import PACKED_PIPELINE
+from .errors import RunError
+from .model.blueprint import Blueprint, from_module, from_recipe
+from .model.export import MODEL_FOLDER
+from .parallel.blocks import Execution
+from .parallel.layout import Layout, choose_layout
+from .parallel.plan import ParallelPlan
+from .validation.decisions import Decisions
+from .validation.sets import AnySet, FileSet, file_sets, held_back_set
+
+DEFAULT_EVAL_BATCH = 16
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "float64": torch.float64}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Own:
+    """What a user gave `Trainer` besides the recipe."""
+
+    model: nn.Module | None = None
+    plan: ParallelPlan | None = None
+    train_loader: Any = None
+    validation_loaders: Any = None
+    backoff_policy: BackoffPolicy | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    blueprint: Blueprint
+    layout: Layout
+    train_plan: BatchPlan | None  # None when nothing is trained
+    eval_plan: BatchPlan
+    corpora: dict[str, Corpus]
+    train_rows: TrainingRows | None
+    sets: list[FileSet]
+    test_set: FileSet | None
+
+    @property
+    def file_sets(self) -> list[FileSet]:
+        return [*self.sets, self.test_set] if self.test_set else self.sets
+
+    def eval_plan_for_files(self) -> BatchPlan:
+        """No wider than a round, because a compiled model pads every pass to one shape."""
+        samples = sum(entry.schedule.samples(len(entry.rows)) for entry in self.file_sets)
+        plan = self.eval_plan.limited_to(max(1, samples))
+        return plan.capped(plan.share) if plan.auto else plan
+
+    def identity(self) -> dict[str, Any]:
+        """What decides the run's past, by the recipe key that sets it."""
+        tokenizer, recipe = self.blueprint.tokenizer, self.recipe
+        identity = {
+            "model": self.blueprint.identity,
+            "data.tokenizer": tokenizer and tokenizer.fingerprint[:16],
+            "data.seq_len": recipe.data.seq_len,
+            "seed": recipe.seed,
+        }
+        if self.train_plan:
+            identity["data.train"] = (
+                self.train_rows.fingerprint[:16] if self.train_rows else "loader"
+            )
+        return identity
+
+    def execution(self, device: torch.device) -> Execution:
+        config, gpu = self.recipe.training, device.type == "cuda"
+        precision = ("bf16" if gpu else "fp32") if config.precision == "auto" else config.precision
+        compiled = gpu if config.compile == "auto" else config.compile
+        return Execution(DTYPES[precision], compiled, config.recompute)
+
+    def decisions(self, sets: Sequence[AnySet], *, watching: bool = True) -> Decisions:
+        """Without `watching`, the run's stopping rules are left out, so any sets may be scored."""
+        if repeated := [name for name, n in Counter(s.name for s in sets).items() if n > 1]:
+            raise RunError(f"validation: two sets are named {repeated[0]}")
+        config, schedules = self.recipe.validation, {s.name: s.schedule for s in sets}
+        if not watching:
+            return Decisions(
+                config.model_copy(update={"early_stopping": None}), None, schedules, {}
+            )
+        budgets = {s.name: s.max_regression for s in sets if s.max_regression is not None}
+        return Decisions(config, self.recipe.checkpoint.keep_best, schedules, budgets)
+
+
+def plan_job(
+    recipe: Recipe,
+    world_size: int,
+    own: Own,
+    *,
+    training: bool,
+    saved_model: Path | None = None,
+) -> Job:
+    """Cheap checks come first, and the corpora, which may need tokenising, last."""
+    data, validation = recipe.data, recipe.validation
+    blueprint = blueprint_of(recipe, own, saved_model)
+    layout = choose_layout(recipe.parallelism, world_size, blueprint.divisibility)
+    train_plan, eval_plan = _batch_plans(recipe, layout, training)
+    for warning in recipe.idle_training_options() if training else ():
+        log.warning(warning)
+    pack = blueprint.isolates_documents
+    if training and data.train and data.mask_documents and layout.pp > 1 and not pack:
+        raise RunError(PACKED_PIPELINE)
+
+    def opener(source: Source, label: str) -> Corpus:
+        if blueprint.tokenizer is None:
+            raise RunError(f"{label} needs data.tokenizer")
+        return open_corpus(
+            source,
+            blueprint.tokenizer,
+            label=label,
+            cache_dir=data.cache_dir,
+            vocab_size=blueprint.vocab_size,
+        )
+
+    sets = file_sets(validation, opener, data.seq_len, pack, eval_plan.global_batch_size)
+    test = validation.test
+    test_set = held_back_set(test, opener, data.seq_len, pack) if test else None
+    sources = (data.train or {}) if training else {}
+    corpora = {name: opener(source, recipe.training_key(name)) for name, source in sources.items()}
+    train_rows = None
+    if corpora:
+        weights = {name: source.weight for name, source in sources.items()}
+        train_rows = TrainingRows(
+            corpora,
+            weights,
+            seq_len=data.seq_len,
+            seed=recipe.seed,
+            mask_documents=data.mask_documents,
+        )
+    return Job(
+        recipe, blueprint, layout, train_plan, eval_plan, corpora, train_rows, sets, test_set
+    )
+
+
+def blueprint_of(recipe: Recipe, own: Own, saved_model: Path | None = None) -> Blueprint:
+    data, section = recipe.data, recipe.model
+    if own.model is not None:
+        plan = own.plan or ParallelPlan()
+        return from_module(own.model, plan, section, data.tokenizer, recipe.seed)
+    if own.plan is not None:
+        raise RunError("a plan is for your own model; give Trainer both, or neither")
+    if saved_model is None and (start := recipe.checkpoint.finetune_from):
+        saved_model = open_checkpoint(start).path / MODEL_FOLDER
+    return from_recipe(section, data.tokenizer, data.seq_len, recipe.seed, saved_model)
+
+
+def _batch_plans(
+    recipe: Recipe, layout: Layout, training: bool
+) -> tuple[BatchPlan | None, BatchPlan]:
+    config, validation = recipe.training, recipe.validation
+    train = None
+    if training or config.sized:
+        train = training_plan(config, layout)
+    evaluation = validation_plan(
+        validation.eval_global_batch_size
+        or (train.global_batch_size if train else DEFAULT_EVAL_BATCH),
+        validation.eval_micro_batch_size,
+        validation.eval_per_device_batch_size,
+        layout,
+    )
+    train = train if training else None
+    for name, plan in (("training", train), ("validation", evaluation)):
+        if plan and plan.idle_replicas:
+            log.warning(
+                "%d of %d replicas are idle in each %s pass. A replica runs whole samples, so "
+                "this saves no memory; parallelism.tp or parallelism.pp would",
+                *(plan.idle_replicas, plan.replicas, name),
+            )
+    return train, evaluation

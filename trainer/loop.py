@@ -1,0 +1,65 @@
+"""The order of events in a run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from .engine import Engine
+from .saving.saver import Saver
+from .state import TrainState
+from .stopping import Stop
+from .tracking.record import Record
+from .training.meter import Meter
+from .training.profiling import Profiler
+from .training.step import Stepper
+from .validation.rounds import Validator
+
+
+@dataclass
+class Loop:
+    state: TrainState
+    engine: Engine
+    stepper: Stepper
+    validator: Validator
+    saver: Saver
+    stop: Stop
+    meter: Meter
+    profiler: Profiler
+    log: Callable[[Sequence[Record]], None]
+
+    def run(self) -> None:
+        self.validate()  # the baseline, or a round that a stop cut short
+        self.checkpoint()
+        while not self.stop.agreed(self.state):
+            self.train_step()
+            self.validate()
+            self.checkpoint()
+        self.finish()
+
+    def train_step(self) -> None:
+        self.profiler.before(self.state.step + 1)
+        self.log(self.stepper.step(self.state))
+
+    def validate(self) -> None:
+        if due := self.validator.due(self.state, self.stop.last_step(self.state)):
+            self.engine.check_finite()
+            with self.meter.timing("validation"):
+                self.log(self.validator.round(self.state, due))
+        if self.stop.ended(self.state):
+            self.engine.check_finite()
+            with self.meter.timing("validation"):
+                self.log(self.validator.test(self.state))
+
+    def checkpoint(self) -> None:
+        self.saver.raise_background_failure()
+        if self.saver.due(self.state):
+            self.engine.check_finite()
+            with self.meter.timing("saving"):
+                self.saver.save(self.state)
+
+    def finish(self) -> None:
+        self.profiler.close()
+        self.engine.check_finite()
+        with self.meter.timing("saving"):
+            self.saver.save(self.state)
+            self.saver.store.wait()
+        self.meter.log_shares()

@@ -1,0 +1,89 @@
+"""A job on this machine's ranks: its engine, and the micro-batches that fit."""
+
+from collections.abc import Callable
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .batching.backoff import Backoff
+from .batching.plan import BatchPlan
+from .batching.rehearsal import Headroom, capacity, rehearse
+from .batching.search import BackoffPolicy
+from .engine import Engine
+from .job import Job
+from .parallel.blocks import Execution
+from .parallel.mesh import Mesh
+from .parallel.sharding import ShardedModel
+from .parallel.world import World
+from .training.optimizer import AdamW
+from .training.streams import derived_seed
+
+Rehearser = Callable[[BatchPlan, bool, Execution], None]
+
+
+def new_engine(job: Job, mesh: Mesh, how: Execution, model: nn.Module | None = None) -> Engine:
+    """A model that starts on the meta device has no values in its weights yet."""
+    if model is None:
+        model = job.blueprint.build()
+    sharded = ShardedModel(model, job.blueprint.plan, mesh, how)
+    optimizer = AdamW(sharded.parameters, job.recipe.optimizer) if job.train_plan else None
+    return Engine(sharded, optimizer, how, job.recipe.data.seq_len)
+
+
+def start_engine(job: Job, mesh: Mesh, own_model: nn.Module | None, initialize: bool) -> Engine:
+    """Without `initialize`, the caller loads the weights from a checkpoint."""
+    world = mesh.world
+    torch.manual_seed(derived_seed(job.recipe.seed))
+    with world.together():
+        # One process trains the user's own object. Sharding would take it apart, so gets a copy.
+        model = own_model if own_model is not None and world.size == 1 else job.blueprint.build()
+    on_meta = any(parameter.is_meta for parameter in model.parameters())
+    if own_model is not None and world.host and not on_meta:
+        for tensor in chain(model.parameters(), model.buffers()):  # ranks may differ in their seeds
+            dist.broadcast(tensor.detach(), src=0, group=world.host)
+    with world.together():
+        engine = new_engine(job, mesh, job.execution(mesh.device), model.train())
+        fill = job.blueprint.plan.initialize
+        # No checkpoint holds a buffer that is not persistent.
+        if fill and on_meta and (initialize or any(True for _ in model.buffers())):
+            engine.model.fill(fill)
+    return engine
+
+
+def rehearser(job: Job, world: World, headroom: Headroom) -> Rehearser:
+    """A function that tries a plan, for training or not, on this rank alone. Collective."""
+    mesh, seq_len = Mesh(world, job.layout, rehearsal=True), job.recipe.data.seq_len
+
+    def attempt(plan: BatchPlan, training: bool, how: Execution) -> None:
+        headroom.hold()
+        rehearse(lambda: new_engine(job, mesh, how), plan, training, seq_len)
+
+    return attempt
+
+
+def fit_micro_batches(
+    job: Job, world: World, eval_plan: BatchPlan, policy: BackoffPolicy, folder: Path | None
+) -> tuple[Backoff | None, Backoff]:
+    """Training's and validation's, found before the real model takes up its memory."""
+    device, how = world.device, job.execution(world.device)
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    devices = sorted(set(world.gather(f"{hardware} with {capacity(device)} bytes")))
+    setting = f"{devices}, {job.layout}, {how}, seq_len {job.recipe.data.seq_len}"
+
+    training = None
+    validation = Backoff("validation.eval_micro_batch_size", eval_plan, policy, world, folder)
+    with closing(Headroom(device)) as headroom:
+        attempt = rehearser(job, world, headroom)
+        if job.train_plan:
+            training = Backoff("training.micro_batch_size", job.train_plan, policy, world, folder)
+            training.search(lambda plan: attempt(plan, True, how), setting)
+        validation.search(lambda plan: attempt(plan, False, how), setting)
+    if how.compile:
+        torch.compiler.reset()  # having seen several sizes, it would compile for any size
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)  # the search's is not the run's
+    return training, validation

@@ -1,0 +1,1 @@
+"""The decoder, its loss, and Hugging Face import and export."""

@@ -1,0 +1,131 @@
+"""Causal attention that stays inside a document, and rotary positions."""
+
+import inspect
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from .architecture import Rope
+
+_VARLEN_GROUPS_QUERIES = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in 2.11
+
+
+class Span(NamedTuple):
+    """What every layer needs to know of a batch's layout, worked out once per forward pass."""
+
+    cos: Tensor  # [rows, seq_len, 1, head_dim / 2]
+    sin: Tensor
+    mask: Tensor | None  # [rows, 1, seq_len, seq_len] for SDPA; None selects the varlen kernel
+    offsets: Tensor | None  # [documents + 1], into the flattened rows
+    window: int | None
+
+
+def span_of(
+    positions: Tensor,
+    offsets: Tensor,
+    rope: Rope,
+    head_dim: int,
+    window: int | None,
+    dtype: torch.dtype,
+) -> Span:
+    exact = torch.promote_types(dtype, torch.float32)
+    angles = positions[..., None, None] * _frequencies(rope, head_dim, exact, positions.device)
+    if positions.is_cuda and dtype == torch.bfloat16 and head_dim % 8 == 0 and head_dim <= 256:
+        # The number of documents differs in every batch, and must not cause a recompilation.
+        torch._dynamo.maybe_mark_dynamic(offsets, 0)
+        return Span(angles.cos(), angles.sin(), None, offsets, window)
+    mask = _mask(positions, window, dtype if positions.is_cuda else exact)
+    return Span(angles.cos(), angles.sin(), mask, None, window)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, span: Span) -> Tensor:
+    """All are `[rows, seq_len, heads, head_dim]`; `key` and `value` may have fewer heads."""
+    query, key = _rotate(query, span), _rotate(key, span)
+    if span.offsets is not None:
+        return attend_varlen(query, key, value, span.offsets, span.window)
+    assert span.mask is not None
+    if not query.is_cuda:
+        return _attend_in_blocks(query, key, value, span.mask)
+    # With a mask, the memory-efficient kernel cannot group queries.
+    by_head = [x.transpose(1, 2) for x in (query, _ungroup(key, query), _ungroup(value, query))]
+    return F.scaled_dot_product_attention(by_head[0], by_head[1], by_head[2], span.mask).transpose(
+        1, 2
+    )
+
+
+def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """The CPU kernel skips no masked work, so each block of queries gets only the keys up to it."""
+    length, dtype = query.shape[1], query.dtype
+    size = max(128, -(-length // 4))
+    # Its bf16 backward is also slower than its fp32 one.
+    query, key, value = (x.to(mask.dtype).transpose(1, 2) for x in (query, key, value))
+    blocks = []
+    with torch.autocast("cpu", enabled=False):
+        for start in range(0, length, size):
+            end = start + size
+            block = F.scaled_dot_product_attention(
+                query[:, :, start:end],
+                key[:, :, :end],
+                value[:, :, :end],
+                mask[:, :, start:end, :end],
+                enable_gqa=True,
+            )
+            blocks.append(block.transpose(1, 2).to(dtype))
+    return torch.cat(blocks, dim=1)
+
+
+def attend_varlen(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, window: int | None
+) -> Tensor:
+    if not _VARLEN_GROUPS_QUERIES:
+        key, value = _ungroup(key, query), _ungroup(value, query)
+    longest = query.shape[1]  # a bound is enough, and a constant one needs no device sync
+    output = varlen_attn(
+        query.flatten(0, 1),
+        key.flatten(0, 1),
+        value.flatten(0, 1),
+        offsets,
+        offsets,
+        longest,
+        longest,
+        window_size=(window - 1 if window and window < longest else -1, 0),
+        **({"enable_gqa": True} if _VARLEN_GROUPS_QUERIES else {}),  # type: ignore[arg-type]
+    )
+    assert isinstance(output, Tensor)
+    return output.view(query.shape)
+
+
+def _ungroup(shared: Tensor, query: Tensor) -> Tensor:
+    group = query.shape[2] // shared.shape[2]
+    return shared.unsqueeze(3).expand(-1, -1, -1, group, -1).flatten(2, 3)
+
+
+def _mask(positions: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+    index = torch.arange(positions.shape[1], device=positions.device)
+    distance = index[:, None] - index
+    reach = positions.clamp(max=window - 1) if window else positions
+    visible = (distance >= 0) & (distance <= reach[:, None, :, None])
+    # Additive, because SDPA would convert a boolean mask again in every layer.
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf)
+
+
+def _rotate(x: Tensor, span: Span) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    halves = (first * span.cos - second * span.sin, second * span.cos + first * span.sin)
+    return torch.cat([half.to(x.dtype) for half in halves], dim=-1)
+
+
+def _frequencies(rope: Rope, head_dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    exponents = torch.arange(0, head_dim, 2, dtype=dtype, device=device) / head_dim
+    frequencies: Tensor = 1 / rope.rope_theta**exponents
+    if rope.rope_type != "llama3":
+        return frequencies / rope.factor
+    # Waves that are short against the original context stay; long ones stretch; the rest blend.
+    cycles = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
+    band = rope.high_freq_factor - rope.low_freq_factor
+    kept = ((cycles - rope.low_freq_factor) / band).clamp(0, 1)
+    return frequencies * kept + frequencies / rope.factor * (1 - kept)

@@ -1,0 +1,193 @@
+"""All that can be known of a model before it is built: native, from transformers or a user's."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...data.tokenizer import Tokenizer, load_tokenizer
+from ..errors import RunError
+from ..parallel.layout import Divisibility
+from ..parallel.plan import ParallelPlan, decoder_plan
+from ..parallel.stage import batch_arguments
+from .architecture import FAMILIES, Architecture, architecture_of, with_classic_rope
+from .config import ModelConfig
+from .decoder import Decoder, initial_weight
+from .foreign import MARK, build_foreign, describe, foreign_config, isolates_documents
+from .pretrained import PretrainedWeights, read_config
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    build: Callable[[], nn.Module]  # a new instance at each call
+    plan: ParallelPlan
+    divisibility: Divisibility
+    identity: dict[str, Any]  # what a checkpoint must share with it
+    isolates_documents: bool
+    tokenizer: Tokenizer | None
+    config: dict[str, Any] = field(default_factory=dict)  # a config.json; empty for a user's model
+    vocab_size: int | None = None
+    arch: Architecture | None = None  # for the native decoder
+    check_weights: Callable[[], object] = lambda: None
+
+
+def from_recipe(
+    section: ModelConfig, tokenizer_spec: str | None, seq_len: int, seed: int, saved: Path | None
+) -> Blueprint:
+    """`saved` is a checkpoint's description of its model, for when the recipe gives none."""
+    settings = section.settings()
+    origin = section.from_pretrained
+    if saved and not origin and "hidden_size" not in settings:
+        origin = str(saved)
+    if origin:
+        config = with_classic_rope(read_config(origin)) | settings
+    else:
+        config = {"model_type": "llama", "max_position_embeddings": seq_len} | settings
+        architecture_of({"vocab_size": 1} | config)  # missing sizes are the first thing to say
+
+    native = config.get("model_type") in FAMILIES and section.implementation == "auto"
+    remote = config.get("auto_map") and section.trust_remote_code
+    if origin and (remote or not native or config.get(MARK)):
+        blueprint = _foreign(section, origin, tokenizer_spec)
+    else:
+        tokenizer = _tokenizer(tokenizer_spec or origin, config)
+        if not origin:
+            ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+            config = {"vocab_size": tokenizer.vocab_size} | ids | config
+        blueprint = _native(config, tokenizer, section.from_pretrained, seed)
+
+    assert blueprint.tokenizer and blueprint.vocab_size
+    tokens = blueprint.tokenizer
+    if (
+        needed := max(tokens.vocab_size, tokens.bos_id + 1, tokens.eos_id + 1)
+    ) > blueprint.vocab_size:
+        raise RunError(
+            f"data.tokenizer has {needed:,} tokens, but the model's vocabulary has "
+            f"{blueprint.vocab_size:,}; use the model's own tokenizer, or a larger model.vocab_size"
+        )
+    context = config.get("max_position_embeddings") or config.get("n_positions")
+    if context and seq_len > context:
+        raise RunError(
+            f"data.seq_len {seq_len} is past the model's context of {context}; shorten it"
+            + (", or extend model.max_position_embeddings" if blueprint.arch else "")
+        )
+    return blueprint
+
+
+def from_module(
+    model: nn.Module,
+    plan: ParallelPlan,
+    section: ModelConfig,
+    tokenizer_spec: str | None,
+    seed: int,
+) -> Blueprint:
+    settings = section.settings()
+    if section.from_pretrained or settings.keys() - {"bos_token_id", "eos_token_id", "vocab_size"}:
+        raise RunError("model: the recipe describes a model and Trainer was given one; keep one")
+    if plan.initialize is None and any(p.is_meta for p in model.parameters()):
+        raise RunError("a model on the meta device needs a ParallelPlan with `initialize`")
+    if plan.initialize:
+        plan = replace(plan, initialize=partial(_seeded_value, plan.initialize, seed))
+    no_stages = "give Trainer a ParallelPlan with `keep_stage` and `hidden_size`"
+    return Blueprint(
+        lambda: copy.deepcopy(model),
+        plan,
+        Divisibility(
+            no_tp_reason=None if plan.tensor else "give Trainer a ParallelPlan with `tensor`",
+            no_pp_reason=None if plan.keep_stage and plan.hidden_size else no_stages,
+        ),
+        {"tensors": _digest({name: list(t.shape) for name, t in model.state_dict().items()})},
+        bool(batch_arguments(model)),
+        _tokenizer(tokenizer_spec, settings) if tokenizer_spec else None,
+        vocab_size=section.vocab_size,
+    )
+
+
+def _seeded_value(
+    initialize: Callable[[str, Tensor], Tensor], seed: int, name: str, like: Tensor
+) -> Tensor:
+    """Stages ask for different tensors, so one stream of random numbers would differ by layout."""
+    torch.manual_seed(int(_digest([seed, name]), 16))
+    value = initialize(name, like)
+    if not isinstance(value, Tensor) or value.is_meta or value.shape != like.shape:
+        raise RunError(
+            f"the plan's initialize must return a real tensor of {list(like.shape)} for {name}"
+        )
+    return value
+
+
+def _native(
+    config: dict[str, Any], tokenizer: Tokenizer, pretrained: str | None, seed: int
+) -> Blueprint:
+    arch = architecture_of(config)
+
+    def build() -> Decoder:
+        with torch.device("meta"):
+            return Decoder(arch)
+
+    @cache
+    def source() -> Callable[[str, Tensor], Tensor]:
+        if pretrained:
+            return PretrainedWeights(
+                pretrained, {n: p.shape for n, p in build().named_parameters()}
+            )
+        return lambda name, like: initial_weight(name, like.shape, arch.init_std, seed)
+
+    identity = asdict(arch)
+    del identity["init_std"]
+    # Spelt out, because each family has defaults of its own.
+    explicit = {"num_key_value_heads": arch.kv_heads, "head_dim": arch.head_dim}
+    return Blueprint(
+        build,
+        decoder_plan(arch.hidden_size, lambda name, like: source()(name, like)),
+        Divisibility(arch.kv_heads, arch.layers),
+        identity,
+        True,
+        tokenizer,
+        with_classic_rope(config) | explicit | {"tie_word_embeddings": arch.tied},
+        arch.vocab_size,
+        arch,
+        source,
+    )
+
+
+def _foreign(section: ModelConfig, origin: str, tokenizer_spec: str | None) -> Blueprint:
+    trusted = section.trust_remote_code
+    config = foreign_config(origin, section.settings(), trusted)
+    text = config.get_text_config()
+    ids = {key: getattr(text, key, None) for key in ("bos_token_id", "eos_token_id")}
+    sizes = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
+    reason = f"{config.model_type} runs through transformers, under data parallelism only"
+    return Blueprint(
+        lambda: build_foreign(config, section.from_pretrained, trusted),
+        ParallelPlan(),
+        Divisibility(no_tp_reason=reason, no_pp_reason=reason),
+        {key: getattr(text, key, None) for key in sizes},
+        isolates_documents(config),
+        _tokenizer(tokenizer_spec or origin, ids),
+        describe(config, origin),
+        text.vocab_size,
+    )
+
+
+def _tokenizer(spec: str | None, config: dict[str, Any]) -> Tokenizer:
+    if spec is None:
+        raise RunError(
+            "data.tokenizer is required for a model built from sizes: a hub id, a path or `bytes`"
+        )
+    bos, eos = (config.get(f"{role}_token_id") for role in ("bos", "eos"))
+    bos, eos = (next(iter(ids), None) if isinstance(ids, list) else ids for ids in (bos, eos))
+    tokenizer = load_tokenizer(spec, bos_id=bos, eos_id=eos)
+    _ = tokenizer.chat_template  # fetched now, so that no checkpoint waits on the network
+    return tokenizer
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

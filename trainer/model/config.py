@@ -1,0 +1,86 @@
+"""The `model` section. Sizes go by Hugging Face's names, and take its defaults."""
+
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
+
+from ...data.schema import NonNegativeInt, PositiveFloat, PositiveInt, Section
+
+_LOADING = {"from_pretrained", "implementation", "trust_remote_code"}
+_NO_EFFECT_ON_WEIGHTS = {
+    "bos_token_id",
+    "eos_token_id",
+    "max_position_embeddings",
+    "rope_scaling",
+    "rope_theta",
+}
+
+
+class ModelConfig(Section):
+    from_pretrained: str | None = None
+    """A Hugging Face hub id or folder. Leave it out to build a model from sizes."""
+    implementation: Literal["auto", "transformers"] = "auto"
+    """`auto` uses the native decoder for the families it knows, and transformers for the rest."""
+    trust_remote_code: bool = False
+    """Let transformers run the code that comes with the model."""
+    model_type: Literal["llama", "mistral", "qwen2", "qwen3"] | None = None
+    """The family of a model built from sizes. By default `llama`."""
+    vocab_size: PositiveInt | None = None
+    """By default the tokenizer's."""
+    hidden_size: PositiveInt | None = None
+    """Required for a model built from sizes."""
+    intermediate_size: PositiveInt | None = None
+    """The MLP's width. Required for a model built from sizes."""
+    num_hidden_layers: PositiveInt | None = None
+    """Required for a model built from sizes."""
+    num_attention_heads: PositiveInt | None = None
+    """Required for a model built from sizes."""
+    num_key_value_heads: PositiveInt | None = None
+    """By default one for each attention head."""
+    head_dim: PositiveInt | None = None
+    """By default `hidden_size / num_attention_heads`, or 128 for `qwen3`."""
+    max_position_embeddings: PositiveInt | None = None
+    """The model's context. By default `data.seq_len`. May override a pretrained model's."""
+    rms_norm_eps: PositiveFloat | None = None
+    """By default 1e-6."""
+    rope_theta: PositiveFloat | None = None
+    """By default 10,000. May override a pretrained model's."""
+    rope_scaling: dict[str, Any] | None = None
+    """`rope_type` (`linear` or `llama3`) and its factors. May override a pretrained model's."""
+    sliding_window: PositiveInt | None = None
+    """For `mistral`: how many tokens attention sees. By default 4,096."""
+    tie_word_embeddings: bool | None = None
+    """By default false."""
+    attention_bias: bool | None = None
+    """For `llama` and `qwen3`. By default false."""
+    mlp_bias: bool | None = None
+    """For `llama`. By default false."""
+    initializer_range: PositiveFloat | None = None
+    """The standard deviation of the initial weights. By default 0.02."""
+    bos_token_id: NonNegativeInt | None = None
+    """By default the pretrained model's, or else the tokenizer's."""
+    eos_token_id: NonNegativeInt | None = None
+    """By default the pretrained model's, or else the tokenizer's."""
+
+    def settings(self) -> dict[str, Any]:
+        """The keys that belong in a `config.json`."""
+        return self.model_dump(exclude_none=True, exclude=_LOADING)
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        given = self.settings().keys()
+        if self.from_pretrained:
+            if sizes := sorted(given - _NO_EFFECT_ON_WEIGHTS):
+                raise ValueError(f"from_pretrained fixes {', '.join(sizes)}; keep one or the other")
+            return self
+        if self.implementation != "auto" or self.trust_remote_code:
+            raise ValueError("implementation and trust_remote_code need from_pretrained")
+        family = self.model_type or "llama"
+        for key, families in (
+            ("sliding_window", ["mistral"]),
+            ("attention_bias", ["llama", "qwen3"]),
+            ("mlp_bias", ["llama"]),
+        ):
+            if key in given and family not in families:
+                raise ValueError(f"{key} is for model_type {' or '.join(families)}, not {family}")
+        return self

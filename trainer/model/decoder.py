@@ -1,0 +1,110 @@
+"""A Llama-style decoder in plain single-device PyTorch. Its names are Hugging Face's."""
+
+import hashlib
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .architecture import Architecture
+from .attention import Span, attend, span_of
+from .loss import Projection
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        exact = x.to(torch.promote_types(x.dtype, torch.float32))
+        scaled = exact * torch.rsqrt(exact.square().mean(-1, keepdim=True) + self.eps)
+        return scaled.to(x.dtype) * self.weight.to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        width, kv_width = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
+        self.head_dim = arch.head_dim
+        self.q_proj = nn.Linear(arch.hidden_size, width, bias=arch.qkv_bias)
+        self.k_proj = nn.Linear(arch.hidden_size, kv_width, bias=arch.qkv_bias)
+        self.v_proj = nn.Linear(arch.hidden_size, kv_width, bias=arch.qkv_bias)
+        self.o_proj = nn.Linear(width, arch.hidden_size, bias=arch.output_bias)
+        self.q_norm = RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, *, span: Span) -> Tensor:
+        heads = (-1, self.head_dim)  # under TP, only this rank's
+        query = self.q_norm(self.q_proj(x).unflatten(-1, heads))
+        key = self.k_norm(self.k_proj(x).unflatten(-1, heads))
+        value = self.v_proj(x).unflatten(-1, heads)
+        output: Tensor = self.o_proj(attend(query, key, value, span).flatten(2))
+        return output
+
+
+class MLP(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(arch.hidden_size, arch.intermediate_size, bias=arch.mlp_bias)
+        self.up_proj = nn.Linear(arch.hidden_size, arch.intermediate_size, bias=arch.mlp_bias)
+        self.down_proj = nn.Linear(arch.intermediate_size, arch.hidden_size, bias=arch.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return output
+
+
+class Block(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps)
+        self.self_attn = Attention(arch)
+        self.post_attention_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps)
+        self.mlp = MLP(arch)
+
+    def forward(self, x: Tensor, span: Span) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), span=span)
+        output: Tensor = x + self.mlp(self.post_attention_layernorm(x))
+        return output
+
+
+class Decoder(nn.Module):
+    """A pipeline stage is a decoder with some parts set to None; layers keep their index."""
+
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.arch = arch
+        embedding = nn.Embedding(arch.vocab_size, arch.hidden_size)
+        head = nn.Linear(arch.hidden_size, arch.vocab_size, bias=False)
+        if arch.tied:
+            head.weight = embedding.weight
+        self.embed_tokens: nn.Embedding | None = embedding
+        self.layers = nn.ModuleDict({str(index): Block(arch) for index in range(arch.layers)})
+        self.norm: RMSNorm | None = RMSNorm(arch.hidden_size, arch.norm_eps)
+        self.lm_head: nn.Linear | None = head
+
+    def forward(self, x: Tensor, positions: Tensor, offsets: Tensor) -> Tensor | Projection:
+        arch, device = self.arch, x.device.type
+        if self.embed_tokens is not None:
+            x = self.embed_tokens(x)
+        if torch.is_autocast_enabled(device):  # autocast leaves an embedding in fp32
+            x = x.to(torch.get_autocast_dtype(device))
+        span = span_of(positions, offsets, arch.rope, arch.head_dim, arch.sliding_window, x.dtype)
+        for block in self.layers.values():
+            x = block(x, span)
+        if self.norm is None or self.lm_head is None:
+            return x
+        return Projection(self.norm(x), self.lm_head.weight)
+
+
+def initial_weight(name: str, shape: torch.Size, std: float, seed: int) -> Tensor:
+    """A whole parameter from its name and the seed alone, so that every layout starts alike."""
+    if name.endswith(".bias"):
+        return torch.zeros(shape)
+    if len(shape) == 1:
+        return torch.ones(shape)
+    digest = hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=8).digest()
+    generator = torch.Generator().manual_seed(int.from_bytes(digest))
+    return torch.empty(shape).normal_(std=std, generator=generator)

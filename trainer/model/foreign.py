@@ -1,0 +1,106 @@
+"""Any other causal model, through the `transformers` extra."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import RunError
+
+MARK = "heldout_uses_transformers"  # in a checkpoint's config.json, even of a native family
+
+# Families that transformers keeps from attending across documents, given their positions.
+ISOLATING = {"gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3"}
+
+
+class ForeignModel(nn.Module):
+    def __init__(self, lm: nn.Module) -> None:
+        super().__init__()
+        self.lm = lm
+
+    def forward(self, inputs: Tensor, **options: Tensor) -> Tensor:
+        logits: Tensor = self.lm(input_ids=inputs, use_cache=False, **options).logits
+        return logits
+
+
+class IsolatingForeignModel(ForeignModel):
+    def forward(self, inputs: Tensor, positions: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(inputs, position_ids=positions)
+
+
+def foreign_config(model: str, settings: Mapping[str, Any], trust_remote_code: bool) -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise RunError(
+            f'model.from_pretrained: "{model}" needs the transformers extra: '
+            "pip install transformers"
+        ) from error
+    try:
+        config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        if "trust_remote_code" in str(error):
+            reason = "it needs code of its own; read that, then set model.trust_remote_code: true"
+        raise RunError(f'model.from_pretrained: cannot build "{model}": {reason}') from error
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not trust_remote_code:
+        raise RunError(f'model.from_pretrained: "{model}" is not a causal language model')
+    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if masked and not getattr(config, "is_decoder", False):
+        raise RunError(f'model.from_pretrained: "{model}" is an encoder, which sees its targets')
+    if unusable := sorted(settings.keys() - {"bos_token_id", "eos_token_id"}):
+        raise RunError(f"model.{unusable[0]} can be overridden only for the native decoder")
+    config.update(dict(settings))
+    vars(config).pop(MARK, None)
+    return config
+
+
+def isolates_documents(config: Any) -> bool:
+    # A model's own code may take any family's name.
+    return config.model_type in ISOLATING and not getattr(config, "auto_map", None)
+
+
+def describe(config: Any, model: str) -> dict[str, Any]:
+    """The config.json for a checkpoint, which holds no code and so says where the model's is."""
+    values = json.loads(config.to_json_string())
+    home = Path(model).resolve() if Path(model).is_dir() else model
+    for role, reference in values.get("auto_map", {}).items():
+        if isinstance(reference, str) and "--" not in reference:
+            values["auto_map"][role] = f"{home}--{reference}"
+    return {**values, MARK: True}
+
+
+def build_foreign(config: Any, weights: str | None, trust_remote_code: bool) -> ForeignModel:
+    """With `weights` None the model is random, for a checkpoint to fill."""
+    from transformers import AutoModelForCausalLM
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
+    options = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
+    if weights is None:
+        lm = AutoModelForCausalLM.from_config(config, **options)
+    else:
+        try:
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                weights,
+                config=config,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that they are in the report
+                **options,
+            )
+        except OSError as error:
+            raise RunError(f"model.from_pretrained: {error}") from error
+        lm, report = loaded
+        # Old files store this constant of the attention mask beside the weights.
+        extra = report["unexpected_keys"]
+        report["unexpected_keys"] = [name for name in extra if not name.endswith(".masked_bias")]
+        # transformers would fill a missing tensor at random.
+        for problem in ("missing", "unexpected", "mismatched"):
+            if names := sorted(report[f"{problem}_keys"]):
+                raise RunError(
+                    f'model.from_pretrained: "{weights}" has {problem} tensors: {names[:5]}'
+                )
+    return (IsolatingForeignModel if isolates_documents(config) else ForeignModel)(lm)

@@ -1,0 +1,181 @@
+"""Cross-entropy in chunks, so that all of a batch's logits never exist at once."""
+
+import resource
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate
+
+from ...data.row import NO_TARGET
+
+# Logits held at once. Each chunk also reads and writes the weight's whole gradient.
+LOGITS_PER_CHUNK = {"cpu": 3 * 2**23, "cuda": 2**29}
+
+# MKL leaves AVX-512 unused on AMD's CPUs, so there fp32 goes to oneDNN. On Intel's, MKL is faster.
+_ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+)
+
+
+class Projection(NamedTuple):
+    """Logits that are not computed yet: `hidden @ weight.T`. Return one for the chunked loss."""
+
+    hidden: Tensor  # [rows, seq_len, hidden_size]
+    weight: Tensor  # [vocabulary, hidden_size]
+
+
+def _exact(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _memory_is_limited() -> bool:
+    """Then oneDNN is unsafe: once it fails to allocate a kernel, it never makes another."""
+    limits = resource.RLIMIT_DATA, resource.RLIMIT_AS
+    return any(resource.getrlimit(limit)[0] != resource.RLIM_INFINITY for limit in limits)
+
+
+def _prefers_onednn(x: Tensor) -> bool:
+    return _ONEDNN and x.is_cpu and x.dtype == torch.float32 and not _memory_is_limited()
+
+
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
+    if not _prefers_onednn(left):
+        return left @ right
+    if not left.is_contiguous() and left.numel() > right.numel():  # it would copy `left`
+        return _matmul(right.T, left.T).T
+    if not (right.is_contiguous() or right.T.is_contiguous()):
+        return left @ right  # given gaps between rows, oneDNN is 200 times slower
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return product
+
+
+def _log_partition(logits: Tensor) -> Tensor:
+    return _exact(logits).logsumexp(-1)
+
+
+def _to_gradient(logits: Tensor, log_partition: Tensor, columns: Tensor) -> None:
+    """Overwrites logits with softmax minus one-hot."""
+    is_target = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
+    probabilities = (_exact(logits) - log_partition[:, None]).exp()
+    logits.copy_(torch.where(is_target, probabilities - 1, probabilities))
+
+
+def _add(total: Tensor, part: Tensor) -> None:
+    total += part  # uncompiled, mixed types go through a full-size copy
+
+
+@dataclass(frozen=True)
+class Kernels:
+    log_partition: Callable[[Tensor], Tensor] = _log_partition
+    to_gradient: Callable[[Tensor, Tensor, Tensor], None] = _to_gradient
+    add: Callable[[Tensor, Tensor], None] = _add
+
+    def compiled(self) -> "Kernels":
+        return Kernels(*map(torch.compile, vars(self).values()))
+
+
+def cross_entropy(
+    output: Tensor | Projection, targets: Tensor, kernels: Kernels
+) -> tuple[Tensor, Tensor]:
+    """The differentiable sum of nats, and the nats of each target (0 where there is none)."""
+    if isinstance(output, Tensor):
+        logits = output.full_tensor() if isinstance(output, DTensor) else output
+        nats = F.cross_entropy(_exact(logits).flatten(0, 1), targets.flatten(), reduction="none")
+        return nats.sum(), nats.detach().view_as(targets)
+
+    hidden, weight = output
+    # No chunk would hold such a target, and its loss would look like any other.
+    torch._assert_async(targets.max() < len(weight), "a target is past the model's vocabulary")
+    group, first_token = None, 0
+    if isinstance(weight, DTensor):  # each TP rank holds a slice of the vocabulary
+        mesh = weight.device_mesh
+        assert weight.placements[0].is_shard(0), "TP must divide a Projection's weight by row"
+        if not isinstance(hidden, DTensor):  # without sequence parallelism, each rank has it whole
+            hidden = DTensor.from_local(hidden, mesh, [Replicate()], run_check=False)
+        group = mesh.get_group()
+        first_token = -(-len(weight) // mesh.size()) * mesh.get_local_rank()
+        hidden = hidden.redistribute(mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+        weight = weight.to_local()
+    with torch.autocast(hidden.device.type, enabled=False):
+        total, nats = _ChunkedCrossEntropy.apply(  # type: ignore[no-untyped-call]
+            hidden.flatten(0, 1),
+            weight,
+            targets.flatten(),
+            first_token,
+            group,
+            kernels,
+            torch.is_grad_enabled(),
+        )
+    return total, nats.view_as(targets)
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits exist, so that none is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        first_token: int,
+        group: dist.ProcessGroup | None,
+        kernels: Kernels,
+        training: bool,
+    ) -> tuple[Tensor, Tensor]:
+        tokens, vocabulary = len(hidden), len(weight)
+        chunks = -(-tokens * vocabulary // LOGITS_PER_CHUNK[hidden.device.type])
+        size = -(-tokens // chunks)
+        matrix, present, columns = (
+            weight.to(hidden.dtype),
+            targets != NO_TARGET,
+            targets - first_token,
+        )
+        nats = _exact(hidden.new_empty(tokens))
+        if training:
+            ctx.hidden_gradient = torch.empty_like(hidden)
+            ctx.weight_gradient = torch.zeros_like(weight, dtype=nats.dtype)
+
+        for start in range(0, tokens, size):
+            chunk = slice(start, start + size)
+            logits = _matmul(hidden[chunk], matrix.T)
+            log_partition = kernels.log_partition(logits)
+            column = columns[chunk].clamp(0, vocabulary - 1)
+            picked = _exact(logits.gather(1, column[:, None])[:, 0]) * (column == columns[chunk])
+            if group is not None:
+                log_partition, picked = _across_vocabulary(log_partition, picked, group)
+            nats[chunk] = torch.where(present[chunk], log_partition - picked, 0)
+            if training:
+                # An infinite partition zeroes the gradient where there is no target.
+                log_partition = torch.where(present[chunk], log_partition, torch.inf)
+                kernels.to_gradient(logits, log_partition, columns[chunk])
+                ctx.hidden_gradient[chunk] = _matmul(logits, matrix)
+                if logits.dtype == nats.dtype and not _prefers_onednn(logits):
+                    ctx.weight_gradient.addmm_(logits.T, hidden[chunk])
+                else:
+                    kernels.add(ctx.weight_gradient, _matmul(logits.T, hidden[chunk]))  # in fp32
+            del logits  # before the next chunk's are made
+        ctx.mark_non_differentiable(nats)
+        return nats.sum(), nats
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ctx.hidden_gradient.mul_(scale), ctx.weight_gradient.mul_(scale)
+        del ctx.hidden_gradient, ctx.weight_gradient
+        return *gradients, None, None, None, None, None
+
+
+def _across_vocabulary(
+    log_partition: Tensor, picked: Tensor, group: dist.ProcessGroup
+) -> tuple[Tensor, Tensor]:
+    parts = picked.new_zeros(group.size(), 2, len(picked))
+    parts[group.rank()] = torch.stack([log_partition, picked])
+    dist.all_reduce(parts, group=group)
+    return parts[:, 0].logsumexp(0), parts[:, 1].sum(0)

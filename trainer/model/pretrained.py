@@ -1,0 +1,104 @@
+"""Reading a Hugging Face model's files, one tensor at a time."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ...data.hub import fetch
+from ..errors import RunError
+
+WEIGHTS = "model.safetensors"
+INDEX = f"{WEIGHTS}.index.json"
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+
+
+def stored_name(name: str) -> str:
+    """Hugging Face's name for one of the decoder's parameters."""
+    return name if name == _HEAD else f"model.{name}"
+
+
+def read_config(model: str) -> dict[str, Any]:
+    path = fetch(model, "config.json")
+    if path is None:
+        raise RunError(
+            f'model.from_pretrained: "{model}" has no config.json; give a Hugging Face folder or '
+            "hub id, or start from a run's weights with checkpoint.finetune_from"
+        )
+    return _read_json(path)
+
+
+class PretrainedWeights:
+    """Checks names and shapes against the decoder's before any tensor is read."""
+
+    def __init__(self, model: str, shapes: Mapping[str, torch.Size]) -> None:
+        self._places: dict[str, tuple[Path, str]] = {}
+        found = {}
+        for path in _weight_files(model):
+            try:
+                with safe_open(path, "pt") as file:
+                    for name in list(file.keys()):
+                        self._places[name] = path, name
+                        found[name] = file.get_slice(name).get_shape()
+            except SafetensorError as error:
+                raise RunError(f"{path} is not a whole safetensors file: {error}") from error
+        wanted = {stored_name(name): list(shape) for name, shape in shapes.items()}
+        if _HEAD in found and _HEAD not in wanted and _EMBEDDING not in found:
+            # A tied weight may be stored under either of its names.
+            found[_EMBEDDING], self._places[_EMBEDDING] = found.pop(_HEAD), self._places[_HEAD]
+        extra = {name for name in found.keys() - wanted.keys() if not name.endswith(".inv_freq")}
+        if (
+            _HEAD in extra
+            and _EMBEDDING in found
+            and self._read(_HEAD).equal(self._read(_EMBEDDING))
+        ):
+            extra.remove(_HEAD)  # some tied models store both copies
+        problems = [
+            *(f"{name} is missing" for name in wanted if name not in found),
+            *(f"{name} is extra" for name in sorted(extra)),
+            *(
+                f"{name} is {found[name]}, not {shape}"
+                for name, shape in wanted.items()
+                if found.get(name, shape) != shape
+            ),
+        ]
+        if problems:
+            raise RunError(
+                f'model.from_pretrained: {len(problems)} tensor(s) of "{model}" do not match its '
+                f"config.json: {'; '.join(problems[:5])}"
+            )
+
+    def __call__(self, name: str, like: Tensor) -> Tensor:
+        return self._read(stored_name(name))
+
+    def _read(self, name: str) -> Tensor:
+        path, key = self._places[name]
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(key)
+        return tensor
+
+
+def _weight_files(model: str) -> list[Path]:
+    if single := fetch(model, WEIGHTS):
+        return [single]
+    if not (index := fetch(model, INDEX)):
+        raise RunError(
+            f'model.from_pretrained: "{model}" has no {WEIGHTS}; if its weights are in another '
+            "form, load it with transformers and call save_pretrained"
+        )
+    names = sorted(set(_read_json(index).get("weight_map", {}).values()))
+    files = {name: fetch(model, name) for name in names}
+    if missing := [name for name, path in files.items() if path is None]:
+        raise RunError(f'model.from_pretrained: "{model}" lacks {missing[0]}, which {INDEX} lists')
+    return [path for path in files.values() if path]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise RunError(f"{path} is not a JSON object: {error}") from error

@@ -1,0 +1,79 @@
+"""How each block runs: its precision, recomputation and compilation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.attention.varlen  # registers the kernel that _KEPT names
+from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from ..training.config import Recompute
+
+# What selective recomputation keeps: the results that cost the most to make again.
+_KEPT = [
+    torch.ops.aten.mm.default,
+    torch.ops.aten.addmm.default,
+    torch.ops.aten._scaled_dot_product_efficient_attention.default,
+    torch.ops.aten._scaled_dot_product_flash_attention.default,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
+    torch.ops.torch_attn._varlen_attn.default,
+]
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How the model runs. None of it changes what the model computes, beyond rounding."""
+
+    dtype: torch.dtype = torch.float32
+    compile: bool = False
+    recompute: Recompute = "none"
+
+    @property
+    def master_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+
+def wrap_forward(block: nn.Module, how: Execution) -> None:
+    # Only `forward` is wrapped: parameters keep their names, and FSDP's hooks stay uncompiled.
+    wrapped: Callable[..., Any] = type(block).forward.__get__(block)
+    if how.recompute != "none":
+        wrapped = _recomputed(wrapped, how.recompute == "selective")
+    if how.compile:
+        wrapped = _compiled(wrapped)
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # A method, so that a user's later copy of the model runs its own weights and not these.
+        return (wrapped if self is block else type(self).forward.__get__(self))(*args, **kwargs)
+
+    if how.compile or how.recompute != "none":
+        block.forward = MethodType(forward, block)
+
+
+def _recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., Any]:
+    options: dict[str, Any] = {"use_reentrant": False}
+    if selective:
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, _KEPT)
+
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(forward, *args, **options, **kwargs)
+
+    return recomputed
+
+
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    graph = torch.compile(forward)
+
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        # Given the pending result of a TP collective, a compiled graph silently drops its gradient.
+        args, kwargs = tree_map_only(AsyncCollectiveTensor, Tensor.clone, (args, kwargs))
+        return graph(*args, **kwargs)
+
+    return compiled

@@ -1,0 +1,92 @@
+"""Running micro-batches through stages that are on different ranks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
+
+from .sharding import ShardedModel
+from .stage import Pass
+
+
+class Pipeline:
+    def __init__(self, model: ShardedModel) -> None:
+        self._model, self._mesh = model, model.mesh
+        indices = self._mesh.layout.stages_on(self._mesh.pipeline_rank)
+        self._stages = dict(zip(indices, model.stages, strict=True))
+        self._schedule: Any = None
+        self._shape: tuple[int, ...] = ()
+
+    def train(self, passes: Sequence[Pass]) -> None:
+        inputs = [current.batch.inputs for current in passes]
+        # A schedule's shapes are fixed when it is built.
+        if (shape := (len(passes), *inputs[0].shape)) != self._shape:
+            self._schedule, self._shape = self._new_schedule(len(passes), inputs[0]), shape
+        for stage in self._stages.values():
+            stage.queue.extend(passes)
+        arguments = [torch.cat(inputs)] if 0 in self._stages else []
+        # The last stage returns the loss itself, so the schedule's target is a placeholder.
+        self._schedule.step(*arguments, target=torch.empty(len(passes)), return_outputs=False)
+
+    def score(self, current: Pass) -> None:
+        """A plain relay, which unlike a schedule takes any shape and keeps no outputs."""
+        group, ranks = self._mesh.pipeline, self._mesh.layout.pp
+        for index, stage in self._stages.items():
+            x = None
+            if index > 0:
+                x = self._activations(current.batch.inputs)
+                dist.recv(x, group=group, group_src=(index - 1) % ranks)
+            output = stage.run(current, x)
+            if not stage.last:
+                dist.send(output, group=group, group_dst=(index + 1) % ranks)
+
+    def rehearse(self, passes: Sequence[Pass]) -> None:
+        """Uses the memory of `train`, or without gradients of `score`, with no other rank."""
+        layout, training = self._mesh.layout, torch.is_grad_enabled()
+        for unit in self._model.fsdp_units:
+            unit.set_requires_gradient_sync(False)
+            unit.set_reshard_after_backward(False)
+        buffers, in_flight = [], []
+        for index, stage in self._stages.items():
+            for number, current in enumerate(passes):
+                x = current.batch.inputs
+                # A schedule keeps a buffer for each message of the step, in each direction.
+                buffers += [self._activations(x) for _ in range((index > 0) + (not stage.last))]
+                if number < (2 * layout.pp if layout.interleaved else layout.pp - index):
+                    received = buffers[-1].zero_().requires_grad_() if index else None
+                    in_flight.append(stage.run(current, received))
+        for output in in_flight if training else ():
+            output.backward(torch.ones_like(output))
+
+    def _activations(self, inputs: Tensor) -> Tensor:
+        plan, (rows, width) = self._model.plan, inputs.shape
+        assert plan.hidden_size is not None
+        width //= self._mesh.layout.tp if plan.sequence_parallel else 1
+        return inputs.new_empty(rows, width, plan.hidden_size, dtype=self._model.stages[0].dtype)
+
+    def _new_schedule(self, micro_steps: int, inputs: Tensor) -> Any:
+        # NCCL needs every rank in a group's first batched call, but only some tie embeddings.
+        dist.all_reduce(inputs.new_zeros(1), group=self._mesh.pipeline)
+        hidden = self._activations(inputs).requires_grad_()
+        exact = torch.promote_types(hidden.dtype, torch.float32)
+        loss = hidden.new_zeros((), dtype=exact).requires_grad_()
+        stages: list[Any] = [
+            # With its shapes given, a stage runs no extra forward pass to find them.
+            PipelineStage(
+                stage,
+                index,
+                self._mesh.layout.stages,
+                self._mesh.device,
+                input_args=(hidden if index else inputs,),
+                output_args=(loss if stage.last else hidden,),
+                group=self._mesh.pipeline,
+            )
+            for index, stage in self._stages.items()
+        ]
+        options: dict[str, Any] = {"loss_fn": lambda total, _: total, "scale_grads": False}
+        if len(stages) > 1:
+            return ScheduleInterleaved1F1B(stages, micro_steps, **options)
+        return Schedule1F1B(stages[0], micro_steps, **options)

@@ -1,0 +1,181 @@
+"""Turns a plain model into this rank's stages: PP, then TP, recomputation, compilation and FSDP."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor.parallel import parallelize_module
+
+from ..errors import RunError
+from ..model.loss import Kernels
+from .blocks import Execution, wrap_forward
+from .mesh import Mesh
+from .plan import ParallelPlan
+from .stage import Stage
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class ShardedModel:
+    """Consumes `model`. A tied weight goes by its first name, on every stage that has it."""
+
+    def __init__(self, model: nn.Module, plan: ParallelPlan, mesh: Mesh, how: Execution) -> None:
+        self.mesh, self.plan = mesh, plan
+        layout = mesh.layout
+        first_names = {id(p): name for name, p in model.named_parameters()}
+        self._first_name = {
+            name: first_names[id(p)] for name, p in model.named_parameters(remove_duplicate=False)
+        }
+        self.size = sum(parameter.numel() for parameter in model.parameters())
+        model.to(how.master_dtype)
+        parts = [model] if layout.pp == 1 else _split(model, plan, layout.stages)
+        self._holders = self._pipeline_ranks_by_weight(parts)
+        kernels = Kernels().compiled() if how.compile else Kernels()
+        self.stages = [
+            self._shard(Stage(parts[index], index == layout.stages - 1, how.dtype, kernels), how)
+            for index in layout.stages_on(mesh.pipeline_rank)
+        ]
+        self.parameters = {
+            self._first_name[name]: parameter
+            for stage in self.stages
+            for name, parameter in stage.model.named_parameters()
+        }
+        self.fsdp_units = [m for s in self.stages for m in s.modules() if isinstance(m, FSDPModule)]
+
+    def weights(self) -> dict[str, Tensor]:
+        """The parameters and the persistent buffers."""
+        return {
+            self._first_name.get(name, name): tensor
+            for stage in self.stages
+            for name, tensor in stage.model.state_dict().items()
+        }
+
+    @torch.no_grad()
+    def fill(self, initialize: Callable[[str, Tensor], Tensor]) -> None:
+        """Takes this rank's shard of each tensor, holding one whole tensor at a time."""
+        buffers = (entry for stage in self.stages for entry in stage.model.named_buffers())
+        for name, tensor in chain(self.parameters.items(), buffers):
+            like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            value = initialize(name, like)
+            if isinstance(tensor, DTensor):
+                mesh, placements = tensor.device_mesh, tensor.placements
+                value = distribute_tensor(value, mesh, placements, src_data_rank=None)
+            local(tensor).copy_(local(value))
+
+    def copies(self, name: str) -> int:
+        """How many ranks hold each element of this parameter."""
+        parameter, layout = self.parameters[name], self.mesh.layout
+        count = layout.replicas * layout.tp * len(self._holders[name])
+        if isinstance(parameter, DTensor):
+            for size, placement in zip(
+                parameter.device_mesh.shape, parameter.placements, strict=True
+            ):
+                count //= 1 if placement.is_replicate() else size
+        return count
+
+    @torch.no_grad()
+    def sum_tied_gradients(self) -> None:
+        """Stages that share a weight add their gradients in one order, and so stay equal."""
+        for name, ranks in self._holders.items():
+            if len(ranks) == 1 or name not in self.parameters:
+                continue
+            if (gradient := self.parameters[name].grad) is None:
+                continue
+            mine, me, group = local(gradient), self.mesh.pipeline_rank, self.mesh.pipeline
+            parts = {rank: mine if rank == me else torch.empty_like(mine) for rank in ranks}
+            exchange = [
+                dist.P2POp(operation, tensor, group=group, group_peer=rank)
+                for rank in ranks
+                if rank != me
+                for operation, tensor in ((dist.isend, mine), (dist.irecv, parts[rank]))
+            ]
+            for work in dist.batch_isend_irecv(exchange):
+                work.wait()
+            total, *others = parts.values()
+            for other in others:
+                total += other
+            mine.copy_(total)
+
+    def _pipeline_ranks_by_weight(self, parts: list[nn.Module]) -> dict[str, list[int]]:
+        holders = defaultdict(list)
+        for index, part in enumerate(parts):
+            for name, _ in part.named_parameters():
+                if name not in self._first_name:
+                    raise RunError(f"the plan's keep_stage renamed a parameter to {name}")
+                holders[self._first_name[name]].append(index % self.mesh.layout.pp)
+        for name, ranks in holders.items():
+            if len(set(ranks)) < len(ranks):
+                raise RunError(f"{name} is shared by two stages on one rank; use virtual_stages: 1")
+        return holders
+
+    def _shard(self, stage: Stage, how: Execution) -> Stage:
+        model, mesh = stage.model, self.mesh
+        on_meta = any(parameter.is_meta for parameter in model.parameters())
+        ties = list(_ties(model))
+        if self.plan.tensor and mesh.layout.tp > 1:
+            # Every rank already has the same weights.
+            styles = self.plan.tensor(model)
+            parallelize_module(model, mesh.tensor_parallel, styles, src_data_rank=None)
+            _tie(model, ties)
+        blocks = list(self.plan.blocks(model))
+        for block in blocks:
+            wrap_forward(block, how)
+        if mesh.world.size > 1:
+            _apply_fsdp(stage, blocks, mesh, how.dtype)
+        if on_meta:
+            model.to_empty(device=mesh.device)
+            _tie(model, ties)
+        else:
+            model.to(mesh.device)
+        return stage
+
+
+def _split(model: nn.Module, plan: ParallelPlan, stages: int) -> list[nn.Module]:
+    assert plan.keep_stage is not None
+    parts = []
+    for stage in range(stages):
+        shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+        parts.append(copy.deepcopy(model, shared))  # the modules, without their tensors
+        plan.keep_stage(parts[-1], stage, stages)
+    return parts
+
+
+def _ties(model: nn.Module) -> Iterator[tuple[str, str]]:
+    seen: dict[int, str] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if seen.setdefault(id(parameter), name) != name:
+            yield name, seen[id(parameter)]
+
+
+def _tie(model: nn.Module, ties: list[tuple[str, str]]) -> None:
+    """`parallelize_module` and `to_empty` both untie weights."""
+    for name, source in ties:
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, model.get_parameter(source))
+
+
+def _apply_fsdp(stage: Stage, blocks: list[nn.Module], mesh: Mesh, dtype: torch.dtype) -> None:
+    """On every layout, even one replica, so that precision and gradients are handled one way."""
+    precision = MixedPrecisionPolicy()
+    if dtype == torch.bfloat16:
+        precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+    # A pipeline would gather again for each micro-batch; the root is needed first in backward.
+    reshard = mesh.layout.pp == 1 and mesh.layout.dp_shard > 1
+    for module in (*blocks, stage):
+        unit = fully_shard(
+            module,
+            mesh=mesh.data_parallel,
+            mp_policy=precision,
+            reshard_after_forward=reshard and module is not stage,
+        )
+        # Gradients are summed, and divided once by the global count of targets.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)

@@ -1,0 +1,125 @@
+"""One rank's piece of a model, with the loss attached: the unit that FSDP and PP work on."""
+
+import inspect
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...data.batch import Batch
+from ...data.row import NO_TARGET
+from ..errors import RunError
+from ..model.loss import Kernels, Projection, cross_entropy
+
+
+@dataclass
+class Pass:
+    """One micro-batch on the device, and what this rank's stages made of it."""
+
+    batch: Batch
+    offsets: Tensor
+    targets_per_row: list[int]  # of the rows as given: not unpacked, and without filler
+    repack: Tensor | None = None  # from `Batch.unpacked`
+    nats: Tensor | None = None  # [rows, width], on the last stage
+    aux: dict[str, Tensor] = field(default_factory=dict)  # each summed over the targets
+
+    @classmethod
+    def of(
+        cls, batch: Batch, counts: list[int], device: torch.device, repack: Tensor | None
+    ) -> "Pass":
+        return cls(
+            batch.map(lambda tensor: to_device(tensor, device)),
+            to_device(batch.offsets(), device),
+            counts,
+            None if repack is None else to_device(repack, device),
+        )
+
+    @property
+    def rows(self) -> int:
+        return len(self.targets_per_row)
+
+    @property
+    def targets(self) -> int:
+        return sum(self.targets_per_row)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    # Only a copy from pinned memory lets the host run ahead of the device.
+    tensor = tensor.contiguous()
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def batch_arguments(model: nn.Module) -> set[str]:
+    """What `forward` asks for by name. A model that asks for any keeps documents apart."""
+    asked = inspect.signature(model.forward).parameters.keys()
+    return asked & {"positions", "document_ids", "offsets"}
+
+
+class Stage(nn.Module):
+    """Each call takes the next `Pass` from `queue`, because schedules pass on only activations."""
+
+    def __init__(self, model: nn.Module, last: bool, dtype: torch.dtype, kernels: Kernels) -> None:
+        super().__init__()
+        self.model, self.last, self.dtype, self.kernels = model, last, dtype, kernels
+        self.queue: deque[Pass] = deque()
+        self.arguments = batch_arguments(model)
+
+    def run(self, current: Pass, activations: Tensor | None = None) -> Tensor:
+        self.queue.append(current)
+        output: Tensor = self(current.batch.inputs if activations is None else activations)
+        return output
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The activations for the next stage, or on the last stage the summed loss."""
+        current = self.queue.popleft()
+        batch = current.batch
+        available = {**vars(batch), "offsets": current.offsets}
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            result = self.model(x, **{name: available[name] for name in self.arguments})
+        output, aux = _unpack(result)
+        if self.last:
+            output, nats = cross_entropy(output, batch.targets, self.kernels)
+            if current.repack is not None:
+                nats = torch.where(current.repack >= 0, nats.flatten()[current.repack], 0)
+            current.nats = nats[: current.rows]
+        else:
+            assert isinstance(output, Tensor)
+            output = output.to(self.dtype).contiguous()
+        for name, value in aux.items():
+            if value.ndim == 0:
+                total = value.double() * current.targets
+            else:
+                total = torch.where(batch.targets != NO_TARGET, value, 0).sum(dtype=torch.float64)
+            current.aux[name] = current.aux.get(name, 0) + total.detach()
+            output = _AlsoMinimise.apply(output, total)  # type: ignore[no-untyped-call]
+        assert isinstance(output, Tensor)
+        return output
+
+
+def _unpack(result: Any) -> tuple[Tensor | Projection, Mapping[str, Tensor]]:
+    if isinstance(result, Tensor | Projection):
+        return result, {}
+    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
+        return result[0], result[1]
+    raise RunError(
+        "a model must return logits, or (logits, {name: auxiliary loss}); "
+        f"got {type(result).__name__}"
+    )
+
+
+class _AlsoMinimise(torch.autograd.Function):
+    """Trains on a loss from any stage, without sending it down the pipeline.
+
+    The objective is a plain sum until the update divides it, so each term's gradient is 1.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, loss: Tensor) -> Tensor:
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, gradient.new_ones((), dtype=torch.float64)

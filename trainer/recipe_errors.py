@@ -1,0 +1,137 @@
+"""pydantic's findings about a recipe, as one line for each key that says what to do."""
+
+import typing
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from .errors import did_you_mean
+
+MAX_PROBLEMS_SHOWN = 10
+
+# What other trainers call things.
+SYNONYMS = {
+    "adam_epsilon": "optimizer.eps",
+    "batch_size": "training.global_batch_size",
+    "bf16": "training.precision",
+    "block_size": "data.seq_len",
+    "data_path": "data.train",
+    "epochs": "training.train_iters",
+    "eval_on_start": "validation.eval_at_step_zero",
+    "eval_steps": "validation.eval_interval",
+    "gradient_checkpointing": "training.activation_checkpointing",
+    "learning_rate": "optimizer.lr",
+    "logging_steps": "training.log_interval",
+    "lr_scheduler_type": "optimizer.schedule",
+    "max_grad_norm": "optimizer.grad_clip",
+    "max_length": "data.seq_len",
+    "max_steps": "training.train_iters",
+    "model_name_or_path": "model.from_pretrained",
+    "num_train_epochs": "training.train_iters",
+    "output_dir": "run_dir",
+    "per_device_eval_batch_size": "validation.eval_micro_batch_size",
+    "per_device_train_batch_size": "training.micro_batch_size",
+    "pipeline_model_parallel_size": "parallelism.pp",
+    "save_steps": "checkpoint.save_interval",
+    "save_total_limit": "checkpoint.keep_last",
+    "seq_length": "data.seq_len",
+    "tensor_model_parallel_size": "parallelism.tp",
+    "warmup_steps": "optimizer.warmup_iters",
+}
+_EXPECTED = {
+    "bool_parsing": "true or false",
+    "bool_type": "true or false",
+    "dict_type": "a mapping of names to values",
+    "float_parsing": "a number",
+    "float_type": "a number",
+    "int_from_float": "a whole number",
+    "int_parsing": "a whole number",
+    "int_type": "a whole number",
+    "path_type": "a path, in quotes if it looks like a number",
+    "string_type": "text",
+    "tuple_type": "a list such as [a, b]",
+}
+
+
+def explain(error: ValidationError, root: type[BaseModel]) -> str:
+    problems: dict[str, list[str]] = {}
+    given: dict[str, str] = {}
+    for detail in error.errors():
+        path, owner, annotation = _locate(detail["loc"], root)
+        key, kind = ".".join(path), detail["type"]
+        if kind == "extra_forbidden":
+            message = "unknown key" + _suggestion(path[-1], owner, root)
+        elif kind == "missing":
+            field = owner.model_fields.get(path[-1])
+            message = f"is required. {field.description}" if field else "is required"
+        elif kind == "model_type":
+            section = next(filter(_is_section, _alternatives(annotation)))
+            first = "path" if "path" in section.model_fields else next(iter(section.model_fields))
+            message = f"expected a mapping, such as {{{first}: ...}}"
+        else:
+            message = _reworded(detail)
+            if kind != "value_error" and "logging" not in path:  # which may hold a credential
+                given[key] = f" (got {detail['input']!r:.60})"
+        problems.setdefault(key, []).append(message)
+    lines = [
+        f"{key}: {' or '.join(dict.fromkeys(texts))}{given.get(key, '')}".replace(
+            " or expected ", " or "
+        )
+        for key, texts in problems.items()
+    ]
+    if (more := len(lines) - MAX_PROBLEMS_SHOWN) > 0:
+        lines[MAX_PROBLEMS_SHOWN:] = [f"and {more:,} more"]
+    return "\n".join(lines)
+
+
+def _reworded(detail: ErrorDetails) -> str:
+    if expected := _EXPECTED.get(detail["type"]):
+        return f"expected {expected}"
+    message = detail["msg"].removeprefix("Value error, ").replace(" after validation", "")
+    return message.replace("Input should be", "expected")
+
+
+def _locate(
+    location: Sequence[int | str], root: type[BaseModel]
+) -> tuple[list[str], type[BaseModel], Any]:
+    """A location's keys without pydantic's union labels; the last key's section, and its type."""
+    path: list[str] = []
+    owner = root
+    annotation: Any = root
+    for part in map(str, location):
+        options = list(_alternatives(annotation))
+        if section := next(filter(_is_section, options), None):
+            owner, field = section, section.model_fields.get(part)
+            annotation = field.annotation if field else None
+        elif container := next((o for o in options if typing.get_origin(o) in (dict, tuple)), None):
+            annotation = typing.get_args(container)[typing.get_origin(container) is dict]
+        else:
+            break
+        path.append(part)
+    return [part for part in path if part != "[key]"], owner, annotation
+
+
+def _alternatives(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    if typing.get_origin(annotation) not in (dict, tuple):
+        for argument in typing.get_args(annotation):
+            yield from _alternatives(argument)
+
+
+def _is_section(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, BaseModel)
+
+
+def _suggestion(key: str, owner: type[BaseModel], root: type[BaseModel]) -> str:
+    homes = {name: name for name in root.model_fields} | {
+        name: f"{section}.{name}"
+        for section, field in root.model_fields.items()
+        for name in getattr(field.annotation, "model_fields", ())
+    }
+    if home := (SYNONYMS | homes).get(key):
+        return f"; did you mean {home}{'' if '.' in home else ', at the top level'}?"
+    if ":" in key or "=" in key:
+        return "; write `key: value`, with a space after the colon"
+    return did_you_mean(key, owner.model_fields) or f"; use one of {', '.join(owner.model_fields)}"

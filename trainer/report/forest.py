@@ -1,0 +1,120 @@
+"""Tables of estimates with their intervals on one axis: each set's change, and run against run."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ..tracking.record import Record, verdict
+from ..validation.statistics import differences, estimate
+from .runs import Run, Series, all_series, change
+
+FEATURED = 12  # sets shown before the reader asks for the rest
+
+
+@dataclass(frozen=True)
+class Bar:
+    run: str
+    before: float | None
+    after: float | None
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    note: str = ""
+
+    @property
+    def verdict(self) -> str:
+        if self.value is None:
+            return "unpaired"
+        return verdict(self.low, self.high) if math.isfinite(self.value) else "non-finite"
+
+
+class Forest:
+    """Rows from the most worsened to the most improved, then groups and the test set."""
+
+    def __init__(self, rows: dict[Series, list[Bar]], *, signed: bool = True) -> None:
+        self.signed = signed
+        self.rows = dict(sorted(rows.items(), key=lambda row: _rank(*row)))
+        sets = [series for series in self.rows if series[0] == "validation"]
+        measured = [s for s in sets if any(bar.value is not None for bar in self.rows[s])]
+        ranked = measured if len(measured) >= FEATURED else sets
+        ends = {*ranked[: FEATURED // 2], *ranked[-FEATURED // 2 :]}
+        self.featured = [s for s in self.rows if s in ends or s[0] != "validation"]
+
+        bars = [bar for row in rows.values() for bar in row]
+        values = _finite(bar.value for bar in bars)
+        # An interval from two or three documents can be huge, and would flatten every other row.
+        reach = 2 * max(map(abs, values), default=0) or math.inf
+        limits = _finite(x for bar in bars for x in (bar.low, bar.high))
+        extent = [0.0, *values, *(min(max(x, -reach), reach) for x in limits)]
+        margin = 0.04 * (max(extent) - min(extent)) or 1.0
+        self._left, self._right = min(extent) - margin, max(extent) + margin
+
+    def percent(self, value: float) -> float:
+        """Where `value` lies along the axis."""
+        return round(min(max(100 * (value - self._left) / (self._right - self._left), 0), 100), 2)
+
+    def verdicts(self, run: str) -> Counter[str]:
+        rows = (row for (kind, _), row in self.rows.items() if kind == "validation")
+        return Counter(bar.verdict for row in rows for bar in row if bar.run == run)
+
+
+def overview(runs: Sequence[Run]) -> Forest:
+    """Changes from the baseline or, where no set has one, the losses themselves."""
+    signed = any(change(records[-1]) is not None for r in runs for records in r.series.values())
+    rows = {
+        series: [_latest(run, series, signed) for run in runs if series in run.series]
+        for series in all_series(runs)
+    }
+    return Forest(rows, signed=signed)
+
+
+def _latest(run: Run, series: Series, signed: bool) -> Bar:
+    record, baseline = run.series[series][-1], run.baseline(series)
+    loss = record["loss"]
+    if not signed or not math.isfinite(loss):
+        before = baseline["loss"] if baseline else None
+        return Bar(run.name, before, loss, loss, *_limits(record, "loss"))
+    if baseline is None:
+        return Bar(run.name, None, loss, note="nothing to compare with step 0")
+    return Bar(run.name, baseline["loss"], loss, record["delta"], *_limits(record, "delta"))
+
+
+def _limits(record: Record, field: str) -> tuple[float | None, float | None]:
+    return record.get(f"{field}_low"), record.get(f"{field}_high")
+
+
+def comparison(reference: Run, others: Sequence[Run]) -> Forest:
+    """Each of `others` minus `reference`, paired by document at their latest rounds."""
+    sets = [series for series in all_series([reference, *others]) if series[0] != "group"]
+    return Forest({s: [_paired(reference, other, s) for other in others] for s in sets})
+
+
+def _paired(reference: Run, other: Run, series: Series) -> Bar:
+    old, new = reference.latest(series), other.latest(series)
+    losses = other.name, old["loss"] if old else None, new["loss"] if new else None
+    if old is None or new is None:
+        return Bar(*losses, note=f"not scored in {other.name if old else reference.name}")
+    if old.get("tokenizer") != new.get("tokenizer"):
+        return Bar(*losses, note="the tokenizers differ: compare bits per byte, under Coverage")
+    if old.get("fingerprint") != new.get("fingerprint"):
+        return Bar(*losses, note="the sets differ in content or seq_len")
+    before, after = reference.scores(old), other.scores(new)
+    paired = estimate(differences(after.scores, before.scores)) if before and after else None
+    if paired is None:
+        return Bar(*losses, note="no document was scored whole by both")
+    note = "" if old["step"] == new["step"] else f"step {new['step']:,} against {old['step']:,}"
+    low, high = paired.interval() or (None, None)
+    return Bar(*losses, paired.mean, low, high, note)
+
+
+def _rank(series: Series, bars: Sequence[Bar]) -> tuple[bool, float]:
+    values = [bar.value for bar in bars if bar.value is not None]
+    worst = max(
+        (value if math.isfinite(value) else math.inf for value in values), default=-math.inf
+    )
+    return series[0] != "validation", -worst
+
+
+def _finite(values: Iterable[float | None]) -> list[float]:
+    return [value for value in values if value is not None and math.isfinite(value)]

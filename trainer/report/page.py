@@ -1,0 +1,70 @@
+"""Writes `report.html`: one file, with its data and its charting library inside."""
+
+import math
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+
+from ..files import replacing
+from . import curves
+from .forest import comparison, overview
+from .movers import movers
+from .runs import Run, load_runs
+
+_SLATE = 7  # of report.css's colours
+
+
+def write_report(run_dirs: Sequence[Path]) -> Path:
+    """Reports on the first run, and compares the others with it."""
+    page = _render(load_runs(run_dirs))
+    path = run_dirs[0] / "report.html"
+    with replacing(path) as file:
+        file.write(page.encode(errors="replace"))
+    return path
+
+
+def _render(runs: Sequence[Run]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = _number
+    environment.tests["finite"] = lambda value: value is not None and math.isfinite(value)
+
+    forest = overview(runs)
+    featured = [series for series in forest.featured if series[0] == "validation"]
+    colours = {series: colour for colour, series in enumerate(featured)}
+    per_set = {
+        series: {
+            field: curves.set_curves(runs, series, field, colours.get(series, _SLATE))
+            for field in ("loss", "delta")
+        }
+        for series in forest.rows
+        if series[0] != "test"
+    }
+    plotly = resources.files("plotly") / "package_data" / "plotly.min.js"
+    return environment.get_template("report.html").render(
+        runs=runs,
+        forest=forest,
+        comparison=comparison(runs[0], runs[1:]) if len(runs) > 1 else None,
+        overlay=curves.overlay(runs, colours, "delta" if forest.signed else "loss"),
+        overlay_colours=colours,
+        per_set=per_set,
+        training=curves.training_curves(runs),
+        movers=movers(runs[0]),
+        plotly=plotly.read_text(encoding="utf-8"),
+    )
+
+
+def _number(value: float | None, spec: str = ".4f") -> str:
+    if value is None or isinstance(value, jinja2.Undefined):
+        return "–"
+    if math.isnan(value):
+        return "NaN"
+    if spec.endswith("f") and (abs(value) >= 1e6 or 0 < abs(value) < 5e-5):
+        spec = spec.partition(".")[0] + ".1e"
+    return format(value, spec).replace("-", "−")

@@ -1,0 +1,78 @@
+"""Whether a checkpoint and a recipe are the same run."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ...checkpointing.checkpoint import Checkpoint
+from ..batching.plan import BatchPlan
+from ..errors import RunError
+from ..recipe_text import read_recipe
+from .saver import read_run
+
+_NEW_RUN = "To start from its weights, use a new run_dir with checkpoint.finetune_from"
+
+log = logging.getLogger(__name__)
+
+
+def differences(before: Any, now: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(before, Mapping) and isinstance(now, Mapping):
+        for name in {**before, **now}:
+            yield from differences(before.get(name), now.get(name), f"{key}.{name}".lstrip("."))
+    elif before != now:
+        yield key, before, now
+
+
+def _described(changes: list[tuple[str, Any, Any]]) -> str:
+    return ", ".join(f"{key} (was {before}, now {now})" for key, before, now in changes)
+
+
+def check_same_weights(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
+    """For fine-tuning and scoring, which may change RoPE, the data and everything else."""
+    changes = [
+        change
+        for change in differences(read_run(checkpoint)["identity"], identity)
+        if change[0].startswith(("model", "data.tokenizer"))
+        and not change[0].startswith("model.rope")
+    ]
+    if changes:
+        raise RunError(
+            f"the weights in {checkpoint.path} are for another model: {_described(changes)}. "
+            "Leave out `model` and `data.tokenizer` to use the checkpoint's own"
+        )
+
+
+def check_resume(
+    checkpoint: Checkpoint,
+    identity: Mapping[str, Any],
+    now: Mapping[str, Any],
+    plan: BatchPlan | None,
+) -> None:
+    """Refuses what would change the steps already taken, and shows the recipe's other changes."""
+    run, step = read_run(checkpoint), checkpoint.step
+    if past := list(differences({key: run["identity"].get(key) for key in identity}, identity)):
+        raise RunError(
+            f"{checkpoint.path} cannot be resumed, because this would change its past: "
+            f"{_described(past)}. Restore what changed. {_NEW_RUN}"
+        )
+    before = read_recipe(checkpoint.path / "recipe.yaml")
+    changes = {key: (old, new) for key, old, new in differences(before, now)}
+    batch = run["global_batch_size"]
+    if plan and plan.global_batch_size != batch and "training.global_batch_size" not in changes:
+        raise RunError(
+            f"the run's global batch is {batch}, but the recipe now makes it "
+            f"{plan.global_batch_size}; set training.global_batch_size: {batch}"
+        )
+    total, schedule = now["training"]["train_iters"], now["optimizer"]["schedule"]
+    if plan and total is not None and total < step:
+        raise RunError(f"training.train_iters is {total}, but the run is already at step {step}")
+    for key, (old, new) in changes.items():
+        log.info("Changed since the checkpoint: %s, from %s to %s", key, old, new)
+        if new and key in ("model.from_pretrained", "checkpoint.finetune_from"):
+            log.warning("A resume keeps its own weights; to start from %s use a new run_dir", new)
+    if plan and "training.train_iters" in changes and schedule != "constant":
+        log.warning(
+            "train_iters sets the %s schedule's length, so the learning-rate curve changes "
+            "from step %d on",
+            *(schedule, step + 1),
+        )

@@ -1,0 +1,83 @@
+"""When a checkpoint is written, and what goes in it besides the tensors."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...checkpointing.checkpoint import Checkpoint
+from ...checkpointing.store import CheckpointStore
+from ...data.tokenizer import Tokenizer
+from ..engine import Engine
+from ..model.export import MODEL_FOLDER
+from ..state import TrainState
+from .config import CheckpointConfig
+
+
+@dataclass(frozen=True)
+class Description:
+    """What makes a checkpoint usable on its own, and tells whether a recipe continues it."""
+
+    recipe: str  # YAML
+    identity: Mapping[str, Any]
+    global_batch_size: int | None
+    model_config: Mapping[str, Any]
+    tokenizer: Tokenizer | None
+
+    def write(self, folder: Path) -> None:
+        (folder / "recipe.yaml").write_text(self.recipe, encoding="utf-8")
+        run = {"identity": self.identity, "global_batch_size": self.global_batch_size}
+        (folder / "run.json").write_text(json.dumps(run, indent=2))
+        (folder / MODEL_FOLDER).mkdir()
+        if self.model_config:
+            (folder / MODEL_FOLDER / "config.json").write_text(
+                json.dumps(self.model_config, indent=2)
+            )
+        if self.tokenizer:
+            self.tokenizer.save(folder / MODEL_FOLDER)
+
+
+def read_run(checkpoint: Checkpoint) -> dict[str, Any]:
+    return dict(json.loads((checkpoint.path / "run.json").read_bytes()))
+
+
+def save_is_due(config: CheckpointConfig, state: TrainState) -> bool:
+    if state.best and state.best.step == state.step:
+        return True
+    if state.step == 0:  # so that a restart does not score the baseline again
+        return bool(state.evaluated)
+    return bool(config.save_interval and state.step % config.save_interval == 0)
+
+
+@dataclass
+class Saver:
+    config: CheckpointConfig
+    store: CheckpointStore
+    engine: Engine
+    description: Description
+    loader_state: Callable[[], Any]
+    make_log_durable: Callable[[], None]
+    saved: TrainState | None  # the state of the newest checkpoint
+
+    def due(self, state: TrainState) -> bool:
+        return save_is_due(self.config, state) and state != self.saved
+
+    def raise_background_failure(self) -> None:
+        if self.engine.mesh.world.highest(self.store.failed()):
+            self.store.wait()
+
+    def save(self, state: TrainState) -> None:
+        if state == self.saved:
+            return
+        # A checkpoint promises that the records it covers are there.
+        self.engine.mesh.world.from_first(self.make_log_durable)
+        self.store.save(
+            state.step,
+            self.engine.tensors(),
+            state.model_dump(),
+            rank_state=self.loader_state(),
+            write_extra=self.description.write,
+            protect=[state.best.step] if state.best else [],
+        )
+        self.saved = state.model_copy(deep=True)

@@ -1,0 +1,91 @@
+"""Where a run stands: its step and counters, saved as `state.json`."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, computed_field
+
+from .errors import RunError
+
+FORMAT_VERSION = 1
+
+log = logging.getLogger(__name__)
+
+
+class Lowest(BaseModel):
+    """The lowest loss that a set or group has had."""
+
+    name: str
+    step: int
+    loss: float
+    rounds_since: int = 0
+    basis: str = ""  # a digest of which sets and windows the loss covers
+
+
+class TrainState(BaseModel):
+    format_version: int = FORMAT_VERSION
+    step: int = 0
+    consumed_train_samples: int = 0
+    consumed_valid_samples_per_set: dict[str, int] = {}
+    set_fingerprints: dict[str, str] = {}
+
+    # What is already done at this step, so that nothing is logged twice.
+    evaluated: list[str] = []
+    round_finished: bool = False
+    tested: bool = False
+    # The results of a round that a stop cut short, which its groups and decisions still need.
+    unfinished_round: dict[str, dict[str, Any]] = {}
+
+    data_ended: bool = False  # a user's training loader has made its one pass
+    best: Lowest | None = None  # for keep_best
+    plateau: Lowest | None = None  # for early_stopping
+    regressions: dict[str, float] = {}  # the latest delta of each set that has a budget
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def consumed_valid_samples(self) -> int:
+        return sum(self.consumed_valid_samples_per_set.values())
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Self:
+        if (version := values.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
+            raise RunError(
+                f"the checkpoint has format {version}, and this heldout reads formats up to "
+                f"{FORMAT_VERSION}; upgrade heldout"
+            )
+        return cls.model_validate(values)
+
+    def advance(self, samples: int) -> None:
+        self.step += 1
+        self.consumed_train_samples += samples
+        self.evaluated, self.round_finished, self.tested = [], False, False
+
+    def covers(self, record: Mapping[str, Any]) -> bool:
+        """Whether a logged record belongs to the past of this state."""
+        if record["step"] != self.step:
+            return bool(record["step"] < self.step)
+        if record["kind"] == "validation":
+            return record["set"] in self.evaluated
+        return {"group": self.round_finished, "test": self.tested}.get(record["kind"], True)
+
+    def match_sets(self, fingerprints: Mapping[str, str], *, warn: bool) -> set[str]:
+        """Keeps the counter of each set with the same name and content. Returns the other names."""
+        saved, before = self.consumed_valid_samples_per_set, self.set_fingerprints
+        new = [name for name in fingerprints if name not in saved]
+        changed = [name for name, now in fingerprints.items() if before.get(name, now) != now]
+        removed = [name for name in saved if name not in fingerprints]
+        for names, fate in (
+            (new, "not in the checkpoint, so the counter starts at 0"),
+            (changed, "changed since the checkpoint, so the counter starts at 0"),
+            (removed, "no longer in the recipe, so the counter is dropped"),
+        ):
+            if names and warn:
+                log.warning("validation set %s: %s", ", ".join(names), fate)
+        self.consumed_valid_samples_per_set = {
+            name: 0 if name in changed else saved.get(name, 0) for name in fingerprints
+        }
+        self.set_fingerprints = dict(fingerprints)
+        if self.step == 0:  # the weights are still the baseline's, so a changed set can get one
+            self.evaluated = [name for name in self.evaluated if name not in changed]
+        return {*new, *changed, *removed}

@@ -1,0 +1,73 @@
+"""Whether to stop, decided by all ranks together."""
+
+import logging
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .parallel.world import World
+from .state import TrainState
+from .training.config import TrainingConfig
+from .validation.decisions import Decisions
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_OUT_OF_TIME = 1_000  # no signal has this number
+
+log = logging.getLogger(__name__)
+
+
+class Stop:
+    def __init__(
+        self, config: TrainingConfig, decisions: Decisions, world: World, step: int, started: float
+    ) -> None:
+        self._config, self._decisions, self._world = config, decisions, world
+        self._first_step = step
+        self._deadline = started + 60 * (config.exit_duration_in_mins or float("inf"))
+        self._received = self._cause = 0
+
+    @contextmanager
+    def on_signals(self) -> Iterator[None]:
+        def receive(number: int, frame: object) -> None:
+            if number == self._received == signal.SIGINT:
+                raise KeyboardInterrupt  # a second Ctrl-C does not wait
+            self._received = number
+
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        before = {number: signal.signal(number, receive) for number in SIGNALS if in_main_thread}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def interrupted(self) -> bool:
+        """Whether any rank has had a signal or run out of time. Collective."""
+        if not self._cause:
+            out_of_time = time.monotonic() >= self._deadline
+            self._cause = self._world.highest(self._received or _OUT_OF_TIME * out_of_time)
+        return bool(self._cause)
+
+    def ended(self, state: TrainState) -> bool:
+        """Whether the run has made its last update, as opposed to pausing."""
+        return self.last_step(state) or self._decisions.reason_to_stop(state) is not None
+
+    def last_step(self, state: TrainState) -> bool:
+        return state.data_ended or state.step == self._config.train_iters
+
+    def agreed(self, state: TrainState) -> bool:
+        interval, step = self._config.exit_interval, state.step
+        if self.interrupted():
+            late = self._cause == _OUT_OF_TIME
+            pause = "exit_duration_in_mins" if late else signal.Signals(self._cause).name
+        elif self.ended(state):
+            reason = self._decisions.reason_to_stop(state)
+            log.info("Finished at step %d%s.", step, f": {reason}" if reason else "")
+            return True
+        elif interval and step > self._first_step and step % interval == 0:
+            pause = "exit_interval"
+        else:
+            return False
+        log.info("Stopping at step %d for %s. The same command resumes the run.", step, pause)
+        return True

@@ -1,0 +1,1 @@
+"""The record of a run, and its mirrors: the console and the dashboards."""

@@ -1,0 +1,67 @@
+"""Comet."""
+
+from collections.abc import Sequence
+
+import comet_ml
+from comet_ml.config.config_api import get_config
+
+from ..errors import RunError
+from .keys import flat_params, points
+from .mirror import Job
+from .record import Record
+from .tracker import Ledger, folder, run_name
+
+
+class CometTracker:
+    def __init__(self, job: Job) -> None:
+        assert job.config.comet
+        config, archives = job.config.comet, folder(job) / "comet"
+        self._online = _is_online(job)
+        self._ledger = Ledger(job, self._online, config.workspace, config.project)
+        self._experiment = comet_ml.start(
+            experiment_key=self._ledger.run_id,
+            mode="get_or_create",
+            online=self._online,
+            project_name=config.project,
+            workspace=config.workspace,
+            experiment_config=comet_ml.ExperimentConfig(
+                name=config.name or run_name(job),
+                offline_directory=str(archives),
+                # These would describe this process, not the trainer.
+                auto_output_logging=False,  # type: ignore[arg-type]
+                auto_log_co2=False,
+                log_code=False,
+                log_git_patch=False,
+                parse_args=False,
+            ),
+        )
+        if not self._experiment.alive:  # Comet's own report is a log line
+            raise RunError("could not start the experiment; check the API key and the service")
+        self.location = self._experiment.url if self._online else f"offline in {archives}"
+        self._experiment.log_parameters(flat_params(job.params))
+
+    @staticmethod
+    def check(job: Job) -> None:
+        if _is_online(job) and not get_config("comet.api_key"):
+            raise RunError(
+                "no API key; run `comet login`, set COMET_API_KEY or set `offline: true`"
+            )
+
+    def send(self, records: Sequence[Record]) -> None:
+        for record in self._ledger.take_unsent(records):
+            for key, x, value in points(record):
+                self._experiment.log_metric(key, value, step=x)
+        if self._online and self._experiment.flush():
+            self._ledger.save()
+
+    def close(self, *, failed: bool) -> None:
+        if self._online and not self._experiment.flush():
+            raise RunError("some metrics were not delivered")
+        self._experiment.end()
+        self._ledger.save()  # offline, nothing exists until the archive is written
+
+
+def _is_online(job: Job) -> bool:
+    assert job.config.comet
+    by_default = get_config().get_bool(None, "comet.start.online", True, None)
+    return not job.config.comet.offline and bool(by_default)

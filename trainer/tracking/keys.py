@@ -1,0 +1,65 @@
+"""How a record becomes points on a dashboard. Every key is derived here."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from .record import Record
+
+BY_SAMPLES = "by_samples"
+
+# Comet cuts keys at 100 characters, and a key holds two names at most.
+_LONGEST_NAME = 40
+_PLAIN = re.compile(r"\w[\w.\-]*")
+_DERIVED = re.compile(r".*-[0-9a-f]{8}", re.IGNORECASE)
+
+
+class Point(NamedTuple):
+    key: str
+    x: int  # the step, or under BY_SAMPLES the training samples consumed
+    value: float
+
+
+def safe_name(name: str, *, ignores_case: bool = False) -> str:
+    """`name` if every dashboard takes it, else something readable that ends in its hash."""
+    plain = len(name) <= _LONGEST_NAME and _PLAIN.fullmatch(name) and not _DERIVED.fullmatch(name)
+    if plain and not (ignores_case and name != name.casefold()):
+        return name
+    stem = re.sub(r"\W+", "_", name).strip("_")[: _LONGEST_NAME - 9] or "_"
+    return f"{stem}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def series(record: Record, *, ignores_case: bool = False) -> str:
+    """What the keys of `record` start with."""
+    kind: str = record["kind"]
+    if kind in ("train", "test"):
+        return kind
+    return f"{kind}/{safe_name(record['set'], ignores_case=ignores_case)}"
+
+
+def points(record: Record, *, ignores_case: bool = False) -> Iterator[Point]:
+    """Every number in `record` by step, then its loss by training samples."""
+    prefix, step = series(record, ignores_case=ignores_case), record["step"]
+    fields = {name: value for name, value in record.items() if name != "step"}
+    for path, value in leaves(fields):
+        if isinstance(value, int | float):
+            names = (safe_name(name, ignores_case=ignores_case) for name in path)
+            yield Point("/".join([prefix, *names]), step, value)
+    samples = record.get(
+        "consumed_samples" if record["kind"] == "train" else "consumed_train_samples"
+    )
+    if samples is not None and record.get("loss") is not None:
+        yield Point(f"{BY_SAMPLES}/{prefix}/loss", samples, record["loss"])
+
+
+def flat_params(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {".".join(map(safe_name, path)): value for path, value in leaves(params)}
+
+
+def leaves(tree: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from (((name, *path), leaf) for path, leaf in leaves(value))
+        else:
+            yield (name,), value

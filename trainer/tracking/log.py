@@ -1,0 +1,91 @@
+"""The run's record, and the dashboards that mirror it."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import RunError
+from ..files import replacing
+from .config import LoggingConfig
+from .mirror import Job, Mirror
+from .record import Record, metrics_path, read_lines
+
+logger = logging.getLogger(__name__)
+
+CLOSING_SECONDS = 60.0
+_CHECK_SECONDS = 20.0
+
+
+class RunLog:
+    """Appends to `metrics.jsonl`, which each dashboard follows from a process of its own."""
+
+    def __init__(
+        self,
+        run_dir: Path,
+        config: LoggingConfig,
+        *,
+        params: Mapping[str, Any],
+        keep: Callable[[Record], bool],
+        closing_seconds: float = CLOSING_SECONDS,
+    ) -> None:
+        path = metrics_path(run_dir)
+        with replacing(path) as kept:
+            kept.writelines(line for line, record in read_lines(run_dir) if keep(record))
+        from_scratch = path.stat().st_size == 0
+        self._file = path.open("ab")
+        self._mirrors = [
+            Mirror(
+                Job(name, config, "follow", run_dir, dict(params), from_scratch, closing_seconds),
+                on_problem=lambda problem: logger.warning(
+                    "%s. The run is not affected; `heldout sync %s` fills any gap", problem, run_dir
+                ),
+            )
+            for name in config.dashboards
+        ]
+
+    def write(self, records: Sequence[Record]) -> None:
+        self._file.write("".join(json.dumps(record) + "\n" for record in records).encode())
+        self._file.flush()
+
+    def make_durable(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self, *, failed: bool = False) -> None:
+        """Gives the dashboards `closing_seconds` to catch up. `failed` marks the run there."""
+        mirrors, self._mirrors = self._mirrors, []
+        for mirror in mirrors:
+            mirror.finish(failed=failed)
+        for mirror in mirrors:
+            mirror.wait()
+        self._file.close()
+
+
+def check_dashboards(config: LoggingConfig) -> None:
+    """Refuses a dashboard whose library or credentials are missing. One that is down passes."""
+    services = [name for name in config.dashboards if name != "tensorboard"]
+    _run_to_the_end(
+        [Job(name, config, "check", closing_seconds=_CHECK_SECONDS) for name in services]
+    )
+
+
+def sync(run_dir: Path, config: LoggingConfig, params: Mapping[str, Any]) -> None:
+    """Sends each dashboard the records that it lacks."""
+    if not metrics_path(run_dir).exists():
+        raise RunError(f"{run_dir}: no metrics.jsonl; is this a run_dir?")
+    _run_to_the_end(
+        [Job(name, config, "sync", run_dir, dict(params)) for name in config.dashboards]
+    )
+
+
+def _run_to_the_end(jobs: Sequence[Job]) -> None:
+    problems: list[str] = []
+    mirrors = [Mirror(job, on_problem=problems.append) for job in jobs]
+    for mirror in mirrors:
+        mirror.finish()
+    for mirror in mirrors:
+        mirror.wait()
+    if problems:
+        raise RunError("\n".join(sorted(problems)))

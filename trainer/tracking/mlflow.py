@@ -1,0 +1,91 @@
+"""MLflow. The server is asked what it has, so an outage leaves neither gaps nor duplicates."""
+
+import json
+import time
+from collections.abc import Sequence
+
+import mlflow
+from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
+from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
+
+from ..errors import RunError
+from .config import without_credentials
+from .keys import flat_params, points
+from .mirror import Job
+from .record import Record
+from .tracker import Ledger, run_name
+
+_ID_TAG = "heldout.run_id"
+_LONGEST_VALUE = 6000
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
+
+
+class MlflowTracker:
+    def __init__(self, job: Job) -> None:
+        assert job.config.mlflow
+        config, uri = job.config.mlflow, _uri(job)
+        self._client = mlflow.MlflowClient(uri)
+        run = self._find_or_create(config.experiment, config.name or run_name(job), Ledger(job))
+        self._run_id = run.info.run_id
+        self.location: str | None = f"run {self._run_id} at {without_credentials(uri)}"
+        latest = run.data.to_proto().metrics
+        self._last_x: dict[str, int] = {metric.key: metric.step for metric in latest}
+        self._client.update_run(self._run_id, status="RUNNING")
+        self._log_params(job, run)
+
+    @staticmethod
+    def check(job: Job) -> None:
+        if _uri(job).startswith(_DATABASES):
+            return  # connecting migrates a new one, which the check's time limit could cut short
+        try:
+            client = mlflow.MlflowClient(_uri(job))
+        except UnsupportedModelRegistryStoreURIException as error:
+            raise RunError("tracking_uri is neither a server nor a database") from error
+        try:
+            client.search_experiments(max_results=1)
+        except MlflowException as error:
+            if error.get_http_status_code() in (401, 403):  # type: ignore[no-untyped-call]
+                raise RunError(
+                    "the server refused the credentials; set MLFLOW_TRACKING_TOKEN, or "
+                    "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
+                ) from error
+
+    def send(self, records: Sequence[Record]) -> None:
+        now = int(time.time() * 1000)
+        metrics = [
+            Metric(key, float(value), now, x)
+            for record in records
+            for key, x, value in points(record)
+            if x > self._last_x.get(key, -1)
+        ]
+        self._client.log_batch(self._run_id, metrics, synchronous=True)
+
+    def close(self, *, failed: bool) -> None:
+        self._client.set_terminated(self._run_id, "FAILED" if failed else "FINISHED")
+
+    def _find_or_create(self, experiment: str, name: str, ledger: Ledger) -> Run:
+        found = self._client.get_experiment_by_name(experiment)
+        where = found.experiment_id if found else self._client.create_experiment(experiment)
+        # By a tag that we chose, in case the reply to `create_run` was lost.
+        runs = self._client.search_runs([where], f"tags.`{_ID_TAG}` = '{ledger.run_id}'")
+        if runs:
+            return self._client.get_run(runs[0].info.run_id)
+        return self._client.create_run(where, tags={_ID_TAG: ledger.run_id}, run_name=name)
+
+    def _log_params(self, job: Job, run: Run) -> None:
+        params, tags = [], []
+        for key, value in flat_params(job.params).items():
+            text = (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]
+            edited = f"edited.{key}"
+            if key not in run.data.params:
+                params.append(Param(key, text))
+            elif text != run.data.tags.get(edited, run.data.params[key]):
+                tags.append(RunTag(edited, text))  # a param can never be changed
+        self._client.log_batch(self._run_id, params=params, tags=tags, synchronous=True)
+
+
+def _uri(job: Job) -> str:
+    assert job.config.mlflow
+    uri = job.config.mlflow.tracking_uri
+    return uri.get_secret_value() if uri else mlflow.get_tracking_uri()

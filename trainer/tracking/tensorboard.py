@@ -1,0 +1,70 @@
+"""TensorBoard. Its server cannot be told to forget a crashed attempt, so each start rewrites it."""
+
+import re
+import time
+from collections.abc import Iterable, Sequence
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
+from tensorboard.plugins.custom_scalar import layout_pb2, metadata
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from .keys import BY_SAMPLES, points
+from .mirror import Job
+from .record import Record
+
+_OVERLAYS = {
+    "Loss by set": r"(validation|group)/[^/]+/loss$",
+    "Change from the baseline by set": r"(validation|group)/[^/]+/delta$",
+    "Loss by training samples": re.escape(BY_SAMPLES) + "/.*/loss$",
+}
+
+
+class TensorboardTracker:
+    location: str | None = None
+
+    def __init__(self, job: Job) -> None:
+        folder = job.run_dir / "tensorboard"
+        folder.mkdir(exist_ok=True)
+        for stale in folder.glob("events.out.tfevents.*.heldout"):
+            stale.unlink()
+        # A new name, or a running server would go on reading from its old offset.
+        path = folder / f"events.out.tfevents.{time.time():.6f}.heldout"
+        self._writer = RecordWriter(path.open("wb"))
+        self._write([Event(file_version="brain.Event:2"), Event(summary=_overlays())])
+
+    @staticmethod
+    def check(job: Job) -> None:
+        """It needs no credentials."""
+
+    def send(self, records: Sequence[Record]) -> None:
+        for record in records:
+            summaries: dict[int, Summary] = {}
+            for key, x, value in points(record):
+                summaries.setdefault(x, Summary()).value.add(tag=key, simple_value=value)
+            self._write(Event(step=x, summary=summary) for x, summary in summaries.items())
+
+    def close(self, *, failed: bool) -> None:
+        self._writer.close()
+
+    def _write(self, events: Iterable[Event]) -> None:
+        for event in events:
+            event.wall_time = time.time()
+            self._writer.write(event.SerializeToString())
+        self._writer.flush()
+
+
+def _overlays() -> Summary:
+    charts = [
+        layout_pb2.Chart(title=title, multiline=layout_pb2.MultilineChartContent(tag=[pattern]))
+        for title, pattern in _OVERLAYS.items()
+    ]
+    layout = layout_pb2.Layout(category=[layout_pb2.Category(title="All sets", chart=charts)])
+    summary = Summary()
+    summary.value.add(
+        tag=metadata.CONFIG_SUMMARY_TAG,
+        metadata=metadata.create_summary_metadata(),
+        tensor=TensorProto(dtype="DT_STRING", string_val=[layout.SerializeToString()]),
+    )
+    return summary

@@ -1,0 +1,73 @@
+"""Weights & Biases."""
+
+import json
+from collections.abc import Sequence
+
+import wandb
+
+from ..errors import RunError
+from .keys import BY_SAMPLES, points
+from .mirror import Job
+from .record import Record
+from .tracker import Ledger, folder, run_name
+
+_RECEIVED = "heldout_last_steps"
+
+
+class WandbTracker:
+    def __init__(self, job: Job) -> None:
+        assert job.config.wandb
+        config, offline = job.config.wandb, _is_offline(job)
+        server = None if offline else wandb.setup().settings.base_url
+        self._ledger = Ledger(job, server, config.entity, config.project)
+        self._run = wandb.init(
+            id=self._ledger.run_id,
+            resume="allow",
+            project=config.project,
+            entity=config.entity,
+            name=config.name or run_name(job),
+            dir=folder(job),
+            mode="offline" if config.offline else None,
+            settings=wandb.Settings(
+                console="off",
+                x_disable_meta=True,  # it would describe this process, not the trainer
+                finish_timeout=job.closing_seconds or 600,
+                finish_timeout_raises=True,
+            ),
+        )
+        self.location = f"offline in {self._run.settings.sync_dir}" if offline else self._run.url
+        self._run.config.update(job.params, allow_val_change=True)  # type: ignore[no-untyped-call]
+        # Axes of our own: W&B drops a row whose `step=` is behind, as a set's is after a resume.
+        for kind in ("train", "validation", "group", "test"):
+            self._run.define_metric(f"{kind}/*", step_metric="step")
+        self._run.define_metric(f"{BY_SAMPLES}/*", step_metric="samples")
+        # The ledger is saved only by a clean close. After any other end, the server knows more.
+        received = self._run.summary.get(_RECEIVED, "{}")  # type: ignore[no-untyped-call]
+        self._ledger.last_steps |= json.loads(received)
+
+    @staticmethod
+    def check(job: Job) -> None:
+        if not _is_offline(job) and not wandb.login(verify=False, prompt=False):
+            raise RunError(
+                "no API key; run `wandb login`, set WANDB_API_KEY or set `offline: true`"
+            )
+
+    def send(self, records: Sequence[Record]) -> None:
+        for record in self._ledger.take_unsent(records):
+            row = {"step": record["step"]}
+            for key, x, value in points(record, ignores_case=True):
+                row[key] = value
+                if key.startswith(BY_SAMPLES):
+                    row["samples"] = x
+            self._run.log(row)
+        self._run.summary[_RECEIVED] = json.dumps(self._ledger.last_steps)
+
+    def close(self, *, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
+        self._ledger.save()
+        wandb.teardown()
+
+
+def _is_offline(job: Job) -> bool:
+    assert job.config.wandb
+    return job.config.wandb.offline or wandb.setup().settings.mode in ("offline", "disabled")

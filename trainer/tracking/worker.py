@@ -1,0 +1,135 @@
+"""A dashboard's process: follows `metrics.jsonl` until the trainer finishes or dies."""
+
+import importlib
+import json
+import os
+import pickle
+import re
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+from ..errors import RunError
+from .mirror import FINISHED, Job
+from .record import Record, metrics_path
+from .tracker import Tracker, folder
+
+_POLL_SECONDS = 1.0
+_LONGEST_RETRY_SECONDS = 60.0
+_BATCH_BYTES = 1 << 18
+
+
+class Worker:
+    def __init__(self) -> None:
+        # The pipes are the trainer's alone: a library that prints or prompts gets neither.
+        self._orders = os.fdopen(os.dup(0), "rb")
+        self._messages = os.fdopen(os.dup(1), "wb", buffering=0)
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        os.dup2(nowhere, 0)
+        os.dup2(nowhere, 1)
+        self._job: Job = pickle.load(self._orders)
+        self._ending = threading.Event()
+        self._failed = False
+        self._announced = False
+
+    def run(self) -> None:
+        threading.Thread(target=self._await_the_end, daemon=True).start()
+        try:
+            if self._job.task == "check":
+                self._tracker_class().check(self._job)
+                return
+            # Opened first: a later attempt replaces the file, and its lines are not this worker's.
+            with metrics_path(self._job.run_dir).open("rb") as file, self._lock():
+                self._mirror(file)
+        except Timeout:
+            self._say("problem", "another process is still mirroring this run")
+        except Exception as error:
+            self._say("problem", _describe(error))
+
+    def _lock(self) -> FileLock:
+        # A killed attempt's worker may still be closing.
+        path = folder(self._job) / f"{self._job.dashboard}.lock"
+        return FileLock(path, timeout=-1 if self._job.task == "follow" else 5)
+
+    def _tracker_class(self) -> type[Tracker]:
+        name = self._job.dashboard
+        try:
+            module = importlib.import_module(f".{name}", __package__)
+        except ModuleNotFoundError as error:
+            raise RunError(f"{error}; install it with `pip install 'heldout[{name}]'`") from error
+        tracker: type[Tracker] = getattr(module, f"{name.capitalize()}Tracker")
+        return tracker
+
+    def _mirror(self, file: BinaryIO) -> None:
+        tracker_class, pause = self._tracker_class(), 1.0
+        if self._job.task == "sync":
+            self._ending.wait()
+            tracker_class.check(self._job)
+        while not self._ending.is_set():
+            try:
+                return self._send_all(tracker_class, file)
+            except Exception as error:
+                self._say("problem", _describe(error))
+                self._ending.wait(pause)
+                pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+        self._send_all(tracker_class, file)
+
+    def _send_all(self, tracker_class: type[Tracker], file: BinaryIO) -> None:
+        tracker = tracker_class(self._job)
+        if tracker.location and not self._announced:
+            self._announced = True
+            self._say("notice", tracker.location)
+        file.seek(0)
+        for records in self._follow(file):
+            tracker.send(records)
+        tracker.close(failed=self._failed)
+
+    def _follow(self, file: BinaryIO) -> Iterator[list[Record]]:
+        while True:
+            last_look = self._ending.is_set()
+            lines = file.readlines(_BATCH_BYTES)
+            if lines and not lines[-1].endswith(b"\n"):
+                file.seek(-len(lines.pop()), os.SEEK_CUR)
+            if lines:
+                yield [json.loads(line) for line in lines]
+            elif last_look:
+                return
+            else:
+                self._ending.wait(_POLL_SECONDS)
+
+    def _await_the_end(self) -> None:
+        self._failed = self._orders.read(1) != FINISHED  # a killed trainer says nothing
+        self._ending.set()
+        if self._job.closing_seconds is not None:
+            time.sleep(self._job.closing_seconds + 1)  # a living trainer acts first
+            os.killpg(0, signal.SIGKILL)
+
+    def _say(self, kind: str, text: str) -> None:
+        try:
+            self._messages.write(json.dumps([kind, self._redacted(text)]).encode() + b"\n")
+        except BrokenPipeError:
+            self._failed = True
+
+    def _redacted(self, text: str) -> str:
+        mlflow = self._job.config.mlflow
+        if mlflow and mlflow.tracking_uri:
+            text = text.replace(
+                mlflow.tracking_uri.get_secret_value(), mlflow.model_dump()["tracking_uri"]
+            )
+        return re.sub(r"(?<=://)\S*@|\?\S+", "", text)
+
+
+def _describe(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+
+
+if __name__ == "__main__":
+    # A scheduler signals every process of a job, and the trainer still has records to write.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    Worker().run()
+    os._exit(0)  # the libraries' exit handlers would wait for a dead service

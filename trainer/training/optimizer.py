@@ -1,0 +1,61 @@
+"""Fused AdamW on each rank's own shards, whatever meshes the parameters are on."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from ..parallel.sharding import local
+from .config import OptimizerConfig
+
+
+class AdamW:
+    """Its only state is the two moments: the step comes from the run."""
+
+    def __init__(self, parameters: Mapping[str, nn.Parameter], config: OptimizerConfig) -> None:
+        self.config = config
+        self._parameters = {name: p for name, p in parameters.items() if p.requires_grad}
+        self.moments = {
+            f"{moment}.{name}": torch.zeros_like(parameter, requires_grad=False)
+            for moment in ("exp_avg", "exp_avg_sq")
+            for name, parameter in self._parameters.items()
+        }
+
+    @torch.no_grad()
+    def gradients(self) -> dict[str, Tensor]:
+        """This rank's shards. A parameter smaller than the mesh leaves some ranks without one."""
+        shards = {n: local(p.grad) for n, p in self._parameters.items() if p.grad is not None}
+        return {name: shard for name, shard in shards.items() if shard.numel()}
+
+    def clear_gradients(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.grad = None
+
+    @torch.no_grad()
+    def update(self, step: int, lr: float, divisor: Tensor, skip: Tensor) -> None:
+        """Applies gradient / `divisor`, unless `skip`. Both stay on the device."""
+        gradients = self.gradients()
+        if any(gradient.dtype == torch.float64 for gradient in gradients.values()):
+            torch._foreach_div_(list(gradients.values()), divisor)  # the kernel's own is fp32
+            divisor = torch.ones_like(divisor)
+        for decayed in (True, False):
+            names = [name for name, shard in gradients.items() if (shard.ndim > 1) == decayed]
+            adamw(
+                [local(self._parameters[name]) for name in names],
+                [gradients[name] for name in names],
+                [local(self.moments[f"exp_avg.{name}"]) for name in names],
+                [local(self.moments[f"exp_avg_sq.{name}"]) for name in names],
+                [],
+                list(divisor.new_full((len(names),), step - 1, dtype=torch.float32)),
+                fused=True,
+                grad_scale=divisor.float(),
+                found_inf=skip.float(),
+                amsgrad=False,
+                beta1=self.config.betas[0],
+                beta2=self.config.betas[1],
+                lr=lr,
+                weight_decay=self.config.weight_decay if decayed else 0.0,
+                eps=self.config.eps,
+                maximize=False,
+            )

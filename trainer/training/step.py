@@ -1,0 +1,84 @@
+"""One update, and its record."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..batching.backoff import Backoff
+from ..batching.plan import BatchPlan
+from ..engine import Engine
+from ..parallel.stage import Pass
+from ..state import TrainState
+from ..tally import Tally
+from ..tracking.record import Record
+from .config import TrainingConfig
+from .meter import Meter, peak_memory_gb
+from .schedule import learning_rate
+from .streams import Stream, derived_seed
+
+
+@dataclass
+class Stepper:
+    config: TrainingConfig
+    engine: Engine
+    stream: Stream
+    backoff: Backoff
+    meter: Meter
+    seed: int
+
+    def step(self, state: TrainState) -> list[Record]:
+        """Updates the weights and `state`. There is a record only at a log point."""
+        with self.meter.timing("data"):
+            share = self.stream.next()
+        if share is None:
+            state.data_ended = True
+            return []
+        engine, mesh, step = self.engine, self.engine.mesh, state.step + 1
+
+        def accumulate(plan: BatchPlan) -> list[Pass]:
+            # Dropout depends on the step alone, so there is no RNG state to save or to disturb.
+            torch.manual_seed(derived_seed(self.seed, step, mesh.replica, mesh.pipeline_rank))
+            return engine.accumulate(share, plan)
+
+        passes = self.backoff.run(accumulate)
+        lr = learning_rate(engine.optimizer.config, step, self.config.train_iters)
+        grad_norm = engine.update(passes, step, lr)
+        if engine.reports_loss:
+            self.meter.count(sum(p.targets for p in passes), share.batch.inputs.numel())
+        first = state.consumed_train_samples
+        state.advance(sum(share.sizes))
+        if step % self.config.log_interval and step != self.config.train_iters:
+            return []
+        engine.check_finite()
+        record = {"kind": "train", "step": step, "grad_norm": float(grad_norm), "lr": lr}
+        return [record | self._measurements(passes, first, state.consumed_train_samples)]
+
+    def _measurements(self, passes: Sequence[Pass], first: int, consumed: int) -> Record:
+        engine, mine = self.engine, Tally()
+        if engine.reports_loss:
+            sums = [p.nats.sum(1, dtype=torch.float64) for p in passes if p.nats is not None]
+            counts = [count for p in passes for count in p.targets_per_row]
+            sources = self.stream.sources(first, consumed - first) or [""] * len(counts)
+            for source, nats, count in zip(sources, torch.cat(sums).tolist(), counts, strict=True):
+                mine.add(source, nats, count)
+        memory, largest = peak_memory_gb(engine.mesh.device), max(p.rows for p in passes)
+        everyone = engine.mesh.world.gather((mine, memory, largest, *self.meter.take_counts()))
+        tallies, memories, sizes, targets, tokens = zip(*everyone, strict=True)
+
+        tally = Tally.merged(tallies)
+        nats, count = tally.overall()
+        record: Record = {
+            "loss": nats / count if count else None,
+            "tokens": count,
+            "consumed_samples": consumed,
+            "micro_batch_size": max(sizes),
+            "peak_memory_gb": max(memories),
+            **self.meter.reading(sum(targets), sum(tokens)),
+        }
+        if aux := engine.auxiliary([p.aux for p in passes], count):
+            record["aux"] = aux
+        if progress := self.stream.progress(consumed):
+            losses = tally.means()
+            record["sources"] = {n: {"loss": losses.get(n), **p} for n, p in progress.items()}
+        return record

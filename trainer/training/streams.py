@@ -1,0 +1,71 @@
+"""Where training batches come from: the recipe's sources, or a user's loader."""
+
+import hashlib
+import logging
+from typing import Any, Protocol
+
+from ...data.batch import Share
+from ...data.blend import TrainingRows
+from ...data.feed import Feed
+from ...data.loader import training_shares
+from ..batching.plan import BatchPlan
+from ..errors import RunError
+
+log = logging.getLogger(__name__)
+
+
+def derived_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+class Stream(Protocol):
+    def next(self) -> Share | None:
+        """This replica's share of the next step, or None at the end of the data."""
+
+    def sources(self, first: int, samples: int) -> list[str] | None:
+        """In a blend, the source of each row of the share that began at sample `first`."""
+
+    def progress(self, consumed: int) -> dict[str, dict[str, Any]]:
+        """In a blend, each source's samples and epochs so far."""
+
+
+class FileStream:
+    def __init__(self, rows: TrainingRows, start: int, plan: BatchPlan, replica: int) -> None:
+        self._rows, self._replica, self._replicas = rows, replica, plan.replicas
+        self._shares = training_shares(rows, start, plan.sizes(plan.global_batch_size), replica)
+
+    def next(self) -> Share:
+        return next(self._shares)
+
+    def sources(self, first: int, samples: int) -> list[str]:
+        mine = range(first + self._replica, first + samples, self._replicas)
+        return [self._rows.names[self._rows.source_of(index)] for index in mine]
+
+    def progress(self, consumed: int) -> dict[str, dict[str, Any]]:
+        samples, epochs = self._rows.samples(consumed), self._rows.epochs(consumed)
+        return {name: {"samples": samples[name], "epochs": epochs[name]} for name in samples}
+
+
+class LoaderStream:
+    """With `repeat`, the loader is iterated again whenever all replicas have run out."""
+
+    def __init__(self, feed: Feed, global_batch_size: int, seed: int, repeat: bool) -> None:
+        self._feed, self._size, self._seed, self._repeat = feed, global_batch_size, seed, repeat
+
+    def next(self) -> Share | None:
+        feed = self._feed
+        if feed.passes and ((share := feed.take(self._size)) or not self._repeat):
+            return share
+        feed.start_pass(derived_seed(self._seed, feed.passes), epoch=feed.passes)
+        if share := feed.take(self._size):
+            return share
+        if feed.passes == 1:
+            raise RunError("train_loader gave no data on any rank")
+        log.warning("train_loader ran dry before train_iters and does not restart; the run ends")
+        return None
+
+    def sources(self, first: int, samples: int) -> None:
+        return None
+
+    def progress(self, consumed: int) -> dict[str, dict[str, Any]]:
+        return {}

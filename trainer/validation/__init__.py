@@ -1,0 +1,1 @@
+"""What is scored when, how, and what follows from the scores."""

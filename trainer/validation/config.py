@@ -1,0 +1,181 @@
+"""The `validation` section. Every spelling of the sets becomes one name -> set mapping here."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
+
+from pydantic import Field, TypeAdapter, field_validator, model_validator
+
+from ...data.config import Source
+from ...data.schema import (
+    Name,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Section,
+)
+from ..batching.config import MicroBatch
+
+MAX_SETS = 10_000
+Window = Literal["rolling", "fixed"]
+_NEED_A_SET = ("eval_interval", "eval_at_step_zero", "eval_iters", "validation_set_names")
+
+
+class SetOptions(Section):
+    eval_interval: PositiveInt | None = None
+    """This set's own interval."""
+    eval_iters: PositiveInt | None = None
+    """This set's own cap. An explicit null scores the whole set."""
+    eval_window: Window | None = None
+    """This set's own kind of window."""
+    max_regression: NonNegativeFloat | None = None
+    """A forgetting budget: how many nats above its baseline the loss may go."""
+
+
+class ValidationSet(SetOptions, Source):
+    """A source, and the options that it may set for itself."""
+
+
+class Group(Section):
+    sets: tuple[Name, ...] = Field(min_length=1)
+    """The member sets, by name or by a pattern such as `suite/*`."""
+    average: Literal["macro", "micro"] = "macro"
+    """`macro` weighs each set equally, `micro` by its tokens."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_list(cls, value: Any) -> Any:
+        return {"sets": value} if isinstance(value, list | tuple) else value
+
+
+class EarlyStopping(Section):
+    set: Name
+    """The set or group to watch."""
+    patience: PositiveInt = 3
+    """Stop after this many of its rounds in a row without a new lowest loss."""
+    min_delta: NonNegativeFloat = 0.0
+    """How many nats lower a loss must be to count as lower."""
+
+
+class ValidationConfig(Section):
+    sets: dict[Name, ValidationSet] = Field(default={}, max_length=MAX_SETS)
+    """Name -> source; or a list of sources, named by `validation_set_names` or by index."""
+    validation_set_names: tuple[Name, ...] | None = None
+    """Names for a list of sets or of your own loaders."""
+    multiple_validation_sets: bool | None = None
+    """Inferred from the sets. false refuses names and a second set."""
+    loader_options: dict[Name, SetOptions] = {}
+    """Name -> per-set options, for sets that come from your own loaders."""
+    test: Source | None = None
+    """One source, scored whole, once, when the run ends."""
+    eval_interval: PositiveInt | None = None
+    """Steps between rounds. There is always a round at `train_iters`."""
+    start_eval_at_iter: NonNegativeInt = 0
+    """No periodic round runs before this step."""
+    eval_at_step_zero: bool = False
+    """Score every set before the first update: the baseline that `delta` is measured from."""
+    eval_iters: PositiveInt | None = None
+    """Score `eval_iters` × `eval_global_batch_size` samples of a set. null is the whole set."""
+    eval_window: Window | None = None
+    """With `eval_iters`: `rolling` (the default) goes on from the counter, `fixed` starts at 0."""
+    full_validation: bool | None = None
+    """true insists on whole sets, which is the default, and false on `eval_iters`."""
+    eval_global_batch_size: PositiveInt | None = None
+    """By default the training one, or 16 where there is none."""
+    eval_micro_batch_size: MicroBatch = "auto"
+    """Samples in one replica's forward pass. `auto` finds the largest that fits."""
+    eval_per_device_batch_size: PositiveFloat | None = None
+    """Samples in one forward pass of the whole job, divided by its ranks. May be a fraction."""
+    skip_train: bool = False
+    """Score the sets and the test set, log the results, and do not train."""
+    groups: dict[Name, Group] = {}
+    """Name -> sets to average. There is no combined loss unless you ask for one here."""
+    early_stopping: EarlyStopping | None = None
+    """End the run when a set or group stops improving."""
+    stop_on_regression: bool = False
+    """End the run, rather than warn, when a set passes its `max_regression`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_sets(cls, section: Any) -> Any:
+        if not isinstance(section, Mapping) or "sets" not in section:
+            return section
+        sets = section["sets"] or {}
+        if isinstance(sets, Mapping) and isinstance(sets.get("path", {}), Mapping | Source):
+            return {**section, "sets": sets}
+        sources = list(sets) if isinstance(sets, list | tuple) else [sets]
+        names = cls(validation_set_names=section.get("validation_set_names")).names(len(sources))
+        return {**section, "sets": dict(zip(names, sources, strict=True))}
+
+    @field_validator("test", mode="before")
+    @classmethod
+    def _one_test_set(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple) or (isinstance(value, Mapping) and "path" not in value):
+            raise ValueError(
+                "there is one test set. For one set of several files write {path: [a, b]}; "
+                "score several sets with `heldout eval`"
+            )
+        return value
+
+    @model_validator(mode="after")
+    def _options_agree(self) -> Self:
+        repeated = [name for name, n in Counter(self.validation_set_names or ()).items() if n > 1]
+        if repeated:
+            raise ValueError(f"validation_set_names has duplicate names: {', '.join(repeated)}")
+        if self.multiple_validation_sets is False and self.validation_set_names:
+            raise ValueError("validation_set_names needs multiple_validation_sets: true")
+        if self.sets:
+            self.check_names(list(self.sets))
+        if self.test and self.test.split_by:
+            raise ValueError("test is one set, so it cannot have split_by")
+        own: dict[str, SetOptions] = {**self.sets, **self.loader_options}
+        capped = self.eval_iters or any(options.eval_iters for options in own.values())
+        if self.full_validation and capped:
+            raise ValueError("full_validation scores whole sets and eval_iters caps them; keep one")
+        if self.full_validation is False and not capped:
+            raise ValueError("full_validation: false needs eval_iters, to say how much to score")
+        if self.start_eval_at_iter and not self.periodic:
+            raise ValueError("start_eval_at_iter has no effect without eval_interval; set one")
+        for name, options in own.items():
+            if options.eval_window and not self.iters_of(options):
+                raise ValueError(f"set {name}: eval_window has no effect without eval_iters")
+            if options.max_regression is not None and not self.eval_at_step_zero:
+                raise ValueError(f"set {name}: max_regression needs eval_at_step_zero: true")
+        if self.stop_on_regression and all(o.max_regression is None for o in own.values()):
+            raise ValueError("stop_on_regression needs a set with max_regression")
+        return self
+
+    @property
+    def periodic(self) -> bool:
+        own = [*self.sets.values(), *self.loader_options.values()]
+        return bool(self.eval_interval or any(options.eval_interval for options in own))
+
+    def idle_options(self, set_count: int) -> str | None:
+        """A warning about options that are allowed, so overrides can leave them, but do nothing."""
+        if not set_count:
+            idle = [key for key in _NEED_A_SET if getattr(self, key)]
+            return f"validation: {', '.join(idle)} will do nothing without sets" if idle else None
+        own = [*self.sets.values(), *self.loader_options.values()]
+        if self.eval_window == "fixed" and not (self.eval_iters or any(o.eval_iters for o in own)):
+            return "validation.eval_window does nothing without eval_iters: sets are scored whole"
+        return None
+
+    def iters_of(self, options: SetOptions) -> int | None:
+        return options.eval_iters if "eval_iters" in options.model_fields_set else self.eval_iters
+
+    def names(self, count: int) -> list[str]:
+        """The names of `count` sets that were given as a list."""
+        names = self.validation_set_names
+        if names is not None and len(names) != count:
+            raise ValueError(
+                f"validation_set_names has {len(names)} name(s) for {count} set(s); give each one"
+            )
+        return list(names or map(str, range(count)))
+
+    def check_names(self, names: Sequence[str]) -> None:
+        TypeAdapter(list[Name]).validate_python(names)
+        if self.multiple_validation_sets is False and len(names) > 1:
+            raise ValueError(f"there are {len(names)} sets, but multiple_validation_sets is false")
+        if self.validation_set_names and self.names(len(names)) != list(names):
+            raise ValueError("validation_set_names is for a list; these sets already have names")

@@ -1,0 +1,123 @@
+"""What follows from a round: the best checkpoint, early stopping and forgetting budgets."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+
+from ..errors import RunError, did_you_mean
+from ..state import Lowest, TrainState
+from ..tracking.record import Record
+from .config import ValidationConfig
+from .schedule import Schedule
+
+log = logging.getLogger(__name__)
+
+
+class Decisions:
+    def __init__(
+        self,
+        config: ValidationConfig,
+        keep_best: str | None,
+        schedules: Mapping[str, Schedule],
+        budgets: Mapping[str, float],
+    ) -> None:
+        self._config, self._keep_best, self._budgets = config, keep_best, budgets
+        self._schedules = schedules
+        if config.skip_train and not (schedules or config.test):
+            raise RunError("validation.skip_train leaves nothing to do; name validation.sets")
+        if warning := config.idle_options(len(schedules)):
+            log.warning(warning)
+        self.members = {name: self._members(name, list(schedules)) for name in config.groups}
+        known = {name: [name] for name in schedules} | self.members
+        watched = {f"validation.sets.{name}.max_regression": name for name in budgets}
+        if keep_best:
+            watched["checkpoint.keep_best"] = keep_best
+        if config.early_stopping:
+            watched["validation.early_stopping"] = config.early_stopping.set
+        for key, name in watched.items():
+            if name not in known:
+                raise RunError(f"{key}: {_no_such(name, list(known))}")
+            if rolling := [member for member in known[name] if schedules[member].rolling]:
+                raise RunError(
+                    f"{key}: {rolling[0]} has a rolling window, so its rounds are not comparable; "
+                    "use eval_window: fixed, or remove eval_iters"
+                )
+
+    def _members(self, group: str, names: list[str]) -> list[str]:
+        if group in names:
+            raise RunError(f"validation.groups.{group}: a set has that name; rename the group")
+        members: dict[str, None] = {}
+        for pattern in self._config.groups[group].sets:
+            found = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
+            if not found:
+                raise RunError(f"validation.groups.{group}: {_no_such(pattern, names)}")
+            members |= dict.fromkeys(found)
+        return list(members)
+
+    def forget_changed(self, state: TrainState, changed: set[str]) -> None:
+        """On a resume, drops the history of what is no longer watched or no longer the same."""
+
+        def kept(lowest: Lowest | None, name: str | None) -> Lowest | None:
+            if lowest is None or lowest.name != name:
+                return None
+            members = self.members.get(name, [name])
+            if lowest.basis == self._basis(name) and changed.isdisjoint(members):
+                return lowest
+            log.warning("%s no longer covers the same samples, so its lowest loss is reset", name)
+            return None
+
+        stopping = self._config.early_stopping
+        state.best = kept(state.best, self._keep_best)
+        state.plateau = kept(state.plateau, stopping.set if stopping else None)
+        state.regressions = {n: d for n, d in state.regressions.items() if n not in changed}
+
+    def observe(self, state: TrainState, results: Mapping[str, Record]) -> None:
+        checked = {name: results[name]["delta"] for name in self._budgets if name in results}
+        for name in [name for name, delta in checked.items() if delta is None]:
+            del checked[name]
+            log.warning(
+                "%s has no baseline, so its max_regression cannot be checked%s",
+                *(name, " and this step cannot be the best" if self._keep_best else ""),
+            )
+        state.regressions |= checked
+        over = self._over_budget(checked)
+        for name in over:
+            log.warning(
+                "%s is %.4f nats above its baseline, past its max_regression of %g",
+                *(name, checked[name], self._budgets[name]),
+            )
+        within_budget = len(checked) == len(self._budgets) and not over
+        if self._keep_best and self._keep_best in results and within_budget:
+            state.best = self._lowest(state.best, results[self._keep_best], 0)
+        if (stopping := self._config.early_stopping) and stopping.set in results:
+            state.plateau = self._lowest(state.plateau, results[stopping.set], stopping.min_delta)
+
+    def reason_to_stop(self, state: TrainState) -> str | None:
+        stopping, plateau = self._config.early_stopping, state.plateau
+        if stopping and plateau and plateau.rounds_since >= stopping.patience:
+            return f"{plateau.name} has not improved since step {plateau.step}"
+        if self._config.stop_on_regression and (over := self._over_budget(state.regressions)):
+            return f"{over[0]} is past its max_regression"
+        return None
+
+    def _over_budget(self, deltas: Mapping[str, float]) -> list[str]:
+        # `not <=`, so that a NaN is over any budget.
+        return [name for name, most in self._budgets.items() if not deltas.get(name, 0) <= most]
+
+    def _lowest(self, before: Lowest | None, result: Record, margin: float) -> Lowest | None:
+        name, loss = result["set"], result["loss"]
+        if loss < (before.loss - margin if before else math.inf):
+            return Lowest(name=name, step=result["step"], loss=loss, basis=self._basis(name))
+        return before and before.model_copy(update={"rounds_since": before.rounds_since + 1})
+
+    def _basis(self, name: str) -> str:
+        group = self._config.groups.get(name)
+        windows = sorted((m, self._schedules[m].limit) for m in self.members.get(name, [name]))
+        return hashlib.sha256(repr((group and group.average, windows)).encode()).hexdigest()[:16]
+
+
+def _no_such(name: str, names: list[str]) -> str:
+    listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    return f'no set matches "{name}" (there are: {listed or "none"}){did_you_mean(name, names)}'

@@ -1,0 +1,119 @@
+"""`run_dir/documents/`: each round's per-document scores, and an excerpt of each document."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ..errors import RunError
+from ..files import replacing
+from .statistics import DocumentScores
+
+SCORES = pa.schema(
+    {
+        "set": pa.string(),
+        "fingerprint": pa.string(),
+        "document": pa.int64(),
+        "nats": pa.float64(),
+        "targets": pa.int64(),
+        "file": pa.string(),
+        "line": pa.int64(),
+    }
+)
+EXCERPTS = pa.schema({"fingerprint": pa.string(), "document": pa.int64(), "text": pa.string()})
+
+
+@dataclass(frozen=True)
+class ScoredSet:
+    name: str
+    fingerprint: str  # of the content, the tokenizer and seq_len: scores pair only if it is equal
+    scores: DocumentScores
+    files: Sequence[str | None]
+    lines: Sequence[int | None]
+
+
+class DocumentStore:
+    def __init__(self, run_dir: Path) -> None:
+        self.folder = run_dir / "documents"
+
+    def add(self, kind: str, step: int, sets: Sequence[ScoredSet]) -> None:
+        """Adds to a round's file, which already exists if a stop cut the round short."""
+        merged = self.read(kind, step) | {scored.name: scored for scored in sets}
+        table = pa.Table.from_batches(map(_as_batch, merged.values()), SCORES)
+        _write(table, self._path(kind, step))
+
+    def read(self, kind: str, step: int) -> dict[str, ScoredSet]:
+        path = self._path(kind, step)
+        if not path.exists():
+            return {}
+        table = _read(path)
+        sets, start = {}, 0
+        for run in pc.value_counts(table["set"]).to_pylist():  # a set's rows are adjacent
+            rows = table.slice(start, run["counts"])
+            start += run["counts"]
+            scores = DocumentScores(*(rows[c].to_numpy() for c in ("document", "nats", "targets")))
+            sets[run["values"]] = ScoredSet(
+                run["values"],
+                rows["fingerprint"][0].as_py(),
+                scores,
+                rows["file"].to_pylist(),
+                rows["line"].to_pylist(),
+            )
+        return sets
+
+    def discard_after(self, step: int) -> None:
+        """Removes the rounds that a crashed attempt scored after its last checkpoint."""
+        for path in self.folder.glob("*-step-*.parquet"):
+            if int(path.stem.rpartition("-")[2]) > step:
+                path.unlink()
+
+    def add_excerpts(self, sets: Iterable[tuple[str, Iterable[str]]]) -> None:
+        """Stores each (fingerprint, texts) pair that is not stored yet."""
+        path = self.folder / "excerpts.parquet"
+        tables = [_read(path) if path.exists() else EXCERPTS.empty_table()]
+        known = set(tables[0]["fingerprint"].unique().to_pylist())
+        for fingerprint, lazy_texts in sets:
+            if fingerprint not in known:
+                known.add(fingerprint)
+                texts = list(lazy_texts)
+                columns = [[fingerprint] * len(texts), list(range(len(texts))), texts]
+                tables.append(pa.table(columns, schema=EXCERPTS))
+        if len(tables) > 1:
+            _write(pa.concat_tables(tables), path)
+
+    def excerpts(self, wanted: Iterable[tuple[str, int]]) -> dict[tuple[str, int], str]:
+        """The text of each (fingerprint, document) that has one."""
+        path, keys = self.folder / "excerpts.parquet", list(wanted)
+        if not keys or not path.exists():
+            return {}
+        asked = pa.table(list(zip(*keys, strict=True)), names=["fingerprint", "document"])
+        found = _read(path).join(asked, asked.column_names, join_type="left semi")
+        return {(row["fingerprint"], row["document"]): row["text"] for row in found.to_pylist()}
+
+    def _path(self, kind: str, step: int) -> Path:
+        return self.folder / f"{kind}-step-{step:08d}.parquet"
+
+
+def _write(table: pa.Table, path: Path) -> None:
+    with replacing(path) as file:
+        pq.write_table(table, file, write_page_checksum=True)
+
+
+def _read(path: Path) -> pa.Table:
+    try:
+        return pq.ParquetFile(path, page_checksum_verification=True).read()
+    except (pa.ArrowException, OSError) as error:
+        raise RunError(
+            f"{path} cannot be read ({str(error).strip()}); restore it, or delete it to go on "
+            "without it"
+        ) from error
+
+
+def _as_batch(scored: ScoredSet) -> pa.RecordBatch:
+    scores, count = scored.scores, len(scored.scores)
+    labels = [[scored.name] * count, [scored.fingerprint] * count]
+    values = [scores.document, scores.nats, scores.targets, scored.files, scored.lines]
+    return pa.record_batch([*labels, *values], schema=SCORES)

@@ -1,0 +1,118 @@
+"""A validation round: score what is due, commit the counters, and say what was found."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..parallel.world import World
+from ..state import TrainState
+from ..tracking.record import Record
+from .config import ValidationConfig
+from .decisions import Decisions
+from .documents import DocumentStore, ScoredSet
+from .records import group_fields, set_fields
+from .scoring import Scorer
+from .sets import AnySet, FileSet, Score
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Validator:
+    config: ValidationConfig
+    sets: Sequence[AnySet]
+    test_set: FileSet | None
+    scorer: Scorer
+    decisions: Decisions
+    world: World
+    documents: DocumentStore | None = None  # None changes no run
+    baseline: dict[str, ScoredSet] = field(default_factory=dict)  # on rank 0
+
+    def read_baseline(self, documents: DocumentStore) -> None:
+        with self.world.together():
+            self.baseline = documents.read("validation", 0) if self.world.rank == 0 else {}
+
+    def due(self, state: TrainState, last_step: bool) -> list[AnySet]:
+        # A finished round can gain sets: a restart from step 0 adds one, or the step turns out to
+        # be the last, because the data ends or train_iters is cut.
+        if state.round_finished and state.step and not last_step:
+            return []
+        return [entry for entry in self.sets if entry.schedule.due(state.step, last_step)]
+
+    def round(self, state: TrainState, sets: Sequence[AnySet]) -> list[Record]:
+        """The records of the sets that were finished, then of the groups if all were."""
+        counters = state.consumed_valid_samples_per_set
+        scores = self.scorer.score(sets, counters, state.evaluated)
+        for name, score in scores.items():
+            counters[name] += score.samples
+            state.evaluated.append(name)
+        records = self._records("validation", state, sets, scores, counters)
+        results = state.unfinished_round | {record["set"]: record for record in records}
+        if not {entry.name for entry in sets} <= set(state.evaluated):
+            state.unfinished_round = results
+        elif not state.round_finished:
+            groups = self._groups(state, results)
+            self.decisions.observe(state, results | {record["set"]: record for record in groups})
+            state.unfinished_round, state.round_finished = {}, True
+            records += groups
+        return records
+
+    def test(self, state: TrainState) -> list[Record]:
+        if self.test_set is None or state.tested:
+            return []
+        scores = self.scorer.score([self.test_set], {})
+        state.tested = bool(scores)
+        counters = {name: score.samples for name, score in scores.items()}
+        return self._records("test", state, [self.test_set], scores, counters)
+
+    def _records(
+        self,
+        kind: str,
+        state: TrainState,
+        sets: Sequence[AnySet],
+        scores: Mapping[str, Score],
+        counters: Mapping[str, int],
+    ) -> list[Record]:
+        for name in (name for name, score in scores.items() if not score.targets):
+            log.warning(
+                "%s has no result at step %d: all its targets were masked", name, state.step
+            )
+        scored = [entry for entry in sets if entry.name in scores and scores[entry.name].targets]
+
+        def on_first_rank() -> list[Record]:
+            if self.documents and scored:
+                stored = [_with_origins(entry, scores[entry.name]) for entry in scored]
+                self.documents.add(kind, state.step, stored)
+                if kind == "validation" and state.step == 0:
+                    self.baseline |= {entry.name: entry for entry in stored}
+            records = []
+            for entry in scored:
+                before = self.baseline.get(entry.name) if kind == "validation" else None
+                same = before.scores if before and before.fingerprint == entry.fingerprint else None
+                fields = set_fields(entry, scores[entry.name], same)
+                counter = {"consumed_samples": counters[entry.name]}
+                records.append(_header(kind, entry.name, state) | fields | counter)
+            return records
+
+        return self.world.from_first(on_first_rank)
+
+    def _groups(self, state: TrainState, results: Mapping[str, Record]) -> list[Record]:
+        return [
+            _header("group", name, state)
+            | group_fields([results[m] for m in members], self.config.groups[name].average)
+            for name, members in self.decisions.members.items()
+            if all(member in results for member in members)
+        ]
+
+
+def _header(kind: str, name: str, state: TrainState) -> Record:
+    samples = state.consumed_train_samples
+    return {"kind": kind, "step": state.step, "set": name, "consumed_train_samples": samples}
+
+
+def _with_origins(entry: AnySet, score: Score) -> ScoredSet:
+    if isinstance(entry, FileSet):
+        origins = entry.rows.corpus.origins(score.whole.document)
+        return ScoredSet(entry.name, entry.fingerprint, score.whole, *origins)
+    unknown = [None] * len(score.whole)
+    return ScoredSet(entry.name, entry.fingerprint, score.whole, unknown, unknown)

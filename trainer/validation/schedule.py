@@ -1,0 +1,46 @@
+"""What is due when, and which rows a round scores. Plain functions of plain values."""
+
+from dataclasses import dataclass
+
+from .config import SetOptions, ValidationConfig
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One set's."""
+
+    interval: int | None = None
+    start: int = 0
+    baseline: bool = False
+    limit: int | None = None  # samples in a round; None is the whole set
+    rolling: bool = False
+
+    @classmethod
+    def of(cls, config: ValidationConfig, own: SetOptions, global_batch_size: int) -> "Schedule":
+        iters = config.iters_of(own)
+        return cls(
+            own.eval_interval or config.eval_interval,
+            config.start_eval_at_iter,
+            config.eval_at_step_zero,
+            iters and iters * global_batch_size,
+            bool(iters) and (own.eval_window or config.eval_window) != "fixed",
+        )
+
+    def due(self, step: int, last_step: bool) -> bool:
+        if step == 0:
+            return self.baseline
+        return last_step or bool(self.interval and step >= self.start and step % self.interval == 0)
+
+    def rounds(self, train_iters: int) -> int:
+        """In a whole run, the baseline and the last round included."""
+        if self.interval is None:
+            return self.baseline + 1
+        first = max(1, -(-self.start // self.interval)) * self.interval
+        return self.baseline + len(range(first, train_iters, self.interval)) + 1
+
+    def samples(self, rows: int) -> int:
+        return min(rows, self.limit or rows)
+
+    def window(self, counter: int, rows: int) -> list[int]:
+        first = counter if self.rolling else 0
+        return [(first + offset) % rows for offset in range(self.samples(rows))]

@@ -1,0 +1,204 @@
+"""Running sets through the engine: sum by document, reduce once."""
+
+import hashlib
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import accumulate, groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...data.batch import Batch, Share
+from ...data.row import NO_TARGET, filler_row
+from ..batching.backoff import Backoff
+from ..engine import Engine
+from ..errors import RunError
+from ..parallel.stage import Pass, to_device
+from ..tracking.console import Console
+from .sets import AnySet, FileSet, LoaderSet, Score
+from .statistics import DocumentScores
+
+
+class Scorer:
+    """With `mix_sets`, rows of several sets share a forward pass, so small sets cost no filler.
+
+    That needs a model without auxiliary losses, which belong to a pass and not to a row.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        backoff: Backoff,
+        console: Console,
+        interrupted: Callable[[], bool],
+        mix_sets: bool,
+    ) -> None:
+        self._engine, self._backoff, self._console = engine, backoff, console
+        self._interrupted, self._mix_sets = interrupted, mix_sets
+        self._mesh = engine.mesh
+
+    def score(
+        self, sets: Sequence[AnySet], counters: Mapping[str, int], done: Collection[str] = ()
+    ) -> dict[str, Score]:
+        """The sets not yet `done`, in order, up to the first that a stop cuts short. Collective."""
+        scores: dict[str, Score] = {}
+        for _, members in groupby(
+            sets, lambda s: (self._mix_sets and type(s) is FileSet) or s.name
+        ):
+            together = list(members)
+            if all(member.name in done for member in together):
+                continue
+            started = time.perf_counter()
+            if isinstance(together[0], LoaderSet):
+                found = self._score_loader(together[0])
+            else:
+                files = [member for member in together if isinstance(member, FileSet)]
+                found = self._score_files(files, counters, done)
+            seconds, samples = time.perf_counter() - started, sum(s.samples for s in found.values())
+            for score in found.values():
+                score.seconds = seconds * score.samples / samples
+            scores |= found
+        return scores
+
+    def _forward(self, share: Share) -> list[Pass]:
+        return self._backoff.run(lambda plan: self._engine.score(share, plan))
+
+    def _score_files(
+        self, sets: Sequence[FileSet], counters: Mapping[str, int], done: Collection[str]
+    ) -> dict[str, Score]:
+        windows = [s.schedule.window(counters.get(s.name, 0), len(s.rows)) for s in sets]
+        queue = [(index, row) for index, window in enumerate(windows) for row in window]
+        ends = list(accumulate(map(len, windows)))
+        first_document = [0, *accumulate(len(s.rows.corpus) for s in sets)]
+        # For each document: nats, nats without what closes it, and targets.
+        table = torch.zeros(3, first_document[-1], dtype=torch.float64, device=self._mesh.device)
+        width, aux = sets[0].rows.seq_len, []
+
+        # After a stop, filler holds the finished sets' places, so the passes are the same ones.
+        at = next(place for place, (index, _) in enumerate(queue) if sets[index].name not in done)
+        at -= at % self._backoff.plan.forward_size
+        with self._engine.scoring():
+            while at < len(queue) and not self._interrupted():
+                chunk = queue[at : at + self._backoff.plan.forward_size]
+                mine = chunk[self._mesh.replica :: self._mesh.layout.replicas]
+                rows = [
+                    filler_row(width) if sets[index].name in done else sets[index].rows[row]
+                    for index, row in mine
+                ]
+                share = Batch.stack(rows, width)
+                passes = self._forward(Share(share, self._backoff.plan.sizes(len(chunk))))
+                aux += [current.aux for current in passes if current.aux]
+                if self._engine.reports_loss and rows:
+                    offsets = torch.tensor([first_document[index] for index, _ in mine])
+                    is_text = torch.from_numpy(np.stack([row.is_text for row in rows]))
+                    _add_by_document(table, share, offsets, is_text, passes)
+                at += len(chunk)
+                current, size = chunk[-1][0], len(windows[chunk[-1][0]])
+                self._console.scoring(sets[current].name, size - (ends[current] - at), size)
+
+        totals = self._mesh.world.sum_on_device(table).cpu().numpy()
+        scores = {
+            s.name: _file_score(
+                s, totals[:, first_document[i] : first_document[i + 1]], len(windows[i])
+            )
+            for i, s in enumerate(sets)
+            if ends[i] <= at and s.name not in done
+        }
+        for result in () if self._mix_sets else scores.values():
+            result.aux = self._engine.auxiliary(aux, result.targets)
+        return scores
+
+    def _score_loader(self, entry: LoaderSet) -> dict[str, Score]:
+        """Each row of a user's loader is a document, known by its tokens."""
+        keys: list[int] = []
+        samples, counts, sums, aux = 0, [], [], []
+        with self._engine.scoring():
+            for share in self._shares(entry):
+                if self._interrupted():
+                    return {}
+                passes = self._forward(share)
+                aux += [current.aux for current in passes if current.aux]
+                if self._engine.reports_loss:
+                    keys += map(_row_key, share.batch.inputs, share.batch.targets)
+                    counts += share.batch.targets_per_row().tolist()
+                    sums += [
+                        p.nats.sum(1, dtype=torch.float64) for p in passes if p.nats is not None
+                    ]
+                samples += sum(share.sizes)
+                self._console.scoring(entry.name, samples, entry.schedule.limit)
+
+        mine = list(zip(keys, torch.cat(sums).tolist() if sums else [], counts, strict=True))
+        rows = sorted(row for part in self._mesh.world.gather(mine) for row in part if row[2])
+        seen: Counter[int] = Counter()
+        documents = []
+        for key, _, _ in rows:  # equal rows stay separate documents
+            documents.append(key + seen[key])
+            seen[key] += 1
+        whole = DocumentScores(
+            np.array(documents, np.int64),
+            np.array([row[1] for row in rows], np.float64),
+            np.array([row[2] for row in rows], np.int64),
+        )
+        result = Score(
+            float(whole.nats.sum()), int(whole.targets.sum()), samples, len(whole), whole
+        )
+        result.aux = self._engine.auxiliary(aux, result.targets)
+        if entry.schedule.rolling:
+            entry.committed = entry.feed.state_dict()
+        return {entry.name: result}
+
+    def _shares(self, entry: LoaderSet) -> Iterator[Share]:
+        feed, limit = entry.feed, entry.schedule.limit
+        if not entry.schedule.rolling or not feed.passes:
+            feed.start_pass(seed=0)
+        began, until, samples = feed.taken, None, 0
+        while limit is None or samples < limit:
+            wanted = self._backoff.plan.global_batch_size
+            if share := feed.take(wanted if limit is None else min(wanted, limit - samples), until):
+                samples += sum(share.sizes)
+                yield share
+            elif any(began) and until is None and not feed.single_pass:
+                feed.start_pass(seed=0)  # wrap, as far as the row at which this round began
+                until = began
+            elif samples and not (any(began) and feed.single_pass):
+                return
+            else:
+                raise RunError(
+                    f"validation set {entry.name}: its loader ran dry after {samples} samples of "
+                    "this round. A loader must have data, and either restart when iterated again "
+                    "or hold the provider's `samples_needed` for the whole run"
+                )
+
+
+def _add_by_document(
+    table: Tensor, share: Batch, offsets: Tensor, is_text: Tensor, passes: Sequence[Pass]
+) -> None:
+    nats = torch.cat([p.nats[:, : share.width] for p in passes if p.nats is not None]).double()
+    documents = to_device(share.document_ids.clamp(min=0) + offsets[:, None], table.device)
+    text = torch.where(to_device(is_text, table.device), nats, 0)
+    present = to_device(share.targets != NO_TARGET, table.device)
+    table.index_add_(1, documents.flatten(), torch.stack([nats, text, present]).flatten(1))
+
+
+def _file_score(entry: FileSet, totals: np.ndarray, samples: int) -> Score:
+    nats, text_nats, targets = totals
+    corpus = entry.rows.corpus
+    whole = np.flatnonzero((targets == corpus.targets) & (targets > 0))
+    return Score(
+        float(nats.sum()),
+        int(targets.sum()),
+        samples,
+        int(np.count_nonzero(targets)),
+        DocumentScores(whole, nats[whole], corpus.targets[whole]),
+        float(text_nats[whole].sum()),
+        int(corpus.utf8_bytes[whole].sum()),
+    )
+
+
+def _row_key(inputs: Tensor, targets: Tensor) -> int:
+    """The same for a row however it is padded, and whichever rank or round it comes in."""
+    length = len(np.trim_zeros((targets != NO_TARGET).numpy(), "b"))
+    content = inputs[:length].numpy().tobytes() + targets[:length].numpy().tobytes()
+    return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest())

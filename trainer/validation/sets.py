@@ -1,0 +1,94 @@
+"""The two kinds of validation set, and what scoring one gives."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...data.config import Source
+from ...data.corpus import Corpus
+from ...data.feed import Feed
+from ...data.packing import ValidationRows
+from ..errors import RunError
+from .config import MAX_SETS, ValidationConfig
+from .schedule import Schedule
+from .statistics import DocumentScores
+
+Opener = Callable[[Source, str], Corpus]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class FileSet:
+    name: str
+    schedule: Schedule
+    max_regression: float | None
+    fingerprint: str
+    rows: ValidationRows
+
+
+@dataclass
+class LoaderSet:
+    name: str
+    schedule: Schedule
+    max_regression: float | None
+    feed: Feed
+    committed: dict[str, Any] | None = None  # a rolling feed's state after its last whole round
+    fingerprint: str = "loader"
+
+
+AnySet = FileSet | LoaderSet
+
+
+@dataclass
+class Score:
+    nats: float
+    targets: int
+    samples: int
+    documents: int  # with any target scored
+    whole: DocumentScores
+    text_nats: float = 0.0  # of the whole documents
+    utf8_bytes: int = 0
+    seconds: float = 0.0
+    aux: dict[str, float] = field(default_factory=dict)
+
+
+def file_sets(
+    config: ValidationConfig, opener: Opener, seq_len: int, pack: bool, global_batch_size: int
+) -> list[FileSet]:
+    sets: list[FileSet] = []
+    for name, source in config.sets.items():
+        label = f"validation.sets.{name}"
+        if source.weight is not None:
+            log.warning("%s: weight is ignored, because each set is scored on its own", label)
+        corpus = opener(source, label)
+        parts = {name: corpus}
+        if source.split_by:
+            parts = {f"{name}/{value}": part for value, part in corpus.split().items()}
+        if len(parts) > 1 and config.multiple_validation_sets is False:
+            raise RunError(
+                f"{label}: split_by makes {len(parts)} sets, but multiple_validation_sets is "
+                "false; remove one of them"
+            )
+        if len(sets) + len(parts) > MAX_SETS:
+            raise RunError(f"{label}: a run may have {MAX_SETS:,} sets; split by a coarser field")
+        schedule = Schedule.of(config, source, global_batch_size)
+        sets += [
+            FileSet(key, schedule, source.max_regression, *_packed(part, label, seq_len, pack))
+            for key, part in parts.items()
+        ]
+    return sets
+
+
+def held_back_set(source: Source, opener: Opener, seq_len: int, pack: bool) -> FileSet:
+    label = "validation.test"
+    if source.weight is not None:
+        log.warning("%s: weight is ignored", label)
+    return FileSet("test", Schedule(), None, *_packed(opener(source, label), label, seq_len, pack))
+
+
+def _packed(corpus: Corpus, label: str, seq_len: int, pack: bool) -> tuple[str, ValidationRows]:
+    fingerprint = hashlib.sha256(f"{corpus.fingerprint}/{seq_len}".encode()).hexdigest()[:16]
+    return fingerprint, ValidationRows(corpus, seq_len, pack=pack, label=label)

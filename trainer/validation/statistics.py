@@ -1,0 +1,70 @@
+"""Losses and their error bars, with the document as the sampling unit."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+
+@dataclass(frozen=True)
+class DocumentScores:
+    """One entry for each document that a round scored whole."""
+
+    document: NDArray[np.int64]
+    nats: NDArray[np.float64]
+    targets: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.document)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float  # nats per target
+    stderr: float | None
+    degrees_of_freedom: float
+
+    def interval(self) -> tuple[float, float] | None:
+        """The 95% interval, from Student's t because a set can be a handful of documents."""
+        if self.stderr is None:
+            return None
+        margin = float(stdtrit(self.degrees_of_freedom, 0.975)) * self.stderr
+        return self.mean - margin, self.mean + margin
+
+
+def estimate(scores: DocumentScores) -> Estimate | None:
+    """Nats per target, with the standard error of a ratio. None if there are no documents."""
+    count, total = len(scores), int(scores.targets.sum())
+    if total == 0:
+        return None
+    with np.errstate(all="ignore"):  # a non-finite score is reported as it is
+        mean = float(scores.nats.sum()) / total
+        spread = float(np.square(scores.nats - mean * scores.targets).sum())
+    stderr = math.sqrt(spread * count / (count - 1)) / total if count > 1 else None
+    return Estimate(mean, stderr, count - 1)
+
+
+def differences(scores: DocumentScores, baseline: DocumentScores) -> DocumentScores:
+    """Each document's nats minus its nats in `baseline`, for the documents in both."""
+    shared, here, there = np.intersect1d(scores.document, baseline.document, return_indices=True)
+    with np.errstate(all="ignore"):
+        return DocumentScores(
+            shared, scores.nats[here] - baseline.nats[there], scores.targets[here]
+        )
+
+
+def weighted_average(parts: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
+    """The average of independent estimates, with Welch-Satterthwaite degrees of freedom."""
+    shares = np.array(weights, dtype=np.float64) / sum(weights)
+    with np.errstate(all="ignore"):
+        mean = float(shares @ [part.mean for part in parts])
+        if any(part.stderr is None for part in parts):
+            return Estimate(mean, None, 0)
+        variances = np.square(shares * np.array([part.stderr for part in parts]))
+        freedoms = np.array([part.degrees_of_freedom for part in parts])
+        variance, spread = variances.sum(), (variances**2 / freedoms).sum()
+        freedom = variance**2 / spread if spread > 0 else freedoms.sum()
+    return Estimate(mean, math.sqrt(variance), float(freedom))
