@@ -1,0 +1,280 @@
+"""Times heldout against Hugging Face Trainer: same weights, rows, precision and threads.
+
+Each trainer is a process of its own, timed from here by when its lines of output arrive.
+With a GPU the workload is a Llama 3.2 1B shape, which needs no download.
+"""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from heldout.data.tokenizer import load_tokenizer
+from heldout.trainer import Recipe
+from heldout.trainer.job import Own, plan_job
+from heldout.trainer.training.meter import matmul_rate, peak_flops
+
+HERE = Path(__file__).parent
+WARM_UP_STEPS = 2
+LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2}
+
+
+@dataclass(frozen=True)
+class Workload:
+    sizes: tuple  # hidden, layers, heads, KV heads, MLP, vocabulary
+    tokenizer: str
+    seq_len: int
+    rows: int  # in a step
+    micro: int  # heldout's rows in a pass
+    peer_micro: int  # transformers holds all of a pass's logits
+
+
+CPU = Workload((384, 6, 6, 2, 1024, 49_152), "HuggingFaceTB/SmolLM2-135M", 512, 4, 4, 4)
+GPU = Workload((2048, 16, 32, 8, 8192, 128_256), "bytes", 4096, 16, 4, 2)
+
+
+@dataclass
+class Output:
+    lines: list  # (when it arrived, text)
+    peak_gb: float
+
+    def matches(self, pattern):
+        return [(at, m) for at, line in self.lines if (m := re.match(pattern, line))]
+
+    def between(self, first, second):
+        starts = [at for at, _ in self.matches(first)]
+        return [end - max(s for s in starts if s <= end) for end, _ in self.matches(second)]
+
+
+def run(*command):
+    child = subprocess.Popen(
+        [sys.executable, *map(str, command)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    lines = [(time.perf_counter(), line) for line in child.stdout]
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit("".join(line for _, line in lines[-30:]))
+    return Output(lines, usage.ru_maxrss * 1024 / 1e9)
+
+
+def spread(values, digits=0):
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
+
+
+def ratios(ours, theirs):
+    return spread([a / b for a, b in zip(ours, theirs, strict=True)], 2)
+
+
+def write_texts(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return str(path)
+
+
+class Bench:
+    def __init__(self, folder, options):
+        self.folder, self.options = folder, options
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.work = work = GPU if self.device.type == "cuda" else CPU
+        self.model = folder / "model"
+        tokenizer = load_tokenizer(work.tokenizer)
+        names = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+        config = LlamaConfig(
+            **dict(zip((*names, "intermediate_size", "vocab_size"), work.sizes, strict=True)),
+            tie_word_embeddings=True,
+            max_position_embeddings=work.seq_len,
+            bos_token_id=tokenizer.bos_id,
+            eos_token_id=tokenizer.eos_id,
+        )
+        torch.manual_seed(0)
+        with self.device:
+            LlamaForCausalLM(config).save_pretrained(self.model)
+        torch.cuda.empty_cache()
+        tokenizer.save(self.model)
+        files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+        sources = [path.read_text("utf-8", errors="replace") for path in files]
+        self.text = write_texts(folder / "train.jsonl", sources)
+        self.short = [p for text in sources for p in text.split("\n\n") if 20 < len(p) < 1500]
+        self.recipe = {
+            "model": {"from_pretrained": str(self.model)},
+            "data": {
+                "seq_len": work.seq_len,
+                "train": self.text,
+                "cache_dir": str(folder / "cache"),
+            },
+            "training": {
+                "train_iters": WARM_UP_STEPS + options.steps,
+                "global_batch_size": work.rows,
+                "micro_batch_size": work.micro,
+                "compile": True,
+            },
+            "optimizer": {"schedule": "constant"},
+        }
+        self.speeds = {}  # heldout's in training, by precision
+        self.job = plan_job(Recipe.model_validate(self.recipe), 1, Own(), training=True)
+
+    def heldout(self, *overrides, launcher=("-m", "heldout.trainer"), **sections):
+        """The run's output and its records."""
+        with tempfile.TemporaryDirectory(dir=self.folder) as run_dir:
+            recipe = Path(run_dir, "benchmark.yaml")
+            recipe.write_text(json.dumps({**self.recipe, **sections, "run_dir": run_dir}))
+            output = run(*launcher, "train", recipe, *overrides)
+            lines = Path(run_dir, "metrics.jsonl").read_text().splitlines()
+        return output, list(map(json.loads, lines))
+
+    def peer(self, task, data, *flags):
+        return run(HERE / "peer.py", task, self.model, data, "--scratch", self.folder, *flags)
+
+    def training(self, precision):
+        work, dtype = self.work, {"bf16": torch.bfloat16, "fp32": torch.float32}[precision]
+        rows = [
+            self.job.train_rows[i] for i in range(work.rows * (WARM_UP_STEPS + self.options.steps))
+        ]
+        columns = {
+            key: [getattr(row, key) for row in rows] for key in ("inputs", "targets", "positions")
+        }
+        np.savez(self.folder / "rows.npz", **columns)
+        flags = ["--precision", precision, "--batch", work.peer_micro]
+        flags += ["--accumulate", work.rows // work.peer_micro]
+
+        def ours():
+            output, records = self.heldout(f"training.precision={precision}")
+            output.peak_gb = records[-1]["peak_memory_gb"] if work is GPU else output.peak_gb
+            return output
+
+        trainers = {
+            "heldout": ours,
+            "Trainer": lambda: self.peer("train", self.folder / "rows.npz", *flags),
+            "Trainer, compiled": lambda: self.peer(
+                "train", self.folder / "rows.npz", *flags, "--compile"
+            ),
+        }
+        speeds, memory, losses, peaks = {name: [] for name in trainers}, {}, {}, []
+        for _ in range(self.options.repeats):
+            gpu = work is GPU
+            peaks.append(
+                peak_flops(self.device, dtype) if gpu else matmul_rate(self.device, dtype, 4096, 3)
+            )
+            for name, trainer in trainers.items():
+                output = trainer()
+                steps = output.matches(r"step \d\S*\s+loss (\S+)")
+                seconds = [b - a for (a, _), (b, _) in pairwise(steps[WARM_UP_STEPS - 1 :])]
+                speeds[name].append(work.rows * work.seq_len / statistics.median(seconds))
+                on_device = [float(m[1]) for _, m in output.matches(r"device memory (\S+)")]
+                memory[name], losses[name] = (
+                    max(on_device or [output.peak_gb]),
+                    float(steps[-1][1][1]),
+                )
+
+        self.speeds[precision] = statistics.median(speeds["heldout"])
+        peak, flops = max(peaks), self.job.blueprint.arch.flops_per_token(work.seq_len)
+        print(f"\nTraining in {precision}; the peak is {peak / 1e9:,.0f} GFLOP/s")
+        print("| | tokens/s | heldout's speed-up | share of the peak | peak GB | last loss |")
+        for name, speed in speeds.items():
+            share = statistics.median(speed) * flops / peak
+            cells = name, spread(speed), ratios(speeds["heldout"], speed), f"{share:.0%}"
+            print(f"| {' | '.join(cells)} | {memory[name]:.2f} | {losses[name]:.4f} |", flush=True)
+        if max(losses.values()) - min(losses.values()) > LOSS_TOLERANCE[precision]:
+            sys.exit("The losses differ, so these are not the same work.")
+
+    def rounds(self, sets, count):
+        """The seconds of each of `count` rounds, and the last round's records."""
+        validation = {"sets": sets, "eval_interval": 1, "eval_micro_batch_size": self.work.micro}
+        overrides = "training.precision=bf16", f"training.train_iters={count}"
+        output, records = self.heldout(*overrides, validation=validation)
+        last = [r for r in records if r["kind"] == "validation" and r["step"] == count]
+        return output.between(r"step \d", "Validation at"), last
+
+    def validation(self):
+        paths = self.options.sets or [write_texts(self.folder / "short.jsonl", self.short[:1500])]
+        count = 1 + self.options.repeats  # the first round warms up
+        print("\nValidation in bf16")
+        print("| set | rows full | tokens/s | speed-up on batches of 8 | sorted | on training |")
+        for path in paths:
+            seconds, (record,) = self.rounds({"set": str(path)}, count)
+            speed = [record["tokens"] / s for s in seconds[1:]]
+            full = record["tokens"] / record["samples"] / self.work.seq_len
+            cells = [Path(path).stem, f"{full:.1%}", spread(speed)]
+            flags = (
+                "--precision",
+                "bf16",
+                "--batch",
+                8,
+                "--rounds",
+                count,
+                "--seq-len",
+                self.work.seq_len,
+            )
+            for order in ((), ("--sort",)):
+                theirs = self.peer("score", path, *flags, *order).between("scoring", "scored")
+                cells.append(ratios(theirs[1:], seconds[1:]))
+            trained = self.speeds.get("bf16")
+            cells.append(f"{statistics.median(speed) / trained:.2f}×" if trained else "")
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+    def many_sets(self):
+        lines = [
+            line.strip() for text in self.short for line in text.splitlines() if 20 < len(line) < 60
+        ]
+        sets = {
+            str(n): write_texts(self.folder / f"set-{n}.jsonl", lines[20 * n : 20 * n + 20])
+            for n in range(500)
+        }
+        self.rounds({"warm-up": sets["0"]}, 1)  # fills the compiler's cache
+        per_row = []
+        for named in (sets, {"all": list(sets.values())}):
+            seconds, records = self.rounds(named, self.options.repeats)
+            per_row.append([s / sum(record["samples"] for record in records) for s in seconds])
+        print(f"\n500 sets take {ratios(*per_row)} times the time per row of one set")
+
+    def overhead(self):
+        launcher = (HERE / "time_engine.py",)
+        output, _ = self.heldout("training.precision=bf16", launcher=launcher)
+        calls = [(float(m[1]), float(m[2])) for _, m in output.matches(r"engine (\S+) (\S+)")]
+        outside = [
+            (start - ended) / (end - ended) * 100 for (_, ended), (start, end) in pairwise(calls)
+        ]
+        print(f"\nOutside forward, backward and the optimizer: {spread(outside[1:], 2)}% of a step")
+
+
+def main():
+    parts = {
+        "bf16": lambda bench: bench.training("bf16"),
+        "fp32": lambda bench: bench.training("fp32"),
+        "validation": Bench.validation,
+        "many-sets": Bench.many_sets,
+        "overhead": Bench.overhead,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--steps", type=int, default=6, help="timed steps in a training run")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--sets", nargs="+", help="JSONL validation sets; by default, Python's code"
+    )
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(Path(folder), options)
+        print(f"torch {torch.__version__} on {bench.device}, {torch.get_num_threads()} threads")
+        for part in options.parts:
+            parts[part](bench)
+
+
+if __name__ == "__main__":
+    main()

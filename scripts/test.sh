@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Installs what the checks need and runs them. --quick runs only the tests that are not slow.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh dev
+bin=${VENV:-.venv}/bin
+
+if [[ ${1:-} == --quick ]]; then
+  exec "$bin/pytest" -q -n 2 -m "not slow" "${@:2}"
+fi
+if ! command -v chromium > /dev/null; then  # for the report's tests
+  if [[ $EUID == 0 ]] && command -v apt-get > /dev/null; then
+    apt-get update -qq && apt-get install -y -qq chromium > /dev/null
+  else
+    echo "There is no chromium on PATH, so the report's browser tests will be skipped." >&2
+  fi
+fi
+"$bin/ruff" check .
+"$bin/ruff" format --check .
+scripts/typecheck.sh
+"$bin/pytest" -q -n 2 --dist worksteal "$@"

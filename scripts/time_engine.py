@@ -1,0 +1,25 @@
+"""The `heldout` command, printing when each step's forward starts and its optimizer ends."""
+
+import time
+
+from heldout.trainer.cli import main
+from heldout.trainer.engine import Engine
+from heldout.trainer.training.meter import synchronize
+
+accumulate, update = Engine.accumulate, Engine.update
+
+
+def timed_accumulate(engine, *args):
+    engine.started = time.perf_counter()
+    return accumulate(engine, *args)
+
+
+def timed_update(engine, *args):
+    norm = update(engine, *args)
+    synchronize(engine.mesh.device)
+    print("engine", engine.started, time.perf_counter(), flush=True)
+    return norm
+
+
+Engine.accumulate, Engine.update = timed_accumulate, timed_update
+main()

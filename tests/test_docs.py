@@ -1,0 +1,93 @@
+"""The recipe reference, the shipped recipes and the manual's examples, against the real loader."""
+
+import json
+import re
+from pathlib import Path
+from runpy import run_path
+
+import pytest
+from jsonschema import Draft202012Validator
+from ruamel.yaml import YAML
+
+from heldout.trainer import Recipe
+from heldout.trainer.recipe_text import read_recipe
+from tests.trainer.command import heldout
+from tests.trainer.test_config import BASE, RECIPES
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
+
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = [
+    pytest.param(text, id=f"{page.name}-{number}")
+    for page in PAGES
+    for number, text in enumerate(blocks(page, "ya?ml"))
+]
+SCHEMA = Draft202012Validator(json.loads((ROOT / "docs/recipe.schema.json").read_bytes()))
+
+
+def test_the_reference_and_the_schema_are_current():
+    for path, content in run_path(str(ROOT / "scripts/recipe_reference.py"))["files"]().items():
+        assert path.read_text("utf-8") == content, "run scripts/recipe_reference.py"
+    Draft202012Validator.check_schema(SCHEMA.schema)
+
+
+@pytest.mark.parametrize("text", [*EXAMPLES, *RECIPES])
+def test_the_loader_and_the_schema_accept_each_example_and_spelling(tmp_path, text):
+    (tmp_path / "example.yaml").write_text(text, encoding="utf-8")
+    values = read_recipe(tmp_path / "example.yaml")
+    values["data"] = {"seq_len": 8} | values.get("data", {})
+    SCHEMA.validate(values)
+    SCHEMA.validate(Recipe.model_validate(values).resolved())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "optimizer: {lr: fast}",
+        "optimiser: {}",
+        "training: {backoff_factor: 1}",
+        "validation: {sets: {a: {path: a, eval_iter: 1}}}",
+        "validation: {sets: {a: {text_field: body}}}",
+    ],
+)
+def test_the_schema_catches_mistakes(text):
+    assert not SCHEMA.is_valid(YAML(typ="safe", pure=True).load(BASE + text))
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.name)
+def test_a_shipped_recipe_can_train_and_has_a_baseline(path):
+    recipe = Recipe.load(path)
+    recipe.check_for_training()
+    SCHEMA.validate(read_recipe(path))
+    assert recipe.validation.eval_at_step_zero and len(recipe.validation.sets) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "size"), [("1b", "1,235,814,400"), ("8b", "8,030,261,248")])
+def test_a_llama_recipe_passes_the_check_with_llamas_size(name, size, monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    no_download = "data.tokenizer=bytes"
+    assert heldout("check", f"recipes/llama-{name}.yaml", no_download, "--world-size", 8) == 0
+    assert f"Model: {size} parameters" in capsys.readouterr().out
+
+
+def test_every_key_that_the_migration_tables_recommend_exists():
+    sections = {name: field.annotation for name, field in Recipe.model_fields.items()}
+    page = (ROOT / "docs/migrating.md").read_text("utf-8")
+    keys = re.findall(rf"`({'|'.join(sections)})\.(\w+)", page)
+    assert len(keys) > 40
+    assert [key for key in keys if key[1] not in sections[key[0]].model_fields] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

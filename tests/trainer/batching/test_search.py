@@ -1,0 +1,104 @@
+import weakref
+
+import pytest
+import torch
+
+from heldout.trainer import RunError, find_batch_size
+from heldout.trainer.batching.config import BatchConfig
+from heldout.trainer.batching.search import is_out_of_memory, policy_of
+
+
+def fits_up_to(limit, tried=None):
+    def attempt(size):
+        if tried is not None:
+            tried.append(size)
+        if size > limit:
+            raise torch.OutOfMemoryError(f"at {size}")
+
+    return attempt
+
+
+@pytest.mark.parametrize(("limit", "found"), [(128, 128), (100, 92), (50, 46), (40, 36), (20, 19)])
+def test_the_search_takes_a_tenth_off_and_tries_the_size_it_returns(limit, found):
+    tried = []
+    assert find_batch_size(fits_up_to(limit, tried), 128) == found == tried[-1]
+
+
+def test_the_factor_comes_from_the_recipe():
+    assert find_batch_size(fits_up_to(50), 128, policy_of(BatchConfig(backoff_factor=0.5))) == 32
+
+
+def test_a_policy_gets_the_failed_size_and_the_exception():
+    seen = []
+
+    def policy(size, error):
+        seen.append((size, str(error)))
+        return size - 3
+
+    assert find_batch_size(fits_up_to(5), 10, policy) == 4
+    assert seen == [(10, "at 10"), (7, "at 7")]
+
+
+@pytest.mark.parametrize("size", [8, 9, 0, 2.5, None])
+def test_a_policy_that_does_not_shrink_to_a_whole_number_is_an_error(size):
+    with pytest.raises(RunError, match="whole number from 1 to 7"):
+        find_batch_size(fits_up_to(1), 8, lambda *_: size)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"backoff_policy": "no_such_module:f"},
+        {"backoff_policy": "math:no_such_function"},
+        {"backoff_policy": "math:pi"},
+        {"backoff_policy": "math:pow", "backoff_factor": 0.5},
+    ],
+)
+def test_a_bad_policy_in_the_recipe_is_refused_by_key(settings):
+    with pytest.raises(RunError, match=r"^training\.backoff_policy"):
+        policy_of(BatchConfig(**settings))
+
+
+def test_when_one_sample_does_not_fit_the_error_says_what_to_try():
+    tried = []
+    with pytest.raises(RunError, match="activation_checkpointing"):
+        find_batch_size(fits_up_to(0, tried), 3)
+    assert tried == [3, 2, 1]
+
+
+def test_other_errors_pass_through_untouched():
+    error = RuntimeError("an illegal memory access was encountered")
+
+    def attempt(size):
+        raise error
+
+    with pytest.raises(RuntimeError) as raised:
+        find_batch_size(attempt, 8)
+    assert raised.value is error
+
+
+def test_a_real_allocation_failure_is_recognised_even_when_wrapped():
+    with pytest.raises(RuntimeError) as raised:
+        torch.empty(2**60, dtype=torch.uint8)
+    wrapper = RuntimeError("stage 1 failed")
+    assert not is_out_of_memory(wrapper)
+    wrapper.__cause__ = raised.value
+    assert is_out_of_memory(wrapper)
+
+
+@pytest.mark.parametrize("source", ["CUDA error", "CUDA driver error", "Triton Error [CUDA]"])
+def test_running_out_outside_the_allocator_is_recognised(source):
+    assert is_out_of_memory(RuntimeError(f"{source}: out of memory"))
+    assert not is_out_of_memory(RuntimeError(f"{source}: invalid argument"))
+
+
+def test_a_failed_attempts_tensors_are_freed_before_the_next():
+    earlier = []
+
+    def attempt(size):
+        assert all(reference() is None for reference in earlier)
+        activations = torch.zeros(size)
+        earlier.append(weakref.ref(activations))
+        fits_up_to(2)(size)
+
+    assert find_batch_size(attempt, 4) == 2

@@ -1,0 +1,118 @@
+import math
+import os
+import socket
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from heldout.trainer.errors import RunError
+from heldout.trainer.tracking.config import LoggingConfig
+from heldout.trainer.tracking.log import check_dashboards, sync
+from heldout.trainer.tracking.record import read_records
+
+from .records import eventually, expected, resume, run_with_two_resumes, steps, train
+from .servers import free_port, get, serving
+
+pytestmark = pytest.mark.slow
+
+
+def config_for(uri, experiment="heldout"):
+    return LoggingConfig(tensorboard=False, mlflow={"tracking_uri": uri, "experiment": experiment})
+
+
+@pytest.fixture(scope="module")
+def start_server(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("mlflow"), free_port()
+    store = ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--workers", "1"]
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    return lambda: serving(port, "mlflow", "server", *store, cwd=folder, env=environment)
+
+
+def runs(url, experiment):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(url)
+    found = client.get_experiment_by_name(experiment)
+    return client.search_runs([found.experiment_id]) if found else []
+
+
+def shown(url, experiment):
+    points = {}
+    for run in runs(url, experiment):
+        for key in run.data.metrics:
+            query = {"run_id": run.info.run_id, "metric_key": key, "max_results": 1000}
+            history = get(f"{url}/api/2.0/mlflow/metrics/get-history", **query)["metrics"]
+            points[key] = sorted((point["step"], point["value"]) for point in history)
+    return points
+
+
+def test_two_resumes_and_an_edited_recipe_make_one_run(tmp_path, start_server, caplog):
+    with start_server() as url:
+        run_with_two_resumes(tmp_path, config_for(url, "resumes"))
+        [run] = runs(url, "resumes")
+        assert shown(url, "resumes") == expected(8)
+    assert (run.info.run_name, run.info.status) == (tmp_path.name, "FINISHED")
+    assert run.data.params["optimizer.lr"] == "0.5"
+    assert run.data.tags["edited.optimizer.lr"] == "0.25"
+    assert not caplog.messages
+
+
+def test_an_outage_costs_one_warning_and_sync_fills_the_gap(tmp_path, start_server, caplog):
+    with start_server() as url:
+        config = config_for(url.replace("//", "//user:hunter2@"), "outage")
+        log = resume(tmp_path, config)
+        log.write(steps(0, 2))
+        eventually(lambda: shown(url, "outage") == expected(2))
+    log.write(steps(3, 4))
+    eventually(lambda: caplog.messages)
+    log.write(steps(5, 6))
+    log.close()
+    [warning] = caplog.messages
+    assert warning.startswith("logging.mlflow: ") and f"heldout sync {tmp_path}" in warning
+    assert read_records(tmp_path) == steps(0, 6)
+
+    with pytest.raises(RunError, match=r"logging\.mlflow: ") as refusal:
+        sync(tmp_path, config, {})
+    with start_server() as url:
+        sync(tmp_path, config, {})
+        assert shown(url, "outage") == expected(6)
+
+        resumed = resume(tmp_path, config, checkpoint=6)
+        resumed.write([train(7) | {"loss": math.nan}])
+        resumed.close(failed=True)
+        [run] = runs(url, "outage")
+    assert run.info.status == "FAILED" and math.isnan(run.data.metrics["train/loss"])
+    saved = [path.read_text() for path in tmp_path.rglob("*") if path.is_file()]
+    assert "hunter2" not in str([warning, refusal.value, run.data.params, saved])
+
+
+def test_a_server_that_never_answers_stalls_nothing(tmp_path, caplog):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        config = config_for(f"http://127.0.0.1:{silent.getsockname()[1]}")
+        log = resume(tmp_path, config, closing_seconds=0.5)
+        silent.settimeout(120)
+        connection, _ = silent.accept()
+        with connection:
+            started = time.monotonic()
+            log.write(steps(0, 2000))
+            log.close()
+            assert time.monotonic() - started < 10
+    [warning] = caplog.messages
+    assert "gave up waiting after 0.5 s" in warning
+
+
+def test_start_up_refuses_bad_credentials_but_not_a_dead_server():
+    class Unauthorised(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_error(401)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Unauthorised) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        config = config_for(f"http://127.0.0.1:{server.server_port}")
+        with pytest.raises(RunError, match=r"logging\.mlflow: .*MLFLOW_TRACKING_TOKEN"):
+            check_dashboards(config)
+        server.shutdown()
+    check_dashboards(config)

@@ -1,0 +1,128 @@
+"""W&B and Comet, read back from the files that their libraries write offline."""
+
+import json
+import socket
+import struct
+import subprocess
+import sys
+import zipfile
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from heldout.trainer.errors import RunError
+from heldout.trainer.tracking.config import LoggingConfig
+from heldout.trainer.tracking.log import check_dashboards, sync
+
+from .records import eventually, expected, run_with_two_resumes, steps
+
+pytestmark = pytest.mark.slow
+
+WANDB = LoggingConfig(tensorboard=False, wandb={"project": "study", "offline": True})
+COMET = LoggingConfig(tensorboard=False, comet={"project": "study", "offline": True})
+BLOCK = 32768
+
+
+def wandb_records(run_dir):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    for path in run_dir.glob("dashboards/wandb/offline-run-*/*.wandb"):
+        data, at, payload = path.read_bytes(), 7, b""
+        while at + 7 <= len(data):
+            if BLOCK - at % BLOCK < 7:
+                at += BLOCK - at % BLOCK
+                continue
+            _, length, chunk_type = struct.unpack_from("<IHB", data, at)
+            payload += data[at + 7 : at + 7 + length]
+            at += 7 + length
+            if chunk_type in (1, 4):  # whole, or the last part
+                yield Record.FromString(payload)
+                payload = b""
+
+
+def wandb_points(run_dir):
+    """Each value against the axis that W&B was told to draw it on."""
+    records, points = list(wandb_records(run_dir)), defaultdict(list)
+    axes = {r.metric.glob_name: r.metric.step_metric for r in records if r.metric.glob_name}
+    for record in records:
+        row = {i.key or i.nested_key[0]: json.loads(i.value_json) for i in record.history.item}
+        for key, value in row.items():
+            if "/" in key:
+                points[key].append((row[axes[key.split("/")[0] + "/*"]], value))
+    return {key: sorted(values) for key, values in points.items()}
+
+
+def test_wandb_gets_one_run_with_each_point_once(tmp_path, caplog, capfd):
+    run_with_two_resumes(tmp_path, WANDB)
+    assert wandb_points(tmp_path) == expected(8)
+    started = [record.run for record in wandb_records(tmp_path) if record.HasField("run")]
+    assert len({run.run_id for run in started}) == 1
+    assert {(run.project, run.display_name) for run in started} == {("study", tmp_path.name)}
+    updates = [item for record in wandb_records(tmp_path) for item in record.config.update]
+    assert {json.loads(u.value_json)["lr"] for u in updates if u.key == "optimizer"} == {0.5, 0.25}
+    assert not caplog.messages
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_killed_trainer_loses_nothing_that_it_had_recorded(tmp_path):
+    script = f"""
+import os, pathlib, signal
+from {__name__} import WANDB
+from {__package__}.records import resume, steps
+log = resume(pathlib.Path({str(tmp_path)!r}), WANDB)
+log.write(steps(0, 4))
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    root = Path(__file__).parents[3]
+    assert subprocess.run([sys.executable, "-c", script], cwd=root).returncode == -9
+
+    def closed():
+        ledgers = tmp_path.glob("dashboards/wandb-*.json")
+        return any(json.loads(path.read_text())["last_steps"] for path in ledgers)
+
+    eventually(closed)
+    assert wandb_points(tmp_path) == expected(4)
+    assert [r.exit.exit_code for r in wandb_records(tmp_path) if r.HasField("exit")] == [1]
+
+
+def test_comet_gets_one_experiment_with_each_point_once_and_sync_adds_the_rest(tmp_path, caplog):
+    run_with_two_resumes(tmp_path, COMET)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.writelines(json.dumps(record) + "\n" for record in steps(9, 10))
+    sync(tmp_path, COMET, {})
+
+    points, experiments, rates = defaultdict(list), set(), set()
+    for path in tmp_path.glob("dashboards/comet/*.zip"):
+        with zipfile.ZipFile(path) as archive:
+            about = json.loads(archive.read("experiment.json"))
+            messages = [json.loads(m)["payload"] for m in archive.open("messages.json")]
+        experiments.add((about["offline_id"], about["project_name"]))
+        for message in messages:
+            if metric := message.get("metric"):
+                points[metric["metricName"]].append((metric["step"], metric["metricValue"]))
+            if (message.get("param") or {}).get("paramName") == "optimizer.lr":
+                rates.add(message["param"]["paramValue"])
+    points.pop("process duration", None)  # Comet's own
+    assert {key: sorted(values) for key, values in points.items()} == expected(10)
+    assert [project for _, project in experiments] == ["study"]
+    assert rates == {0.5, 0.25}
+    assert not caplog.messages
+
+
+def test_a_missing_key_is_refused_at_start_up(tmp_path, monkeypatch):
+    for name in ("COMET_API_KEY", "COMET_CONFIG", "COMET_START_ONLINE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        monkeypatch.setenv("COMET_URL_OVERRIDE", f"http://127.0.0.1:{server.getsockname()[1]}/")
+        with pytest.raises(RunError, match=r"^logging\.comet: no API key.*offline: true`$"):
+            check_dashboards(LoggingConfig(wandb=WANDB.wandb, comet={}))
+
+
+def test_a_missing_extra_is_refused_at_start_up(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['comet_ml'] = None\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(RunError, match=r"logging\.comet: .*pip install 'heldout\[comet\]'"):
+        check_dashboards(COMET)

@@ -1,0 +1,50 @@
+import math
+import re
+
+import pytest
+
+from heldout.trainer.tracking.config import LoggingConfig
+
+from .records import KEYS, eventually, expected, resume, steps, train
+from .servers import free_port, get, serving
+
+pytestmark = pytest.mark.slow
+
+
+def shown(url):
+    tags = get(f"{url}/data/plugin/scalars/tags").get(".", {})
+    series = {tag: get(f"{url}/data/plugin/scalars/scalars", run=".", tag=tag) for tag in tags}
+    return {tag: [(step, value) for _, step, value in points] for tag, points in series.items()}
+
+
+def test_default_server_shows_the_record_and_nothing_of_a_crashed_attempt(tmp_path):
+    crashed = resume(tmp_path, LoggingConfig())
+    crashed.write(steps(0, 2))
+    crashed.write([record | {"loss": 99.0, "aux": {"lost": 1.0}} for record in steps(3, 10)])
+    crashed.close()
+    resumed = resume(tmp_path, LoggingConfig(), checkpoint=2)
+    resumed.write(steps(3, 4))
+    resumed.close()
+
+    with serving(free_port(), "tensorboard.main", "--logdir", tmp_path / "tensorboard") as url:
+        assert eventually(lambda: shown(url)) == expected(4)
+        [category] = get(f"{url}/data/plugin/custom_scalars/layout")["category"]
+    [pattern] = category["chart"][0]["multiline"]["tag"]
+    overlaid = {tag for tag in expected(4) if re.match(pattern, tag)}
+    assert overlaid == {f"validation/{key}/loss" for key in KEYS.values()}
+
+
+def test_points_arrive_while_the_run_goes_on_and_keep_a_non_finite_loss(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    def losses():
+        if not list(tmp_path.glob("tensorboard/*")):
+            return []
+        events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+        return events.Scalars("train/loss") if "train/loss" in events.Tags()["scalars"] else []
+
+    log = resume(tmp_path, LoggingConfig())
+    log.write([train(1) | {"loss": math.inf}, train(2) | {"loss": math.nan}])
+    eventually(lambda: len(losses()) == 2)
+    log.close()
+    assert [(event.step, str(event.value)) for event in losses()] == [(1, "inf"), (2, "nan")]
