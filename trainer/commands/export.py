@@ -27,8 +27,9 @@ def export(
 def _choose(run_dir: Path, step: int | None, best: bool) -> Checkpoint:
     if best and step is not None:
         raise RunError("--best and --step each choose a checkpoint; give one of them")
-    if best:
-        if not (lowest := TrainState.from_json(open_checkpoint(run_dir).state).best):
+    newest = open_checkpoint(run_dir) if best else None
+    if newest:
+        if not (lowest := TrainState.from_json(newest.state).best):
             raise RunError(f"{run_dir} has no best checkpoint; that takes checkpoint.keep_best")
         step = lowest.step
     if step is None:
@@ -37,4 +38,5 @@ def _choose(run_dir: Path, step: int | None, best: bool) -> Checkpoint:
     if (folder := step_folder(root, step)) not in (kept := committed(root)):
         names = ", ".join(path.name for path in kept) or "none"
         raise RunError(f"{root} has no checkpoint of step {step}; it has {names}")
-    return open_checkpoint(folder)
+    # Opening checks every byte, so is not done twice.
+    return newest if newest and newest.path == folder else open_checkpoint(folder)

@@ -1,6 +1,9 @@
+from unittest.mock import patch
+
 import pytest
 import torch
 
+from heldout.checkpointing import checkpoint
 from heldout.trainer import RunError
 from heldout.trainer.commands.export import export
 from heldout.trainer.model import export as exporting
@@ -21,6 +24,13 @@ def test_the_newest_a_chosen_or_the_best_checkpoint_is_exported_with_its_loss(tm
     for index, (choice, step) in enumerate([({}, 4), ({"step": 2}, 2), ({"best": True}, best)]):
         model = exported(tmp_path / "run", tmp_path / str(index), **choice)
         assert (model.dtype, loss_on_set_a(model)) == (torch.float32, loss[step])
+
+
+def test_a_best_checkpoint_that_is_also_the_newest_is_verified_once(tmp_path):
+    loss = train(tiny(tmp_path, checkpoint={"keep_best": "a"}))["a"]["loss"]
+    with patch.object(checkpoint, "verify", wraps=checkpoint.verify) as verify:
+        model = exported(tmp_path / "run", tmp_path / "out", best=True)
+    assert (verify.call_count, loss_on_set_a(model)) == (1, loss)
 
 
 @pytest.mark.parametrize(
