@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import chain
 
 import torch
@@ -30,10 +30,7 @@ class ShardedModel:
     def __init__(self, model: nn.Module, plan: ParallelPlan, mesh: Mesh, how: Execution) -> None:
         self.mesh, self.plan = mesh, plan
         layout = mesh.layout
-        first_names = {id(p): name for name, p in model.named_parameters()}
-        self._first_name = {
-            name: first_names[id(p)] for name, p in model.named_parameters(remove_duplicate=False)
-        }
+        self._first_name = _first_names(model)
         self.size = sum(parameter.numel() for parameter in model.parameters())
         model.to(how.master_dtype)
         parts = [model] if layout.pp == 1 else _split(model, plan, layout.stages)
@@ -119,7 +116,7 @@ class ShardedModel:
     def _shard(self, stage: Stage, how: Execution) -> Stage:
         model, mesh = stage.model, self.mesh
         on_meta = any(parameter.is_meta for parameter in model.parameters())
-        ties = list(_ties(model))
+        ties = [(name, first) for name, first in _first_names(model).items() if name != first]
         if self.plan.tensor and mesh.layout.tp > 1:
             # Every rank already has the same weights.
             styles = self.plan.tensor(model)
@@ -148,11 +145,10 @@ def _split(model: nn.Module, plan: ParallelPlan, stages: int) -> list[nn.Module]
     return parts
 
 
-def _ties(model: nn.Module) -> Iterator[tuple[str, str]]:
-    seen: dict[int, str] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if seen.setdefault(id(parameter), name) != name:
-            yield name, seen[id(parameter)]
+def _first_names(model: nn.Module) -> dict[str, str]:
+    """Every name of a parameter -> its first, which differs only for a tied one."""
+    first = {id(p): name for name, p in model.named_parameters()}
+    return {name: first[id(p)] for name, p in model.named_parameters(remove_duplicate=False)}
 
 
 def _tie(model: nn.Module, ties: list[tuple[str, str]]) -> None:

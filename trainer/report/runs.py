@@ -4,8 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import RunError
-from ..tracking.record import Record, metrics_path, read_records
+from ..tracking.record import Record, read_records, require_metrics
 from ..validation.documents import DocumentStore, ScoredSet
 
 Series = tuple[str, str]  # kind and name: a set may be called "test", or share a group's name
@@ -13,8 +12,7 @@ Series = tuple[str, str]  # kind and name: a set may be called "test", or share 
 
 class Run:
     def __init__(self, run_dir: Path, name: str) -> None:
-        if not metrics_path(run_dir).exists():
-            raise RunError(f"{run_dir}: no metrics.jsonl; is this a run_dir?")
+        require_metrics(run_dir)
         self.name = name
         self.documents = DocumentStore(run_dir)
         self.train: list[Record] = []

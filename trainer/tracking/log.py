@@ -11,7 +11,7 @@ from ..errors import RunError
 from ..files import replacing
 from .config import LoggingConfig
 from .mirror import Job, Mirror
-from .record import Record, metrics_path, read_lines
+from .record import Record, metrics_path, read_lines, require_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -73,8 +73,7 @@ def check_dashboards(config: LoggingConfig) -> None:
 
 def sync(run_dir: Path, config: LoggingConfig, params: Mapping[str, Any]) -> None:
     """Sends each dashboard the records that it lacks."""
-    if not metrics_path(run_dir).exists():
-        raise RunError(f"{run_dir}: no metrics.jsonl; is this a run_dir?")
+    require_metrics(run_dir)
     _run_to_the_end(
         [Job(name, config, "sync", run_dir, dict(params)) for name in config.dashboards]
     )

@@ -16,6 +16,11 @@ def metrics_path(run_dir: Path) -> Path:
     return run_dir / "metrics.jsonl"
 
 
+def require_metrics(run_dir: Path) -> None:
+    if not metrics_path(run_dir).exists():
+        raise RunError(f"{run_dir}: no metrics.jsonl; is this a run_dir?")
+
+
 def read_records(run_dir: Path) -> list[Record]:
     """Every whole record, in order. Empty if the run has logged nothing."""
     return [record for _, record in read_lines(run_dir)]
