@@ -20,9 +20,17 @@ os.environ.update(
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
+pytest_plugins = ["tests.hub"]
+
 
 def pytest_collection_finish():
     gc.freeze()  # each run collects garbage, which is slow with all of torch to walk through
+
+
+@pytest.fixture(autouse=True, scope="session")
+def token_cache_of_shared_fixtures(tmp_path_factory):
+    """A module's fixtures are set up before any test's own."""
+    os.environ["HELDOUT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)

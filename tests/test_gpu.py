@@ -31,8 +31,7 @@ def launch(values, ranks=1, *, gpu=True):
 
 @pytest.fixture(scope="module")
 def on_cpu(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cpu")
-    values = tiny(folder, model=MODEL, data={"cache_dir": str(folder)}, optimizer={"lr": 1e-3})
+    values = tiny(tmp_path_factory.mktemp("cpu"), model=MODEL, optimizer={"lr": 1e-3})
     return values, launch(values, gpu=False)
 
 

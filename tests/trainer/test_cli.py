@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 def run(tmp_path_factory):
     """A finished run, and its recipe's file."""
     folder = tmp_path_factory.mktemp("cli")
-    values = tiny(folder, checkpoint={"save_interval": 2}, data={"cache_dir": str(folder / "c")})
+    values = tiny(folder, checkpoint={"save_interval": 2})
     recipe = save(values, folder / "recipe.yaml")
     assert heldout("train", recipe) == 0
     return values, recipe

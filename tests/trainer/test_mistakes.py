@@ -2,15 +2,10 @@
 
 import subprocess
 import sys
-import threading
-from functools import partial
-from http.server import HTTPServer
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 
-from tests.data.test_hub import Hub
 from tests.runs import save, tiny
 from tests.trainer.command import heldout
 
@@ -56,7 +51,7 @@ TEXTS = {
 
 
 @pytest.fixture
-def refusal(tmp_path, monkeypatch, capsys):
+def refusal(tmp_path, monkeypatch, capsys, hub):
     monkeypatch.chdir(tmp_path)
     save(tiny("."), "recipe.yaml")
     Path("content.jsonl").write_text('{"content": "abc"}\n')
@@ -71,15 +66,7 @@ def refusal(tmp_path, monkeypatch, capsys):
         assert line.startswith("error: ") and len(line.replace(str(tmp_path), "")) < 250
         return line
 
-    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        endpoint = f"http://127.0.0.1:{hub.server_port}"
-        download = partial(
-            huggingface_hub.hf_hub_download, endpoint=endpoint, cache_dir=tmp_path, token=False
-        )
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-        yield refusal
-        hub.shutdown()
+    return refusal
 
 
 @pytest.mark.parametrize(("override", "advice"), OVERRIDES.items(), ids=list(OVERRIDES))

@@ -23,7 +23,6 @@ def undisturbed(tmp_path_factory):
     values = tiny(
         folder,
         counts=(3, 12),
-        data={"cache_dir": str(folder / "cache")},
         training={"precision": "float64"},
         validation={
             "eval_micro_batch_size": 1,

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ import pytest
 
 from heldout.trainer.tracking.record import read_records
 from tests.runs import assert_same_run, changed, records, save, state, tiny, train
+from tests.trainer.tracking.servers import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -39,11 +39,6 @@ def launched(recipe, log, *overrides, **variables):
     return started(
         [SCRIPTS / "launch.sh", recipe, *overrides], log, GRACE_SECONDS="60", **variables
     )
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
 
 
 def wait_until(condition, process):
@@ -105,7 +100,7 @@ def test_two_agents_as_two_nodes_train_and_resume(tmp_path):
     values = changed(expected, run_dir=tmp_path / "nodes", training={"exit_interval": 2})
     recipe = save(values, tmp_path / "recipe.yaml")
     for step in (2, 4):
-        node = {"NNODES": "2", "NPROC_PER_NODE": "1", "MASTER_PORT": free_port()}
+        node = {"NNODES": "2", "NPROC_PER_NODE": "1", "MASTER_PORT": str(free_port())}
         node |= {"MASTER_ADDR": "127.0.0.1", "PET_LOCAL_ADDR": "127.0.0.1"}
         with (
             launched(recipe, tmp_path / "first", **node) as first,

@@ -25,8 +25,7 @@ LAYOUTS = {"fsdp": {}, "tp": {"tp": 2}, "pp": {"pp": 2}}
 
 @pytest.fixture(scope="module")
 def roomy(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("roomy")
-    values = tiny(folder, training=EXACT, data={"cache_dir": str(folder / "cache")})
+    values = tiny(tmp_path_factory.mktemp("roomy"), training=EXACT)
     train(values)
     return values
 

@@ -35,10 +35,8 @@ def awkward(folder, precision="float64", named=True, **changes):
 def one_process(tmp_path_factory):
     """In float64 the sets are named, and in fp32 they go by index."""
     runs = {p: awkward(tmp_path_factory.mktemp(p), p, named=p == "float64") for p in TOLERANCES}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HELDOUT_CACHE", str(tmp_path_factory.mktemp("cache")))
-        for values in runs.values():
-            train(values)
+    for values in runs.values():
+        train(values)
     return runs
 
 

@@ -18,8 +18,7 @@ from .events import before_step, said
 
 @pytest.fixture(scope="module")
 def halfway(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("halfway")
-    values = tiny(folder, data={"cache_dir": str(folder / "cache")})
+    values = tiny(tmp_path_factory.mktemp("halfway"))
     train(changed(values, training={"exit_interval": 2}))
     return values
 

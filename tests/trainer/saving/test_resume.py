@@ -26,10 +26,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     """Twenty steps, ten to an epoch: 40 documents of 16 pairs, in rows of 16, four at a time."""
-    folder = tmp_path_factory.mktemp("undisturbed")
     values = tiny(
-        folder,
-        data={"cache_dir": str(folder / "cache")},
+        tmp_path_factory.mktemp("undisturbed"),
         training={"train_iters": 20, "global_batch_size": 4, "precision": "float64"},
         validation={"eval_interval": 6, "eval_iters": 1},
         checkpoint={"save_interval": 10},
