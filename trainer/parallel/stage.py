@@ -2,7 +2,7 @@
 
 import inspect
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +44,12 @@ class Pass:
     @property
     def targets(self) -> int:
         return sum(self.targets_per_row)
+
+
+def row_totals(passes: Sequence[Pass]) -> tuple[Tensor, list[int]]:
+    """On the last stage: each row's nats, in float64 and still on the device, and its targets."""
+    sums = [p.nats.sum(1, dtype=torch.float64) for p in passes if p.nats is not None]
+    return torch.cat(sums), [count for p in passes for count in p.targets_per_row]
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from ..batching.backoff import Backoff
 from ..batching.plan import BatchPlan
 from ..engine import Engine
-from ..parallel.stage import Pass
+from ..parallel.stage import Pass, row_totals
 from ..state import TrainState
 from ..tally import Tally
 from ..tracking.record import Record
@@ -57,10 +57,9 @@ class Stepper:
     def _measurements(self, passes: Sequence[Pass], first: int, consumed: int) -> Record:
         engine, mine = self.engine, Tally()
         if engine.reports_loss:
-            sums = [p.nats.sum(1, dtype=torch.float64) for p in passes if p.nats is not None]
-            counts = [count for p in passes for count in p.targets_per_row]
+            sums, counts = row_totals(passes)
             sources = self.stream.sources(first, consumed - first) or [""] * len(counts)
-            for source, nats, count in zip(sources, torch.cat(sums).tolist(), counts, strict=True):
+            for source, nats, count in zip(sources, sums.tolist(), counts, strict=True):
                 mine.add(source, nats, count)
         memory, largest = peak_memory_gb(engine.mesh.device), max(p.rows for p in passes)
         everyone = engine.mesh.world.gather((mine, memory, largest, *self.meter.take_counts()))

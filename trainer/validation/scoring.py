@@ -15,7 +15,7 @@ from ...data.row import NO_TARGET, filler_row
 from ..batching.backoff import Backoff
 from ..engine import Engine
 from ..errors import RunError
-from ..parallel.stage import Pass, to_device
+from ..parallel.stage import Pass, row_totals, to_device
 from ..tracking.console import Console
 from .sets import AnySet, FileSet, LoaderSet, Score
 from .statistics import DocumentScores
@@ -122,10 +122,9 @@ class Scorer:
                 aux += [current.aux for current in passes if current.aux]
                 if self._engine.reports_loss:
                     keys += map(_row_key, share.batch.inputs, share.batch.targets)
-                    counts += share.batch.targets_per_row().tolist()
-                    sums += [
-                        p.nats.sum(1, dtype=torch.float64) for p in passes if p.nats is not None
-                    ]
+                    nats, targets = row_totals(passes)
+                    sums.append(nats)
+                    counts += targets
                 samples += sum(share.sizes)
                 self._console.scoring(entry.name, samples, entry.schedule.limit)
 
