@@ -23,9 +23,8 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from heldout.data.tokenizer import load_tokenizer
-from heldout.trainer import Recipe
+from heldout.trainer import Recipe, devices
 from heldout.trainer.job import Own, plan_job
-from heldout.trainer.training.meter import matmul_rate, peak_flops
 
 HERE = Path(__file__).parent
 WARM_UP_STEPS = 2
@@ -90,8 +89,8 @@ def write_texts(path, texts):
 class Bench:
     def __init__(self, folder, options):
         self.folder, self.options = folder, options
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.work = work = GPU if self.device.type == "cuda" else CPU
+        self.device = devices.of_this_rank()
+        self.work = work = GPU if self.device.location.type == "cuda" else CPU
         self.model = folder / "model"
         tokenizer = load_tokenizer(work.tokenizer)
         names = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -103,7 +102,7 @@ class Bench:
             eos_token_id=tokenizer.eos_id,
         )
         torch.manual_seed(0)
-        with self.device:
+        with self.device.location:
             LlamaForCausalLM(config).save_pretrained(self.model)
         torch.cuda.empty_cache()
         tokenizer.save(self.model)
@@ -169,7 +168,7 @@ class Bench:
         for _ in range(self.options.repeats):
             gpu = work is GPU
             peaks.append(
-                peak_flops(self.device, dtype) if gpu else matmul_rate(self.device, dtype, 4096, 3)
+                self.device.peak_flops(dtype) if gpu else self.device.matmul_rate(dtype, 4096, 3)
             )
             for name, trainer in trainers.items():
                 output = trainer()
@@ -271,7 +270,9 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), options)
-        print(f"torch {torch.__version__} on {bench.device}, {torch.get_num_threads()} threads")
+        print(
+            f"torch {torch.__version__} on {bench.device.name}, {torch.get_num_threads()} threads"
+        )
         for part in options.parts:
             parts[part](bench)
 

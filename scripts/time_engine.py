@@ -4,7 +4,6 @@ import time
 
 from heldout.trainer.cli import main
 from heldout.trainer.engine import Engine
-from heldout.trainer.training.meter import synchronize
 
 accumulate, update = Engine.accumulate, Engine.update
 
@@ -16,7 +15,7 @@ def timed_accumulate(engine, *args):
 
 def timed_update(engine, *args):
     norm = update(engine, *args)
-    synchronize(engine.mesh.device)
+    engine.mesh.device.synchronize()
     print("engine", engine.started, time.perf_counter(), flush=True)
     return norm
 

@@ -31,7 +31,7 @@ from .stopping import Stop
 from .tracking.console import Console, show_warnings
 from .tracking.log import check_dashboards
 from .tracking.record import Record, read_records
-from .training.meter import Meter, peak_flops
+from .training.meter import Meter
 from .training.profiling import Profiler
 from .training.step import Stepper
 from .training.streams import FileStream, LoaderStream, Stream
@@ -191,12 +191,12 @@ def _shared_settings(job: Job) -> dict[str, str]:
 
 @contextmanager
 def _store(recipe: Recipe, run_dir: Path, world: World) -> Iterator[CheckpointStore]:
-    config, gpu = recipe.checkpoint, world.device.type == "cuda"
+    config, defaults = recipe.checkpoint, world.device.defaults
     store = CheckpointStore(
         run_dir / "checkpoints",
         world.new_host_group(),  # its own, because a background save uses it
         keep_last=config.keep_last,
-        background=gpu if config.async_save == "auto" else config.async_save,
+        background=defaults.async_save if config.async_save == "auto" else config.async_save,
     )
     try:
         yield store
@@ -229,7 +229,7 @@ def _loop(
     arch = blueprint.arch
     meter = Meter(
         arch.flops_per_token(recipe.data.seq_len) if arch else 6 * engine.model.size,
-        sum(world.gather(peak_flops(world.device, job.execution(world.device).dtype))),
+        sum(world.gather(world.device.peak_flops(job.execution(world.device.defaults).dtype))),
     )
     description = Description(
         recipe.to_yaml(),
@@ -238,7 +238,7 @@ def _loop(
         blueprint.config,
         blueprint.tokenizer,
     )
-    log.info("%s on %s; %s", job.layout.describe(), world.device.type, plan.describe())
+    log.info("%s on %s; %s", job.layout.describe(), world.device.name, plan.describe())
     session.console.start_training(state.step, config.train_iters)
     return Loop(
         state,

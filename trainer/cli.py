@@ -36,8 +36,8 @@ def train(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Start a run, or resume it from its run_dir."""
     loaded = Recipe.load(recipe, overrides or ())
     loaded.check_for_training()
-    from .allocator import keep_freed_memory
     from .api import Trainer
+    from .devices.cpu import keep_freed_memory
 
     keep_freed_memory()
     Trainer(loaded).train()
@@ -61,8 +61,8 @@ def evaluate(
     else:
         recipe = _recipe_of_run(checkpoint, overrides)
     from . import build
-    from .allocator import keep_freed_memory
     from .api import default_checkpoint
+    from .devices.cpu import keep_freed_memory
     from .job import Own
 
     keep_freed_memory()
@@ -105,8 +105,8 @@ def prepare(recipe: RecipePath, overrides: Overrides = None) -> None:
 def tune(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Time the micro-batches that fit, with and without activation checkpointing."""
     loaded = Recipe.load(recipe, overrides or ())
-    from .allocator import keep_freed_memory
     from .commands.tune import tune
+    from .devices.cpu import keep_freed_memory
 
     keep_freed_memory()
     tune(loaded)

@@ -33,7 +33,7 @@ class Engine:
         self._pipeline = Pipeline(model) if self.mesh.layout.pp > 1 else None
         self._seq_len = seq_len
         self._fixed_shapes = how.compile or self._pipeline is not None
-        self._first_bad_step = torch.zeros((), dtype=torch.int64, device=self.mesh.device)
+        self._first_bad_step = torch.zeros((), dtype=torch.int64, device=self.mesh.device.location)
 
     @property
     def optimizer(self) -> AdamW:
@@ -82,13 +82,13 @@ class Engine:
 
     def update(self, passes: Sequence[Pass], step: int, lr: float) -> Tensor:
         """Divides by the global count of targets, clips and steps. Returns the gradient's norm."""
-        totals = torch.zeros(3, dtype=torch.float64, device=self.mesh.device)
+        totals = torch.zeros(3, dtype=torch.float64, device=self.mesh.device.location)
         squares, loss, targets = totals
         by_copies = defaultdict(list)
         for name, gradient in self.optimizer.gradients().items():
             by_copies[self.model.copies(name)].append(gradient)
         for copies, gradients in by_copies.items():
-            squares += _sum_of_squares(gradients) / copies
+            squares += self.mesh.device.sum_of_squares(gradients) / copies
         for current in passes:
             loss += sum(current.aux.values()) + (0 if current.nats is None else current.nats.sum())
         targets += sum(current.targets for current in passes) * self.reports_loss
@@ -115,13 +115,13 @@ class Engine:
     @contextmanager
     def scoring(self) -> Iterator[None]:
         """Surrounds calls of `score`, and leaves nothing behind that training could see."""
-        device = self.mesh.device
+        rng_state = self.mesh.device.rng_state()
         modes = [(m, m.training) for stage in self.model.stages for m in stage.modules()]
         for stage in self.model.stages:
             stage.eval()
-        # no_grad, because inference_mode breaks FSDP2.
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.no_grad():  # not inference_mode, which breaks FSDP2
             yield
+        self.mesh.device.set_rng_state(rng_state)
         for unit in self.model.fsdp_units:
             unit.reshard()  # FSDP2 leaves the root unsharded after a no-grad forward
         for module, training in modes:
@@ -162,10 +162,3 @@ class Engine:
 
     def weights(self) -> dict[str, Tensor]:
         return {f"model.{name}": tensor for name, tensor in self.model.weights().items()}
-
-
-def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
-    if tensors[0].is_cuda:
-        return torch.stack(torch._foreach_norm(tensors)).double().square().sum()
-    # The CPU's norm adds in one fp32 chain, which drifts on large tensors; rows keep it short.
-    return torch.stack([t.norm(dim=-1).double().square().sum() for t in tensors]).sum()

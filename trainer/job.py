@@ -18,6 +18,7 @@ from ..data.sources import open_corpus
 from .batching.plan import BatchPlan, training_plan, validation_plan
 from .batching.search import BackoffPolicy
 from .config import Recipe
+from .devices.base import Defaults
 from .engine import PACKED_PIPELINE
 from .errors import RunError
 from .model.blueprint import Blueprint, from_module, from_recipe
@@ -82,10 +83,10 @@ class Job:
             )
         return identity
 
-    def execution(self, device: torch.device) -> Execution:
-        config, gpu = self.recipe.training, device.type == "cuda"
-        precision = ("bf16" if gpu else "fp32") if config.precision == "auto" else config.precision
-        compiled = gpu if config.compile == "auto" else config.compile
+    def execution(self, defaults: Defaults) -> Execution:
+        config = self.recipe.training
+        precision = defaults.precision if config.precision == "auto" else config.precision
+        compiled = defaults.compile if config.compile == "auto" else config.compile
         return Execution(DTYPES[precision], compiled, config.recompute)
 
     def decisions(self, sets: Sequence[AnySet], *, watching: bool = True) -> Decisions:

@@ -11,7 +11,7 @@ from torch import nn
 
 from .batching.backoff import Backoff
 from .batching.plan import BatchPlan
-from .batching.rehearsal import Headroom, capacity, rehearse
+from .batching.rehearsal import Headroom, rehearse
 from .batching.search import BackoffPolicy
 from .engine import Engine
 from .job import Job
@@ -46,7 +46,7 @@ def start_engine(job: Job, mesh: Mesh, own_model: nn.Module | None, initialize: 
         for tensor in chain(model.parameters(), model.buffers()):  # ranks may differ in their seeds
             dist.broadcast(tensor.detach(), src=0, group=world.host)
     with world.together():
-        engine = new_engine(job, mesh, job.execution(mesh.device), model.train())
+        engine = new_engine(job, mesh, job.execution(mesh.device.defaults), model.train())
         fill = job.blueprint.plan.initialize
         # No checkpoint holds a buffer that is not persistent.
         if fill and on_meta and (initialize or any(True for _ in model.buffers())):
@@ -69,9 +69,8 @@ def fit_micro_batches(
     job: Job, world: World, eval_plan: BatchPlan, policy: BackoffPolicy, folder: Path | None
 ) -> tuple[Backoff | None, Backoff]:
     """Training's and validation's, found before the real model takes up its memory."""
-    device, how = world.device, job.execution(world.device)
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-    devices = sorted(set(world.gather(f"{hardware} with {capacity(device)} bytes")))
+    device, how = world.device, job.execution(world.device.defaults)
+    devices = sorted(set(world.gather(f"{device.name} with {device.capacity} bytes")))
     setting = f"{devices}, {job.layout}, {how}, seq_len {job.recipe.data.seq_len}"
 
     training = None
@@ -84,6 +83,5 @@ def fit_micro_batches(
         validation.search(lambda plan: attempt(plan, False, how), setting)
     if how.compile:
         torch.compiler.reset()  # having seen several sizes, it would compile for any size
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)  # the search's is not the run's
+    device.reset_peak_memory()  # the search's is not the run's
     return training, validation

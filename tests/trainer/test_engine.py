@@ -157,7 +157,7 @@ def test_nothing_is_compiled_again_after_the_first_round_and_step(
     tmp_path, monkeypatch, precision, kernels
 ):
     # Otherwise fp32's number of kernels depends on the processor.
-    monkeypatch.setattr("heldout.trainer.model.loss._ONEDNN", False)
+    monkeypatch.setattr("heldout.trainer.devices.cpu._ONEDNN", False)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     values = tiny(
         tmp_path,

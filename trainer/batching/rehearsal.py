@@ -3,50 +3,37 @@
 Its collectives reach no other rank, so a rank that runs out of memory leaves nobody waiting.
 """
 
-import mmap
-import resource
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 
 from ...data.batch import Batch, Share
+from ..devices import Device, release_memory
 from ..engine import Engine
 from ..parallel.sharding import local
 from .plan import BatchPlan
-from .search import release_memory
 
 HEADROOM = 0.08  # of the device, for fragmentation and NCCL's buffers
-
-
-def capacity(device: torch.device) -> int:
-    """Bytes of device memory. On a CPU, the process's limit, or 0 without one."""
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return max(0, resource.getrlimit(resource.RLIMIT_DATA)[0])
 
 
 class Headroom:
     """Held from a search's first attempt to its end, or the heap would grow into it for good."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: Device) -> None:
         self._device = device
-        self._block: torch.Tensor | mmap.mmap | None = None
+        self._held: ExitStack | None = None
 
     def hold(self) -> None:
-        size = int(HEADROOM * capacity(self._device))
-        if self._block is not None or not size:
-            return
-        if self._device.type == "cuda":
-            self._block = torch.empty(size, dtype=torch.uint8, device=self._device)
-            return
-        try:  # not a tensor, whose memory malloc may keep once it is freed
-            self._block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        except OSError as error:
-            raise MemoryError from error
+        if self._held is None and (size := int(HEADROOM * self._device.capacity)):
+            held = ExitStack()
+            held.enter_context(self._device.reserve(size))
+            self._held = held
 
     def close(self) -> None:
-        if self._block is not None:
-            self._block = None
+        if self._held is not None:
+            self._held.close()
+            self._held = None
             release_memory()
 
 

@@ -1,6 +1,5 @@
 """Finding a batch size that fits. Nothing here needs the trainer."""
 
-import gc
 import operator
 import pkgutil
 import sys
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from ..devices import release_memory
 from ..errors import RunError
 from .config import BatchConfig
 
@@ -73,11 +73,6 @@ def next_size(policy: BackoffPolicy, failed: int, error: BaseException) -> int:
             f"it must give a whole number from 1 to {failed - 1}"
         ) from error
     return operator.index(size)
-
-
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def find_batch_size(

@@ -4,7 +4,6 @@ import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -13,16 +12,16 @@ from rich.table import Table
 from ...data.batch import Batch, Share
 from ..batching.plan import BatchPlan
 from ..batching.rehearsal import Headroom, synthetic_rows
-from ..batching.search import NothingFitsError, find_batch_size, policy_of, release_memory
+from ..batching.search import NothingFitsError, find_batch_size, policy_of
 from ..build import connect
 from ..config import Recipe
+from ..devices import release_memory
 from ..errors import RunError
 from ..job import Job, Own, plan_job
 from ..machine import Rehearser, rehearser, start_engine
 from ..parallel.blocks import Execution
 from ..parallel.mesh import Mesh
 from ..training.config import Recompute, TrainingConfig
-from ..training.meter import peak_memory_gb, synchronize
 
 SIZES_PER_MODE = 4
 TIMED_STEPS = 2
@@ -50,7 +49,7 @@ def tune(recipe: Recipe) -> None:
         for mode in modes:
             training = recipe.training.model_copy(update={"activation_checkpointing": mode})
             variant = replace(job, recipe=recipe.model_copy(update={"training": training}))
-            fits = partial(_try_size, attempt, widest, variant.execution(world.device))
+            fits = partial(_try_size, attempt, widest, variant.execution(world.device.defaults))
             try:
                 cap = find_batch_size(fits, widest.micro_batch_size, policy)
             except NothingFitsError:
@@ -94,7 +93,7 @@ def _time(job: Job, mesh: Mesh, plan: BatchPlan) -> Trial:
     """Whole steps on the real ranks, with the run's first rows, after one step to warm up."""
     release_memory()
     torch.compiler.reset()
-    _reset_peak_memory(mesh.device)
+    mesh.device.reset_peak_memory(even_for_observers=True)
     engine, seq_len = start_engine(job, mesh, None, initialize=True), job.recipe.data.seq_len
     mine = range(mesh.replica, plan.global_batch_size, plan.replicas)
     rows = synthetic_rows(len(mine), seq_len)
@@ -104,16 +103,9 @@ def _time(job: Job, mesh: Mesh, plan: BatchPlan) -> Trial:
     for step in range(1, TIMED_STEPS + 2):
         started = time.perf_counter()
         engine.update(engine.accumulate(share, plan), step, lr=0.0)
-        synchronize(mesh.device)
+        mesh.device.synchronize()
         seconds.append(time.perf_counter() - started)
-    everyone = mesh.world.gather((min(seconds[1:]), peak_memory_gb(mesh.device)))
+    everyone = mesh.world.gather((min(seconds[1:]), mesh.device.peak_memory() / 1e9))
     slowest, memory = map(max, zip(*everyone, strict=True))
     speed = plan.global_batch_size * seq_len / slowest
     return Trial(speed, job.recipe.training.recompute, plan.micro_batch_size, memory)
-
-
-def _reset_peak_memory(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    elif (linux := Path("/proc/self/clear_refs")).exists():
-        linux.write_text("5")

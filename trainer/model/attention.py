@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
+from .. import devices
+from ..devices.base import AttentionKernel
 from .architecture import Rope
 
 _VARLEN_GROUPS_QUERIES = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in 2.11
@@ -19,7 +21,8 @@ class Span(NamedTuple):
 
     cos: Tensor  # [rows, seq_len, 1, head_dim / 2]
     sin: Tensor
-    mask: Tensor | None  # [rows, 1, seq_len, seq_len] for SDPA; None selects the varlen kernel
+    kernel: AttentionKernel
+    mask: Tensor | None  # [rows, 1, seq_len, seq_len] for SDPA
     offsets: Tensor | None  # [documents + 1], into the flattened rows
     window: int | None
 
@@ -34,12 +37,13 @@ def span_of(
 ) -> Span:
     exact = torch.promote_types(dtype, torch.float32)
     angles = positions[..., None, None] * _frequencies(rope, head_dim, exact, positions.device)
-    if positions.is_cuda and dtype == torch.bfloat16 and head_dim % 8 == 0 and head_dim <= 256:
+    kernel = devices.of(positions.device).attention_kernel(dtype, head_dim)
+    if kernel == "varlen":
         # The number of documents differs in every batch, and must not cause a recompilation.
         torch._dynamo.maybe_mark_dynamic(offsets, 0)
-        return Span(angles.cos(), angles.sin(), None, offsets, window)
-    mask = _mask(positions, window, dtype if positions.is_cuda else exact)
-    return Span(angles.cos(), angles.sin(), mask, None, window)
+        return Span(angles.cos(), angles.sin(), kernel, None, offsets, window)
+    mask = _mask(positions, window, exact if kernel == "blocks" else dtype)
+    return Span(angles.cos(), angles.sin(), kernel, mask, None, window)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, span: Span) -> Tensor:
@@ -48,7 +52,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, span: Span) -> Tensor:
     if span.offsets is not None:
         return attend_varlen(query, key, value, span.offsets, span.window)
     assert span.mask is not None
-    if not query.is_cuda:
+    if span.kernel == "blocks":
         return _attend_in_blocks(query, key, value, span.mask)
     # With a mask, the memory-efficient kernel cannot group queries.
     by_head = [x.transpose(1, 2) for x in (query, _ungroup(key, query), _ungroup(value, query))]

@@ -1,6 +1,5 @@
 """Cross-entropy in chunks, so that all of a batch's logits never exist at once."""
 
-import resource
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,16 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from ...data.row import NO_TARGET
-
-# Logits held at once. Each chunk also reads and writes the weight's whole gradient.
-LOGITS_PER_CHUNK = {"cpu": 3 * 2**23, "cuda": 2**29}
-
-# MKL leaves AVX-512 unused on AMD's CPUs, so there fp32 goes to oneDNN. On Intel's, MKL is faster.
-_ONEDNN = (
-    torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-)
+from .. import devices
 
 
 class Projection(NamedTuple):
@@ -33,27 +23,6 @@ class Projection(NamedTuple):
 
 def _exact(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _memory_is_limited() -> bool:
-    """Then oneDNN is unsafe: once it fails to allocate a kernel, it never makes another."""
-    limits = resource.RLIMIT_DATA, resource.RLIMIT_AS
-    return any(resource.getrlimit(limit)[0] != resource.RLIM_INFINITY for limit in limits)
-
-
-def _prefers_onednn(x: Tensor) -> bool:
-    return _ONEDNN and x.is_cpu and x.dtype == torch.float32 and not _memory_is_limited()
-
-
-def _matmul(left: Tensor, right: Tensor) -> Tensor:
-    if not _prefers_onednn(left):
-        return left @ right
-    if not left.is_contiguous() and left.numel() > right.numel():  # it would copy `left`
-        return _matmul(right.T, left.T).T
-    if not (right.is_contiguous() or right.T.is_contiguous()):
-        return left @ right  # given gaps between rows, oneDNN is 200 times slower
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-    return product
 
 
 def _log_partition(logits: Tensor) -> Tensor:
@@ -131,7 +100,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         training: bool,
     ) -> tuple[Tensor, Tensor]:
         tokens, vocabulary = len(hidden), len(weight)
-        chunks = -(-tokens * vocabulary // LOGITS_PER_CHUNK[hidden.device.type])
+        device = devices.of(hidden.device)
+        chunks = -(-tokens * vocabulary // device.logits_per_chunk)
         size = -(-tokens // chunks)
         matrix, present, columns = (
             weight.to(hidden.dtype),
@@ -145,7 +115,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
         for start in range(0, tokens, size):
             chunk = slice(start, start + size)
-            logits = _matmul(hidden[chunk], matrix.T)
+            logits = device.matmul(hidden[chunk], matrix.T)
             log_partition = kernels.log_partition(logits)
             column = columns[chunk].clamp(0, vocabulary - 1)
             picked = _exact(logits.gather(1, column[:, None])[:, 0]) * (column == columns[chunk])
@@ -156,11 +126,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 # An infinite partition zeroes the gradient where there is no target.
                 log_partition = torch.where(present[chunk], log_partition, torch.inf)
                 kernels.to_gradient(logits, log_partition, columns[chunk])
-                ctx.hidden_gradient[chunk] = _matmul(logits, matrix)
-                if logits.dtype == nats.dtype and not _prefers_onednn(logits):
-                    ctx.weight_gradient.addmm_(logits.T, hidden[chunk])
-                else:
-                    kernels.add(ctx.weight_gradient, _matmul(logits.T, hidden[chunk]))  # in fp32
+                ctx.hidden_gradient[chunk] = device.matmul(logits, matrix)
+                device.add_product(ctx.weight_gradient, logits.T, hidden[chunk], kernels.add)
             del logits  # before the next chunk's are made
         ctx.mark_non_differentiable(nats)
         return nats.sum(), nats

@@ -37,7 +37,7 @@ class Mesh:
                 self._ranks.permute(1, 2, 0, 3).flatten(2), "gloo"
             )
         self._devices = DeviceMesh.from_group(
-            groups, self.device.type, self._ranks, mesh_dim_names=self._names
+            groups, self.device.location.type, self._ranks, mesh_dim_names=self._names
         )
 
     @property

@@ -79,7 +79,7 @@ class Pipeline:
                 stage,
                 index,
                 self._mesh.layout.stages,
-                self._mesh.device,
+                self._mesh.device.location,
                 input_args=(hidden if index else inputs,),
                 output_args=(loss if stage.last else hidden,),
                 group=self._mesh.pipeline,

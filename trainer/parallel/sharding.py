@@ -128,10 +128,10 @@ class ShardedModel:
         if mesh.world.size > 1:
             _apply_fsdp(stage, blocks, mesh, how.dtype)
         if on_meta:
-            model.to_empty(device=mesh.device)
+            model.to_empty(device=mesh.device.location)
             _tie(model, ties)
         else:
-            model.to(mesh.device)
+            model.to(mesh.device.location)
         return stage
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ...data.batch import Batch
 from ...data.row import NO_TARGET
+from ..devices import Device
 from ..errors import RunError
 from ..model.loss import Kernels, Projection, cross_entropy
 
@@ -27,14 +28,12 @@ class Pass:
     aux: dict[str, Tensor] = field(default_factory=dict)  # each summed over the targets
 
     @classmethod
-    def of(
-        cls, batch: Batch, counts: list[int], device: torch.device, repack: Tensor | None
-    ) -> "Pass":
+    def of(cls, batch: Batch, counts: list[int], device: Device, repack: Tensor | None) -> "Pass":
         return cls(
-            batch.map(lambda tensor: to_device(tensor, device)),
-            to_device(batch.offsets(), device),
+            batch.map(device.upload),
+            device.upload(batch.offsets()),
             counts,
-            None if repack is None else to_device(repack, device),
+            None if repack is None else device.upload(repack),
         )
 
     @property
@@ -50,12 +49,6 @@ def row_totals(passes: Sequence[Pass]) -> tuple[Tensor, list[int]]:
     """On the last stage: each row's nats, in float64 and still on the device, and its targets."""
     sums = [p.nats.sum(1, dtype=torch.float64) for p in passes if p.nats is not None]
     return torch.cat(sums), [count for p in passes for count in p.targets_per_row]
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    # Only a copy from pinned memory lets the host run ahead of the device.
-    tensor = tensor.contiguous()
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def batch_arguments(model: nn.Module) -> set[str]:

@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
+from .. import devices
+from ..devices import Device
 from ..errors import USER_ERRORS, RunError
 
 T = TypeVar("T")
@@ -25,7 +27,7 @@ T = TypeVar("T")
 class World:
     """One process has no groups, and every method is then trivial."""
 
-    device: torch.device
+    device: Device
     timeout: timedelta
     rank: int = 0
     size: int = 1
@@ -102,20 +104,13 @@ def _by_rank(texts: Mapping[int, str]) -> str:
 @contextmanager
 def join(timeout: timedelta) -> Iterator[World]:
     """The world that torchrun describes, or the process group that the caller already made."""
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device(
-            "cuda", int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
-        )
-        if device.index >= (count := torch.cuda.device_count()):
-            raise RunError(f"this node has {count} GPU(s); lower torchrun's --nproc-per-node")
-        torch.cuda.set_device(device)
+    device = devices.of_this_rank()
     ours = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1
     if ours:
         store, rank, size = next(rendezvous("env://", timeout=timeout))
         store.set_timeout(timeout)
         dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
+            device.collective_backend,
             store=PrefixStore(_name_this_attempt(store, rank, size, timeout), store),
             rank=rank,
             world_size=size,

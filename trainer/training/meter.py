@@ -1,60 +1,12 @@
-"""Where a run's time and memory go."""
+"""Where a run's time goes."""
 
 import logging
-import resource
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
-# Dense bf16 FLOP/s from NVIDIA's data sheets. The first match wins.
-_PEAKS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H200 NVL": 835e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "A100": 312e12,
-}
-
 log = logging.getLogger(__name__)
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
-def matmul_rate(device: torch.device, dtype: torch.dtype, size: int, repeats: int) -> float:
-    """The FLOP/s of the fastest of some square matmuls."""
-    matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), []
-    for _ in range(repeats):
-        synchronize(device)
-        started = time.perf_counter()
-        torch.mm(matrix, matrix)
-        synchronize(device)
-        seconds.append(time.perf_counter() - started)
-    return 2 * size**3 / min(seconds)
-
-
-def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """What MFU is a share of: the data sheet's figure if we know it, or else a matmul's rate."""
-    if device.type == "cpu":
-        # Some shorter than a time slice, as other processes, such as dashboards, may be starting.
-        return max(matmul_rate(device, dtype, size, repeats=12) for size in (256, 512))
-    name = torch.cuda.get_device_name(device)
-    known = [peak for model, peak in _PEAKS.items() if model in name and dtype == torch.bfloat16]
-    return known[0] if known else matmul_rate(device, dtype, size=4096, repeats=5)
-
-
-def peak_memory_gb(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 1e9
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 class Meter:

@@ -13,7 +13,7 @@ from ..state import TrainState
 from ..tally import Tally
 from ..tracking.record import Record
 from .config import TrainingConfig
-from .meter import Meter, peak_memory_gb
+from .meter import Meter
 from .schedule import learning_rate
 from .streams import Stream, derived_seed
 
@@ -61,7 +61,7 @@ class Stepper:
             sources = self.stream.sources(first, consumed - first) or [""] * len(counts)
             for source, nats, count in zip(sources, sums.tolist(), counts, strict=True):
                 mine.add(source, nats, count)
-        memory, largest = peak_memory_gb(engine.mesh.device), max(p.rows for p in passes)
+        memory, largest = engine.mesh.device.peak_memory() / 1e9, max(p.rows for p in passes)
         everyone = engine.mesh.world.gather((mine, memory, largest, *self.meter.take_counts()))
         tallies, memories, sizes, targets, tokens = zip(*everyone, strict=True)
 

@@ -13,9 +13,10 @@ from torch import Tensor
 from ...data.batch import Batch, Share
 from ...data.row import NO_TARGET, filler_row
 from ..batching.backoff import Backoff
+from ..devices import Device
 from ..engine import Engine
 from ..errors import RunError
-from ..parallel.stage import Pass, row_totals, to_device
+from ..parallel.stage import Pass, row_totals
 from ..tracking.console import Console
 from .sets import AnySet, FileSet, LoaderSet, Score
 from .statistics import DocumentScores
@@ -73,7 +74,8 @@ class Scorer:
         ends = list(accumulate(map(len, windows)))
         first_document = [0, *accumulate(len(s.rows.corpus) for s in sets)]
         # For each document: nats, nats without what closes it, and targets.
-        table = torch.zeros(3, first_document[-1], dtype=torch.float64, device=self._mesh.device)
+        device = self._mesh.device
+        table = torch.zeros(3, first_document[-1], dtype=torch.float64, device=device.location)
         width, aux = sets[0].rows.seq_len, []
 
         # After a stop, filler holds the finished sets' places, so the passes are the same ones.
@@ -93,7 +95,7 @@ class Scorer:
                 if self._engine.reports_loss and rows:
                     offsets = torch.tensor([first_document[index] for index, _ in mine])
                     is_text = torch.from_numpy(np.stack([row.is_text for row in rows]))
-                    _add_by_document(table, share, offsets, is_text, passes)
+                    _add_by_document(table, share, offsets, is_text, passes, device)
                 at += len(chunk)
                 current, size = chunk[-1][0], len(windows[chunk[-1][0]])
                 self._console.scoring(sets[current].name, size - (ends[current] - at), size)
@@ -172,12 +174,17 @@ class Scorer:
 
 
 def _add_by_document(
-    table: Tensor, share: Batch, offsets: Tensor, is_text: Tensor, passes: Sequence[Pass]
+    table: Tensor,
+    share: Batch,
+    offsets: Tensor,
+    is_text: Tensor,
+    passes: Sequence[Pass],
+    device: Device,
 ) -> None:
     nats = torch.cat([p.nats[:, : share.width] for p in passes if p.nats is not None]).double()
-    documents = to_device(share.document_ids.clamp(min=0) + offsets[:, None], table.device)
-    text = torch.where(to_device(is_text, table.device), nats, 0)
-    present = to_device(share.targets != NO_TARGET, table.device)
+    documents = device.upload(share.document_ids.clamp(min=0) + offsets[:, None])
+    text = torch.where(device.upload(is_text), nats, 0)
+    present = device.upload(share.targets != NO_TARGET)
     table.index_add_(1, documents.flatten(), torch.stack([nats, text, present]).flatten(1))
 
 

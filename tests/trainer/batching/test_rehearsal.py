@@ -3,8 +3,8 @@ import platform
 import pytest
 import torch
 
-from heldout.trainer.allocator import keep_freed_memory
 from heldout.trainer.batching.rehearsal import Headroom
+from heldout.trainer.devices.cpu import Cpu, keep_freed_memory
 from tests.memory import data_bytes, limit_to
 from tests.ranks import run_ranks
 
@@ -18,7 +18,7 @@ pytestmark = [
 
 def _share_returned_after_a_failed_attempt():
     keep_freed_memory()
-    limit, headroom, blocks = 2 * data_bytes(), Headroom(torch.device("cpu")), []
+    limit, headroom, blocks = 2 * data_bytes(), Headroom(Cpu(torch.device("cpu"))), []
     limit_to(limit)
     headroom.hold()
     with pytest.raises(RuntimeError, match="can't allocate memory"):
@@ -39,7 +39,7 @@ def test_the_headroom_outlasts_a_fragmented_heap_and_goes_back_to_the_system():
 def _hold_without_room():
     limit_to(data_bytes() + 2**22)
     with pytest.raises(MemoryError):
-        Headroom(torch.device("cpu")).hold()
+        Headroom(Cpu(torch.device("cpu"))).hold()
 
 
 def test_no_room_for_the_headroom_is_running_out_of_memory():

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from heldout.trainer.model import loss
+from heldout.trainer.devices import cpu
 from heldout.trainer.model.loss import Kernels, Projection, cross_entropy
 from tests.memory import data_bytes, limit_to
 from tests.ranks import run_ranks
@@ -38,7 +38,7 @@ class Calls(TorchDispatchMode):
 
 @pytest.fixture(params=[False, True], ids=["MKL", "oneDNN"])
 def either_library(request, monkeypatch):
-    monkeypatch.setattr(loss, "_ONEDNN", request.param and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(cpu, "_ONEDNN", request.param and torch.backends.mkldnn.is_available())
 
 
 @pytest.mark.usefixtures("either_library")
@@ -47,7 +47,7 @@ def either_library(request, monkeypatch):
     ("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-5), (torch.bfloat16, 0.06)]
 )
 def test_chunked_loss_and_gradients_equal_the_plain_ones(monkeypatch, chunk, dtype, tolerance):
-    monkeypatch.setitem(loss.LOGITS_PER_CHUNK, "cpu", chunk * VOCABULARY)
+    monkeypatch.setattr(cpu.Cpu, "logits_per_chunk", chunk * VOCABULARY)
     hidden, weight, targets = problem(dtype)
     total, nats = cross_entropy(Projection(hidden, weight), targets, Kernels())
     gradients = torch.autograd.grad(total / 2, (hidden, weight))
@@ -61,7 +61,7 @@ def test_chunked_loss_and_gradients_equal_the_plain_ones(monkeypatch, chunk, dty
 
 @pytest.mark.usefixtures("either_library")
 def test_all_the_logits_never_exist_at_once(monkeypatch):
-    monkeypatch.setitem(loss.LOGITS_PER_CHUNK, "cpu", 5 * VOCABULARY)
+    monkeypatch.setattr(cpu.Cpu, "logits_per_chunk", 5 * VOCABULARY)
     hidden, weight, targets = problem(torch.float32)
     with Calls() as calls:
         cross_entropy(Projection(hidden, weight), targets, Kernels())[0].backward()
@@ -71,7 +71,7 @@ def test_all_the_logits_never_exist_at_once(monkeypatch):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize(("width", "products"), [(4, 3), (3, 1)], ids=["whole", "sliced"])
 def test_onednn_is_not_given_a_weight_with_gaps(monkeypatch, width, products):
-    monkeypatch.setattr(loss, "_ONEDNN", True)
+    monkeypatch.setattr(cpu, "_ONEDNN", True)
     hidden, weight, targets = problem(torch.float32)
     with Calls() as calls:
         cross_entropy(Projection(hidden[..., :width], weight[:, :width]), targets, Kernels())
@@ -95,7 +95,7 @@ def test_target_past_the_vocabulary_is_an_error():
 
 
 def _score_new_shapes_with_little_memory():
-    loss._ONEDNN = torch.backends.mkldnn.is_available()  # on any processor
+    cpu._ONEDNN = torch.backends.mkldnn.is_available()  # on any processor
     hidden, weight, targets = torch.ones(1, 300, 64), torch.ones(64, 64), torch.zeros(1, 300).long()
 
     def score(width):

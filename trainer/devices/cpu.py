@@ -1,0 +1,113 @@
+"""Computing on the host's own processor."""
+
+import ctypes
+import mmap
+import platform
+import resource
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .base import AttentionKernel, Defaults, Device
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+# MKL leaves AVX-512 unused on AMD's CPUs, so there fp32 goes to oneDNN. On Intel's, MKL is faster.
+_ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+)
+
+
+class Cpu(Device):
+    name = "cpu"
+    defaults = Defaults("fp32", compile=False, async_save=False)
+    collective_backend = "gloo"
+    logits_per_chunk = 3 * 2**23
+
+    def attention_kernel(self, dtype: torch.dtype, head_dim: int) -> AttentionKernel:
+        return "blocks"
+
+    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        if not _prefers_onednn(left):
+            return left @ right
+        if not left.is_contiguous() and left.numel() > right.numel():  # it would copy `left`
+            return self.matmul(right.T, left.T).T
+        if not (right.is_contiguous() or right.T.is_contiguous()):
+            return left @ right  # given gaps between rows, oneDNN is 200 times slower
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+        return product
+
+    def add_product(
+        self, total: Tensor, left: Tensor, right: Tensor, add: Callable[[Tensor, Tensor], None]
+    ) -> None:
+        if _prefers_onednn(left):
+            add(total, self.matmul(left, right))
+        else:
+            super().add_product(total, left, right, add)
+
+    def sum_of_squares(self, tensors: list[Tensor]) -> Tensor:
+        # The CPU's norm adds in one fp32 chain, which drifts on large tensors; rows keep it short.
+        return torch.stack([t.norm(dim=-1).double().square().sum() for t in tensors]).sum()
+
+    def rng_state(self) -> list[Tensor]:
+        return [torch.get_rng_state()]
+
+    def set_rng_state(self, state: list[Tensor]) -> None:
+        torch.set_rng_state(state[0])
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.contiguous()
+
+    def host_buffer(self, like: Tensor) -> Tensor:
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+
+    def synchronize(self) -> None:
+        pass
+
+    @property
+    def capacity(self) -> int:
+        return max(0, resource.getrlimit(resource.RLIMIT_DATA)[0])
+
+    def reserve(self, size: int) -> mmap.mmap:
+        try:  # not a tensor, whose memory malloc may keep once it is freed
+            return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise MemoryError from error
+
+    def peak_memory(self) -> int:
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+    def reset_peak_memory(self, *, even_for_observers: bool = False) -> None:
+        if even_for_observers and (linux := Path("/proc/self/clear_refs")).exists():
+            linux.write_text("5")
+
+    def peak_flops(self, dtype: torch.dtype) -> float:
+        # Some shorter than a time slice, as other processes, such as dashboards, may be starting.
+        return max(self.matmul_rate(dtype, size, repeats=12) for size in (256, 512))
+
+
+def keep_freed_memory() -> None:
+    """For a process that is ours and computes on the CPU.
+
+    glibc unmaps every large tensor that is freed, and each step would fault them in again.
+    """
+    if platform.libc_ver()[0] == "glibc" and not torch.cuda.is_available():
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _prefers_onednn(x: Tensor) -> bool:
+    return _ONEDNN and x.dtype == torch.float32 and not _memory_is_limited()
+
+
+def _memory_is_limited() -> bool:
+    """Then oneDNN is unsafe: once it fails to allocate a kernel, it never makes another."""
+    limits = resource.RLIMIT_DATA, resource.RLIMIT_AS
+    return any(resource.getrlimit(limit)[0] != resource.RLIM_INFINITY for limit in limits)
