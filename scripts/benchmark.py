@@ -270,9 +270,8 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), options)
-        print(
-            f"torch {torch.__version__} on {bench.device.name}, {torch.get_num_threads()} threads"
-        )
+        threads = torch.get_num_threads()
+        print(f"torch {torch.__version__} on {bench.device.name}, {threads} threads")
         for part in options.parts:
             parts[part](bench)
 

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,19 @@ from .architecture import Rope
 _VARLEN_GROUPS_QUERIES = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in 2.11
 
 
+# A document is one index of the kernel's grid, on an axis that CUDA limits to this many.
+DOCUMENTS_PER_LAUNCH = 65_535
+
+
+class Launch(NamedTuple):
+    """Consecutive documents of the flattened rows, for one call of the variable-length kernel."""
+
+    tokens: int
+    offsets: Tensor  # [documents + 1], from 0
+    # As long as the longest document. A compiled block is specialised on an int, but not on a size.
+    longest: Tensor
+
+
 class Span(NamedTuple):
     """What every layer needs to know of a batch's layout, worked out once per forward pass."""
 
@@ -23,34 +36,46 @@ class Span(NamedTuple):
     sin: Tensor
     kernel: AttentionKernel
     mask: Tensor | None  # [rows, 1, seq_len, seq_len] for SDPA
-    offsets: Tensor | None  # [documents + 1], into the flattened rows
+    launches: list[Launch]  # for the variable-length kernel
     window: int | None
 
 
 def span_of(
     positions: Tensor,
-    offsets: Tensor,
+    host_offsets: Tensor,
     rope: Rope,
     head_dim: int,
     window: int | None,
     dtype: torch.dtype,
 ) -> Span:
-    exact = torch.promote_types(dtype, torch.float32)
+    device, exact = devices.of(positions.device), torch.promote_types(dtype, torch.float32)
     angles = positions[..., None, None] * _frequencies(rope, head_dim, exact, positions.device)
-    kernel = devices.of(positions.device).attention_kernel(dtype, head_dim)
+    kernel = device.attention_kernel(dtype, head_dim)
     if kernel == "varlen":
-        # The number of documents differs in every batch, and must not cause a recompilation.
-        torch._dynamo.maybe_mark_dynamic(offsets, 0)
-        return Span(angles.cos(), angles.sin(), kernel, None, offsets, window)
+        launches = _launches(host_offsets, device)
+        return Span(angles.cos(), angles.sin(), kernel, None, launches, window)
     mask = _mask(positions, window, exact if kernel == "blocks" else dtype)
-    return Span(angles.cos(), angles.sin(), kernel, mask, None, window)
+    return Span(angles.cos(), angles.sin(), kernel, mask, [], window)
+
+
+def _launches(host_offsets: Tensor, device: devices.Device) -> list[Launch]:
+    """Worked out on the host, so that nothing waits for the device."""
+    launches = []
+    for first in range(0, len(host_offsets) - 1, DOCUMENTS_PER_LAUNCH):
+        bounds = host_offsets[first : first + DOCUMENTS_PER_LAUNCH + 1]
+        offsets = device.upload(bounds - bounds[0])
+        longest = offsets.new_empty(max(2, int(bounds.diff().max())))  # a size of 1 is specialised
+        for varying in (offsets, longest):  # they differ in every batch
+            torch._dynamo.maybe_mark_dynamic(varying, 0)
+        launches.append(Launch(int(bounds[-1] - bounds[0]), offsets, longest))
+    return launches
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, span: Span) -> Tensor:
     """All are `[rows, seq_len, heads, head_dim]`; `key` and `value` may have fewer heads."""
     query, key = _rotate(query, span), _rotate(key, span)
-    if span.offsets is not None:
-        return attend_varlen(query, key, value, span.offsets, span.window)
+    if span.kernel == "varlen":
+        return _attend_varlen(query, key, value, span.launches, span.window)
     assert span.mask is not None
     if span.kernel == "blocks":
         return _attend_in_blocks(query, key, value, span.mask)
@@ -82,25 +107,25 @@ def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -
     return torch.cat(blocks, dim=1)
 
 
-def attend_varlen(
-    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, window: int | None
+def _attend_varlen(
+    query: Tensor, key: Tensor, value: Tensor, launches: list[Launch], window: int | None
 ) -> Tensor:
     if not _VARLEN_GROUPS_QUERIES:
         key, value = _ungroup(key, query), _ungroup(value, query)
-    longest = query.shape[1]  # a bound is enough, and a constant one needs no device sync
-    output = varlen_attn(
-        query.flatten(0, 1),
-        key.flatten(0, 1),
-        value.flatten(0, 1),
-        offsets,
-        offsets,
-        longest,
-        longest,
-        window_size=(window - 1 if window and window < longest else -1, 0),
-        **({"enable_gqa": True} if _VARLEN_GROUPS_QUERIES else {}),  # type: ignore[arg-type]
-    )
-    assert isinstance(output, Tensor)
-    return output.view(query.shape)
+    options: dict[str, Any] = {"enable_gqa": True} if _VARLEN_GROUPS_QUERIES else {}
+    options["window_size"] = (window - 1 if window and window < query.shape[1] else -1, 0)
+
+    def run(launch: Launch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        offsets, longest = launch.offsets, launch.longest.shape[0]
+        output = varlen_attn(q, k, v, offsets, offsets, longest, longest, **options)
+        assert isinstance(output, Tensor)
+        return output
+
+    flat = [x.flatten(0, 1) for x in (query, key, value)]
+    if len(launches) == 1:  # the usual case needs no copy
+        return run(launches[0], *flat).view(query.shape)
+    parts = [x.split([launch.tokens for launch in launches]) for x in flat]
+    return torch.cat([run(*part) for part in zip(launches, *parts, strict=True)]).view(query.shape)
 
 
 def _ungroup(shared: Tensor, query: Tensor) -> Tensor:

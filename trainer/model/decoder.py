@@ -85,13 +85,14 @@ class Decoder(nn.Module):
         self.norm: RMSNorm | None = RMSNorm(arch.hidden_size, arch.norm_eps)
         self.lm_head: nn.Linear | None = head
 
-    def forward(self, x: Tensor, positions: Tensor, offsets: Tensor) -> Tensor | Projection:
+    def forward(self, x: Tensor, positions: Tensor, host_offsets: Tensor) -> Tensor | Projection:
         arch, device = self.arch, x.device.type
         if self.embed_tokens is not None:
             x = self.embed_tokens(x)
         if torch.is_autocast_enabled(device):  # autocast leaves an embedding in fp32
             x = x.to(torch.get_autocast_dtype(device))
-        span = span_of(positions, offsets, arch.rope, arch.head_dim, arch.sliding_window, x.dtype)
+        window = arch.sliding_window
+        span = span_of(positions, host_offsets, arch.rope, arch.head_dim, window, x.dtype)
         for block in self.layers.values():
             x = block(x, span)
         if self.norm is None or self.lm_head is None:

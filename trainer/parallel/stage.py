@@ -22,6 +22,7 @@ class Pass:
 
     batch: Batch
     offsets: Tensor
+    host_offsets: Tensor  # the same on the host, where reading them waits for nothing
     targets_per_row: list[int]  # of the rows as given: not unpacked, and without filler
     repack: Tensor | None = None  # from `Batch.unpacked`
     nats: Tensor | None = None  # [rows, width], on the last stage
@@ -29,9 +30,11 @@ class Pass:
 
     @classmethod
     def of(cls, batch: Batch, counts: list[int], device: Device, repack: Tensor | None) -> "Pass":
+        offsets = batch.offsets()
         return cls(
             batch.map(device.upload),
-            device.upload(batch.offsets()),
+            device.upload(offsets),
+            offsets,
             counts,
             None if repack is None else device.upload(repack),
         )
@@ -54,7 +57,7 @@ def row_totals(passes: Sequence[Pass]) -> tuple[Tensor, list[int]]:
 def batch_arguments(model: nn.Module) -> set[str]:
     """What `forward` asks for by name. A model that asks for any keeps documents apart."""
     asked = inspect.signature(model.forward).parameters.keys()
-    return asked & {"positions", "document_ids", "offsets"}
+    return asked & {"positions", "document_ids", "offsets", "host_offsets"}
 
 
 class Stage(nn.Module):
@@ -75,7 +78,8 @@ class Stage(nn.Module):
         """The activations for the next stage, or on the last stage the summed loss."""
         current = self.queue.popleft()
         batch = current.batch
-        available = {**vars(batch), "offsets": current.offsets}
+        offsets = {"offsets": current.offsets, "host_offsets": current.host_offsets}
+        available = vars(batch) | offsets
         with torch.autocast(x.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             result = self.model(x, **{name: available[name] for name in self.arguments})
         output, aux = _unpack(result)

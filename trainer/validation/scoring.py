@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ...data.batch import Batch, Share
 from ...data.row import NO_TARGET, filler_row
+from .. import devices
 from ..batching.backoff import Backoff
-from ..devices import Device
 from ..engine import Engine
 from ..errors import RunError
 from ..parallel.stage import Pass, row_totals
@@ -95,7 +95,7 @@ class Scorer:
                 if self._engine.reports_loss and rows:
                     offsets = torch.tensor([first_document[index] for index, _ in mine])
                     is_text = torch.from_numpy(np.stack([row.is_text for row in rows]))
-                    _add_by_document(table, share, offsets, is_text, passes, device)
+                    _add_by_document(table, share, offsets, is_text, passes)
                 at += len(chunk)
                 current, size = chunk[-1][0], len(windows[chunk[-1][0]])
                 self._console.scoring(sets[current].name, size - (ends[current] - at), size)
@@ -174,13 +174,9 @@ class Scorer:
 
 
 def _add_by_document(
-    table: Tensor,
-    share: Batch,
-    offsets: Tensor,
-    is_text: Tensor,
-    passes: Sequence[Pass],
-    device: Device,
+    table: Tensor, share: Batch, offsets: Tensor, is_text: Tensor, passes: Sequence[Pass]
 ) -> None:
+    device = devices.of(table.device)
     nats = torch.cat([p.nats[:, : share.width] for p in passes if p.nats is not None]).double()
     documents = device.upload(share.document_ids.clamp(min=0) + offsets[:, None])
     text = torch.where(device.upload(is_text), nats, 0)

@@ -1,16 +1,15 @@
 """Each attention path against one document at a time, written out with softmax."""
 
-import inspect
+from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.nn.attention.varlen import varlen_attn
 
 from heldout.trainer import Batch
 from heldout.trainer.model import attention
 from heldout.trainer.model.architecture import Rope
+from tests.stand_in.gpu import stand_in_gpu
 
 LENGTHS = [[1, 140, 9, 150], [300]]  # documents in each row; they cross the query blocks
 HEADS, KV_HEADS, HEAD_DIM = 4, 2, 8
@@ -36,13 +35,11 @@ def problem(window, device="cpu", dtype=torch.float64):
     ]
     positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in LENGTHS])
     offsets = Batch(positions, positions, positions, positions).offsets()
-    span = attention.span_of(
-        positions.to(device), offsets.to(device), Rope(), HEAD_DIM, window, dtype
-    )
+    span = attention.span_of(positions.to(device), offsets, Rope(), HEAD_DIM, window, dtype)
     span = span._replace(cos=torch.ones_like(span.cos), sin=torch.zeros_like(span.sin))
     flat = [x.cpu().double().flatten(0, 1) for x in tensors]
     expected = by_document(*flat, [0, 1, 141, 150, 300, 600], window).view(shapes[0])
-    return tensors, span, offsets, expected
+    return tensors, span, expected
 
 
 @pytest.mark.parametrize("window", [None, 1, 130])
@@ -55,7 +52,10 @@ def problem(window, device="cpu", dtype=torch.float64):
     ],
 )
 def test_attention_stays_inside_a_document_and_its_window(window, device, dtype, tolerance):
-    tensors, span, _, expected = problem(window, device, dtype)
+    assert_attends(*problem(window, device, dtype), tolerance)
+
+
+def assert_attends(tensors, span, expected, tolerance):
     output = attention.attend(*tensors, span).cpu().double()
     torch.testing.assert_close(output, expected, rtol=0, atol=tolerance)
     ours, theirs = (torch.autograd.grad(x.sin().sum(), tensors) for x in (output, expected))
@@ -63,26 +63,35 @@ def test_attention_stays_inside_a_document_and_its_window(window, device, dtype,
 
 
 @pytest.mark.parametrize("window", [None, 1, 130, 4096])
-def test_varlen_kernel_is_asked_for_the_same_attention(monkeypatch, window):
-    """The kernel is CUDA's alone, so its documented meaning stands in for it here."""
-
-    def as_documented(*args, **options):
-        call = inspect.signature(varlen_attn).bind(*args, **options).arguments
-        offsets, (left, right) = call["cu_seq_q"], call["window_size"]
-        assert offsets.dtype == torch.int32 and offsets.equal(call["cu_seq_k"]) and right == 0
-        assert min(call["max_q"], call["max_k"]) >= offsets.diff().max()
-        assert call.get("enable_gqa") or call["key"].shape[1] == HEADS
-        return by_document(call["query"], call["key"], call["value"], offsets.tolist(), left + 1)
-
-    monkeypatch.setattr(attention, "varlen_attn", as_documented)
-    tensors, _, offsets, expected = problem(window)
-    torch.testing.assert_close(attention.attend_varlen(*tensors, offsets, window), expected)
+@pytest.mark.parametrize("kernel", ["varlen", "masked"])
+def test_a_gpus_kernels_are_asked_for_the_same_attention(kernel, window):
+    with stand_in_gpu(exact_flash=kernel == "varlen"):
+        tensors, span, expected = problem(window)
+        assert span.kernel == kernel
+        assert_attends(tensors, span, expected, 1e-12)
 
 
-def test_torch_accepts_the_varlen_call_forward_and_backward():
-    with FakeTensorMode():
-        shapes = [(2, 300, heads, HEAD_DIM) for heads in (HEADS, KV_HEADS, KV_HEADS)]
-        tensors = [torch.empty(s, dtype=torch.bfloat16, requires_grad=True) for s in shapes]
-        output = attention.attend_varlen(*tensors, torch.empty(6, dtype=torch.int32), 130)
-        gradients = torch.autograd.grad(output.sum(), tensors)
-    assert [tuple(x.shape) for x in (output, *gradients)] == [shapes[0], *shapes]
+@pytest.mark.parametrize(
+    ("limit", "launches"), [(65_535, [(5, 300)]), (2, [(2, 140), (2, 150), (1, 300)])]
+)
+def test_each_launch_is_told_its_own_longest_document(monkeypatch, limit, launches):
+    monkeypatch.setattr(attention, "DOCUMENTS_PER_LAUNCH", limit)
+    with stand_in_gpu(exact_flash=True) as gpu:
+        assert_attends(*problem(130), 1e-12)
+    assert gpu.launches == launches
+
+
+@pytest.mark.parametrize("device", ["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_more_documents_than_one_launch_can_take(device):
+    with stand_in_gpu() if device == "stand-in" else nullcontext():
+        location = "cpu" if device == "stand-in" else device
+        positions = torch.arange(2).repeat(70, 1000)  # 70,000 documents of two tokens
+        offsets = Batch(positions, positions, positions, positions).offsets()
+        span = attention.span_of(positions.to(location), offsets, Rope(), 8, None, torch.bfloat16)
+        value = torch.randint(8, (70, 2000, 1, 8)).to(location, torch.bfloat16).requires_grad_()
+        alike = torch.zeros_like(value)  # so that each token averages those that it sees
+        output = attention.attend(alike, alike, value, span)
+        output.sum().backward()
+    assert output[:, 0::2].equal(value[:, 0::2])
+    assert output[:, 1::2].equal((value[:, 0::2] + value[:, 1::2]) / 2)
+    assert (value.grad[:, 0::2] == 1.5).all() and (value.grad[:, 1::2] == 0.5).all()
