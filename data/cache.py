@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import time
+import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -20,6 +22,8 @@ _VERSION = 1
 _HASH_BLOCK = 1 << 26
 _WORTH_REMEMBERING = 1 << 20
 _CLOCK_TICK_NS = 2 * 10**9  # the coarsest that file systems have
+_ABANDONED_SECONDS = 3600  # with no write, after which a partial entry is taken for a killed job's
+_SUMMARY = "summary.json"
 
 
 @dataclass
@@ -64,31 +68,55 @@ class Cache:
         return digest
 
     def entry(self, inputs: object, build: Callable[[Path], Summary]) -> tuple[Path, Summary]:
-        """One process builds a missing or damaged entry, while the others wait for it."""
+        """One process builds a missing or damaged entry, while the others wait for it.
+
+        The lock only saves work. Where it holds within one node, as on Lustre with `localflock`,
+        each node builds in a folder of its own and the first to finish is used.
+        """
         folder = self.folder / "tokens" / _key([_VERSION, inputs])
         if summary := _load(folder):
             return folder, summary
-        partial = folder.with_suffix(".partial")
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):
-                if summary := _load(folder):
-                    return folder, summary
-                for leftover in (folder, partial):
-                    shutil.rmtree(leftover, ignore_errors=True)
-                partial.mkdir()
-                try:
-                    summary = build(partial)
-                    _seal(partial, summary)
-                    partial.rename(folder)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
+                summary = _load(folder) or _build(folder, build)
         except OSError as error:
-            raise DataError(
-                f"cannot write the token cache in {self.folder} ({error.strerror or error}); "
-                "set data.cache_dir or HELDOUT_CACHE to a writable folder with room"
-            ) from None
+            if not (summary := _load(folder)):  # another node's entry ends this one's attempt
+                raise DataError(
+                    f"cannot write the token cache in {self.folder} ({error.strerror or error}); "
+                    "set data.cache_dir or HELDOUT_CACHE to a writable folder with room"
+                ) from None
         return folder, summary
+
+
+def _build(folder: Path, build: Callable[[Path], Summary]) -> Summary:
+    _remove_attempts(folder, untouched_for=_ABANDONED_SECONDS)
+    partial = folder.with_suffix(f".{uuid.uuid4().hex}.partial")
+    partial.mkdir()
+    try:
+        summary = build(partial)
+        _seal(partial, summary)
+        if not folder.exists():
+            partial.rename(folder)  # fails if another node's got there first
+        elif not _load(folder):
+            # File by file, the summary last, so that a node that also mends it sees none missing.
+            for path in sorted(partial.iterdir(), key=lambda path: path.name == _SUMMARY):
+                path.replace(folder / path.name)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    _remove_attempts(folder, untouched_for=-math.inf)
+    return summary
+
+
+def _remove_attempts(folder: Path, untouched_for: float) -> None:
+    """Clears away others' partial builds of an entry, which may still be running on other nodes."""
+    for attempt in folder.parent.glob(f"{folder.name}.*partial"):
+        with suppress(OSError):
+            touched = max(path.stat().st_mtime for path in (attempt, *attempt.iterdir()))
+            if time.time() - touched > untouched_for:
+                # Renamed first, so that its builder cannot seal and publish a part of it.
+                doomed = attempt.rename(folder.with_suffix(f".{uuid.uuid4().hex}.partial"))
+                shutil.rmtree(doomed)
 
 
 def _key(inputs: object) -> str:
@@ -118,12 +146,12 @@ def _seal(folder: Path, summary: Summary) -> None:
         sizes[path.name] = path.stat().st_size
         with path.open("r+b") as file:
             os.fsync(file.fileno())
-    (folder / "summary.json").write_text(json.dumps({"sizes": sizes, **asdict(summary)}))
+    (folder / _SUMMARY).write_text(json.dumps({"sizes": sizes, **asdict(summary)}))
 
 
 def _load(folder: Path) -> Summary | None:
     try:
-        saved = json.loads((folder / "summary.json").read_bytes())
+        saved = json.loads((folder / _SUMMARY).read_bytes())
         sizes = saved.pop("sizes")
         whole = all((folder / name).stat().st_size == size for name, size in sizes.items())
         return Summary(**saved) if whole else None

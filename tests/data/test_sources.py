@@ -3,7 +3,9 @@ import pickle
 import resource
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -107,6 +109,45 @@ def test_after_a_killed_job_several_start_together_and_one_builds(tmp_path):
     assert subprocess.run([*command, "die"], **options).returncode == 9
     jobs = [subprocess.Popen([*command, "live"], **options) for _ in range(3)]
     assert sorted(job.communicate()[0] for job in jobs) == ["abc\n", "abc\n", "built abc\n"]
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+@pytest.mark.parametrize("other_node", ["finishes", "is killed"])
+def test_two_nodes_whose_locks_do_not_meet_leave_one_whole_entry(
+    tmp_path, monkeypatch, other_node, damaged
+):
+    monkeypatch.setattr("heldout.data.cache.FileLock", nullcontext)
+    path = write_jsonl(tmp_path / "a.jsonl", ["abc", "de"])
+    cache = Path(os.environ["HELDOUT_CACHE"])
+    if damaged:
+        read(path)
+        next(cache.rglob("tokens.bin")).write_bytes(b"ab")
+    theirs = []
+
+    def in_the_middle_of_ours(size):
+        if other_node == "finishes":
+            theirs.append(read(path))
+            return
+        with patch("shutil.rmtree"), pytest.raises(ZeroDivisionError):  # it clears nothing away
+            read(path, progress=lambda size: 1 / 0)
+
+    ours = read(path, progress=in_the_middle_of_ours)
+    again = read(path, progress=lambda size: pytest.fail("the entry was not whole"))
+    for corpus in (ours, again, *theirs):
+        assert texts_of(corpus) == ["abc", "de"]
+    assert len([entry for entry in (cache / "tokens").iterdir() if entry.is_dir()]) == 1
+
+
+def test_a_killed_jobs_partial_entry_gives_its_room_back_before_a_new_build(tmp_path):
+    path, cache = write_jsonl(tmp_path / "a.jsonl", ["abc"]), Path(os.environ["HELDOUT_CACHE"])
+    with patch("shutil.rmtree"), pytest.raises(ZeroDivisionError):
+        read(path, progress=lambda size: 1 / 0)
+    (partial,) = cache.rglob("*.partial")
+    for left in (partial, *partial.iterdir()):
+        os.utime(left, (0, 0))
+    still_there = []
+    read(path, progress=lambda size: still_there.append(partial.exists()))
+    assert still_there == [False]
 
 
 @pytest.mark.slow
