@@ -20,9 +20,13 @@ _OUT_OF_MEMORY = (
     "CUDA out of memory",
     "CUDA driver error: out of memory",  # this and the next: loading a compiled kernel
     "Triton Error [CUDA]: out of memory",
-    "Cuda failure 2 'out of memory'",  # NCCL
-    "CUBLAS_STATUS_ALLOC_FAILED",
-    "CUDNN_STATUS_ALLOC_FAILED",
+    "CUDA_ERROR_OUT_OF_MEMORY",
+    "Cuda failure 2 'out of memory'",  # this and the next three: NCCL, by version and call
+    "Cuda failure 'out of memory'",
+    "Failed to CUDA calloc",
+    "Failed to CUDA malloc",
+    "_STATUS_ALLOC_FAILED",  # cuBLAS, cuDNN, cuSPARSE and cuSOLVER
+    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
     "std::bad_alloc",
 )
 

@@ -92,6 +92,23 @@ def test_running_out_outside_the_allocator_is_recognised(source):
     assert not is_out_of_memory(RuntimeError(f"{source}: invalid argument"))
 
 
+@pytest.mark.parametrize(
+    ("detail", "recognised"),
+    [
+        ("Failed to CUDA calloc 10485760 bytes", True),
+        ("Failed to CUDA calloc async 8 bytes", True),
+        ("Failed to CUDA malloc 2097152 bytes", True),
+        ("Cuda failure 2 'out of memory'", True),
+        ("Cuda failure 'out of memory'", True),
+        ("Failed to CUDA host alloc 9641984 bytes", False),  # no micro-batch would change that
+        ("Cuda failure 1 'invalid argument'", False),
+    ],
+)
+def test_nccl_running_out_is_recognised(detail, recognised):
+    message = f"ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n{detail}"
+    assert is_out_of_memory(torch.distributed.DistBackendError(message)) is recognised
+
+
 def test_a_failed_attempts_tensors_are_freed_before_the_next():
     earlier = []
 
