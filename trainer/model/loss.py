@@ -29,6 +29,14 @@ def _log_partition(logits: Tensor) -> Tensor:
     return _exact(logits).logsumexp(-1)
 
 
+def _picked(logits: Tensor, columns: Tensor) -> Tensor:
+    """Each row's logit at its column, or 0 where that is outside this slice of the vocabulary."""
+    if not logits.shape[1]:
+        return _exact(logits.new_zeros(len(logits)))
+    inside = columns.clamp(0, logits.shape[1] - 1)
+    return _exact(logits.gather(1, inside[:, None])[:, 0]) * (inside == columns)
+
+
 def _to_gradient(logits: Tensor, log_partition: Tensor, columns: Tensor) -> None:
     """Overwrites logits with softmax minus one-hot."""
     is_target = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
@@ -62,22 +70,26 @@ def cross_entropy(
     hidden, weight = output
     # No chunk would hold such a target, and its loss would look like any other.
     torch._assert_async(targets.max() < len(weight), "a target is past the model's vocabulary")
-    group, first_token = None, 0
+    group, first_token, widest = None, 0, len(weight)
     if isinstance(weight, DTensor):  # each TP rank holds a slice of the vocabulary
         mesh = weight.device_mesh
         assert weight.placements[0].is_shard(0), "TP must divide a Projection's weight by row"
         if not isinstance(hidden, DTensor):  # without sequence parallelism, each rank has it whole
             hidden = DTensor.from_local(hidden, mesh, [Replicate()], run_check=False)
         group = mesh.get_group()
-        first_token = -(-len(weight) // mesh.size()) * mesh.get_local_rank()
+        widest = -(-len(weight) // mesh.size())  # the last slices may be narrower, or empty
+        first_token = widest * mesh.get_local_rank()
         hidden = hidden.redistribute(mesh, [Replicate()]).to_local(grad_placements=[Partial()])
         weight = weight.to_local()
+    # Each chunk has a collective, so their count must not depend on this rank's own slice.
+    chunks = -(-targets.numel() * widest // devices.of(hidden.device).logits_per_chunk)
     with torch.autocast(hidden.device.type, enabled=False):
         total, nats = _ChunkedCrossEntropy.apply(  # type: ignore[no-untyped-call]
             hidden.flatten(0, 1),
             weight,
             targets.flatten(),
             first_token,
+            chunks,
             group,
             kernels,
             torch.is_grad_enabled(),
@@ -95,13 +107,12 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         weight: Tensor,
         targets: Tensor,
         first_token: int,
+        chunks: int,
         group: dist.ProcessGroup | None,
         kernels: Kernels,
         training: bool,
     ) -> tuple[Tensor, Tensor]:
-        tokens, vocabulary = len(hidden), len(weight)
-        device = devices.of(hidden.device)
-        chunks = -(-tokens * vocabulary // device.logits_per_chunk)
+        tokens, device = len(hidden), devices.of(hidden.device)
         size = -(-tokens // chunks)
         matrix, present, columns = (
             weight.to(hidden.dtype),
@@ -117,8 +128,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             chunk = slice(start, start + size)
             logits = device.matmul(hidden[chunk], matrix.T)
             log_partition = kernels.log_partition(logits)
-            column = columns[chunk].clamp(0, vocabulary - 1)
-            picked = _exact(logits.gather(1, column[:, None])[:, 0]) * (column == columns[chunk])
+            picked = _picked(logits, columns[chunk])
             if group is not None:
                 log_partition, picked = _across_vocabulary(log_partition, picked, group)
             nats[chunk] = torch.where(present[chunk], log_partition - picked, 0)
@@ -136,7 +146,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.hidden_gradient.mul_(scale), ctx.weight_gradient.mul_(scale)
         del ctx.hidden_gradient, ctx.weight_gradient
-        return *gradients, None, None, None, None, None
+        return *gradients, None, None, None, None, None, None
 
 
 def _across_vocabulary(
