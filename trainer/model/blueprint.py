@@ -1,6 +1,5 @@
 """All that can be known of a model before it is built: native, from transformers or a user's."""
 
-import copy
 import hashlib
 import json
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from ...data.tokenizer import Tokenizer, load_tokenizer
 from ..errors import RunError
+from ..parallel.copying import copy_model
 from ..parallel.layout import Divisibility
 from ..parallel.plan import ParallelPlan, decoder_plan
 from ..parallel.stage import batch_arguments
@@ -27,6 +27,7 @@ from .pretrained import PretrainedWeights, read_config
 @dataclass(frozen=True)
 class Blueprint:
     build: Callable[[], nn.Module]  # a new instance at each call
+    build_unloaded: Callable[[], nn.Module]  # the same, without reading any weights from files
     plan: ParallelPlan
     divisibility: Divisibility
     identity: dict[str, Any]  # what a checkpoint must share with it
@@ -97,7 +98,8 @@ def from_module(
         plan = replace(plan, initialize=partial(_seeded_value, plan.initialize, seed))
     no_stages = "give Trainer a ParallelPlan with `keep_stage` and `hidden_size`"
     return Blueprint(
-        lambda: copy.deepcopy(model),
+        partial(copy_model, model),
+        partial(copy_model, model),
         plan,
         Divisibility(
             no_tp_reason=None if plan.tensor else "give Trainer a ParallelPlan with `tensor`",
@@ -146,6 +148,7 @@ def _native(
     explicit = {"num_key_value_heads": arch.kv_heads, "head_dim": arch.head_dim}
     return Blueprint(
         build,
+        build,
         decoder_plan(arch.hidden_size, lambda name, like: source()(name, like)),
         Divisibility(arch.kv_heads, arch.layers),
         identity,
@@ -165,8 +168,14 @@ def _foreign(section: ModelConfig, origin: str, tokenizer_spec: str | None) -> B
     ids = {key: getattr(text, key, None) for key in ("bos_token_id", "eos_token_id")}
     sizes = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
     reason = f"{config.model_type} runs through transformers, under data parallelism only"
+
+    def build_unloaded() -> nn.Module:
+        with torch.device("meta"):
+            return build_foreign(config, None, trusted)
+
     return Blueprint(
         lambda: build_foreign(config, section.from_pretrained, trusted),
+        build_unloaded,
         ParallelPlan(),
         Divisibility(no_tp_reason=reason, no_pp_reason=reason),
         {key: getattr(text, key, None) for key in sizes},

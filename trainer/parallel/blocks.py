@@ -1,9 +1,9 @@
 """How each block runs: its precision, recomputation and compilation."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
@@ -41,18 +41,25 @@ class Execution:
 
 def wrap_forward(block: nn.Module, how: Execution) -> None:
     # Only `forward` is wrapped: parameters keep their names, and FSDP's hooks stay uncompiled.
-    wrapped: Callable[..., Any] = type(block).forward.__get__(block)
-    if how.recompute != "none":
-        wrapped = _recomputed(wrapped, how.recompute == "selective")
-    if how.compile:
-        wrapped = _compiled(wrapped)
-
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # A method, so that a user's later copy of the model runs its own weights and not these.
-        return (wrapped if self is block else type(self).forward.__get__(self))(*args, **kwargs)
-
+    if isinstance(block.forward, _WrappedForward):  # by an earlier run of the same model
+        block.forward = block.forward.__wrapped__
     if how.compile or how.recompute != "none":
-        block.forward = MethodType(forward, block)
+        block.forward = _WrappedForward(block.forward, how)
+
+
+class _WrappedForward:
+    def __init__(self, forward: Callable[..., Any], how: Execution) -> None:
+        self.__wrapped__ = forward  # the class's, or one that was patched onto the instance
+        if how.recompute != "none":
+            forward = _recomputed(forward, how.recompute == "selective")
+        self._run = _compiled(forward) if how.compile else forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy or a pickle of the model gets the plain forward, which then runs its own weights.
+        return operator.getitem, ([self.__wrapped__], 0)
 
 
 def _recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., Any]:

@@ -1,6 +1,5 @@
 """Turns a plain model into this rank's stages: PP, then TP, recomputation, compilation and FSDP."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import chain
@@ -15,6 +14,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from ..errors import RunError
 from ..model.loss import Kernels
 from .blocks import Execution, wrap_forward
+from .copying import copy_model
 from .mesh import Mesh
 from .plan import ParallelPlan
 from .stage import Stage
@@ -56,10 +56,20 @@ class ShardedModel:
         }
 
     @torch.no_grad()
-    def fill(self, initialize: Callable[[str, Tensor], Tensor]) -> None:
-        """Takes this rank's shard of each tensor, holding one whole tensor at a time."""
+    def zero(self) -> None:
+        for stage in self.stages:
+            for tensor in chain(stage.parameters(), stage.buffers()):
+                local(tensor).zero_()
+
+    @torch.no_grad()
+    def fill(self, initialize: Callable[[str, Tensor], Tensor], *, weights: bool) -> None:
+        """Takes this rank's shard of each tensor, holding one whole tensor at a time.
+
+        Without `weights`, it passes over the floating-point parameters.
+        """
         buffers = (entry for stage in self.stages for entry in stage.model.named_buffers())
-        for name, tensor in chain(self.parameters.items(), buffers):
+        parameters = (e for e in self.parameters.items() if weights or not e[1].is_floating_point())
+        for name, tensor in chain(parameters, buffers):
             like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             value = initialize(name, like)
             if isinstance(tensor, DTensor):
@@ -140,7 +150,7 @@ def _split(model: nn.Module, plan: ParallelPlan, stages: int) -> list[nn.Module]
     parts = []
     for stage in range(stages):
         shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-        parts.append(copy.deepcopy(model, shared))  # the modules, without their tensors
+        parts.append(copy_model(model, shared))  # the modules, without their tensors
         plan.keep_stage(parts[-1], stage, stages)
     return parts
 

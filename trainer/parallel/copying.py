@@ -1,0 +1,87 @@
+"""Copying a model together with the patches that were made on its modules.
+
+`copy.deepcopy` shares functions. So after `block.forward = lambda x: 2 * original(x)`, a copy of
+the block would run the original's weights, and its own would never be trained.
+"""
+
+import copy
+from collections.abc import Mapping
+from functools import partial
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+
+def copy_model(model: nn.Module, substitutes: Mapping[int, Any] | None = None) -> nn.Module:
+    """`substitutes` gives, by `id`, what to put in the place of an object instead of its copy."""
+    copies = dict(substitutes or {})
+    result = copy.deepcopy(model, copies)
+    parts = (*model.modules(), *model.parameters(), *model.buffers())
+    replaced = {id(part): copies[id(part)] for part in parts if id(part) in copies}
+    for module in result.modules():
+        vars(module).update(_redirected(dict(vars(module)), replaced))
+    return result
+
+
+def _redirected(value: Any, replaced: dict[int, Any], within: tuple[Any, ...] = ()) -> Any:
+    """`value`, with the copy's parts wherever it refers to the original's. Itself if nowhere."""
+    if id(value) in replaced:
+        return replaced[id(value)]
+    if any(value is outer for outer in within) or len(within) > 8:
+        return value
+    parts = _references(value)
+    new = {key: _redirected(part, replaced, (*within, value)) for key, part in parts.items()}
+    if all(new[key] is part for key, part in parts.items()):
+        return value
+    return _rebuilt(value, new)
+
+
+def _references(value: Any) -> dict[Any, Any]:
+    if isinstance(value, dict):
+        return value
+    if type(value) in (list, tuple):
+        return dict(enumerate(value))
+    if isinstance(value, MethodType):
+        return {"function": value.__func__, "self": value.__self__}
+    if isinstance(value, partial):
+        return {"function": value.func, "args": value.args, "keywords": value.keywords}
+    if isinstance(value, CellType):
+        return {} if value == CellType() else {"contents": value.cell_contents}
+    if isinstance(value, FunctionType):
+        names = _names(value.__code__) & value.__globals__.keys()
+        return {
+            "globals": {name: value.__globals__[name] for name in names},
+            "closure": value.__closure__,
+            "defaults": value.__defaults__,
+            "keywords": value.__kwdefaults__,
+        }
+    return {}
+
+
+def _rebuilt(value: Any, new: dict[Any, Any]) -> Any:
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        result.update(new)
+        return result
+    if isinstance(value, list | tuple):
+        return type(value)(new.values())
+    if isinstance(value, MethodType):
+        return MethodType(new["function"], new["self"])
+    if isinstance(value, partial):
+        return partial(new["function"], *new["args"], **new["keywords"])
+    if isinstance(value, CellType):
+        return CellType(new["contents"])
+    code, scope = value.__code__, value.__globals__
+    if any(scope[name] is not part for name, part in new["globals"].items()):
+        # torch.compile takes one code object to have one set of globals.
+        code, scope = code.replace(), scope | new["globals"]
+    function = FunctionType(code, scope, value.__name__, new["defaults"], new["closure"])
+    function.__kwdefaults__ = new["keywords"]
+    vars(function).update(vars(value))
+    return function
+
+
+def _names(code: CodeType) -> set[str]:
+    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*inner)
