@@ -8,9 +8,12 @@ from fractions import Fraction
 import numpy as np
 
 from .corpus import Corpus
+from .crowding import RowShapes
 from .epochs import JoinedRows, PackedRows
 from .interleave import Interleaving
 from .row import Row
+
+_MOST_ROWS_SURVEYED = 2**17  # of each source, so that a survey takes a moment on any corpus
 
 
 class TrainingRows:
@@ -58,6 +61,13 @@ class TrainingRows:
         """Each source's part of the first `count` rows."""
         counts = dict(zip(self._sorted, self._turns.counts(count), strict=True))
         return {name: counts[name] for name in self.names}
+
+    def shapes(self, count: int) -> RowShapes:
+        """How the first `count` rows are divided into documents. None are without masks."""
+        used = self.samples(count).items() if self._mask_documents else ()
+        return RowShapes.joined(
+            self._rows[name].shapes(min(rows, _MOST_ROWS_SURVEYED)) for name, rows in used if rows
+        )
 
     def epochs(self, count: int) -> dict[str, float]:
         """How many passes the first `count` rows make over each source."""

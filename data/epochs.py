@@ -3,11 +3,14 @@
 import numpy as np
 
 from .corpus import Corpus, Ints, Role
+from .crowding import RowShapes
 from .errors import DataError
 from .packing import Windows, best_fit, cut_windows, row_bounds
 from .recent import Recent
 from .row import Row
 from .shuffle import permutation
+
+_MOST_EPOCHS_SURVEYED = 200
 
 
 class JoinedRows:
@@ -27,6 +30,17 @@ class JoinedRows:
             epoch, start, missing = epoch + 1, 0, missing - (stop - start)
         documents, firsts, counts = map(np.concatenate, zip(*parts, strict=True))
         return self._corpus.row(documents, firsts, counts, self._seq_len)
+
+    def shapes(self, rows: int) -> RowShapes:
+        """Of the first `rows` rows, or of as many as the first epochs hold."""
+        most = max(1, _MOST_EPOCHS_SURVEYED * self.pairs_per_epoch // self._seq_len)
+        row_edges = np.arange(min(rows, most) + 1) * self._seq_len
+        edges, total = [row_edges], int(row_edges[-1])
+        for epoch, start in enumerate(range(0, total, self.pairs_per_epoch)):
+            bounds = self._epochs.get(epoch, self._shuffle)[1]
+            edges.append(start + bounds[: bounds.searchsorted(total - start)])
+        cuts = np.unique(np.concatenate(edges))
+        return RowShapes.of(np.diff(cuts), cuts.searchsorted(row_edges))
 
     def _windows(self, epoch: int, start: int, stop: int) -> Windows:
         order, bounds = self._epochs.get(epoch, self._shuffle)
@@ -65,6 +79,12 @@ class PackedRows:
         rows, dealt = self._epochs.get(epoch, self._shuffle)
         places = self._places[self._bounds[rows[at]] : self._bounds[rows[at] + 1]]
         return self._corpus.row(*self._windows.take(dealt[places]), self._seq_len)
+
+    def shapes(self, rows: int) -> RowShapes:
+        """Of the first `rows` rows. Every epoch has the same ones, in another order."""
+        everything = RowShapes.of(self._windows.counts[self._places], self._bounds)
+        first = self._epochs.get(0, self._shuffle)[0][:rows]
+        return RowShapes(everything.documents[first], everything.longest[first])
 
     def _shuffle(self, epoch: int) -> tuple[Ints, Ints]:
         mixed = permutation(len(self._places), *self._key, epoch, "windows")

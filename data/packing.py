@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .corpus import Corpus, Ints
+from .crowding import RowShapes
 from .row import Row
 from .shuffle import permutation
 
@@ -99,3 +100,6 @@ class ValidationRows:
         i = range(len(self))[i]
         windows = self._windows.take(slice(self._bounds[i], self._bounds[i + 1]))
         return self.corpus.row(*windows, self.seq_len)
+
+    def shapes(self) -> RowShapes:
+        return RowShapes.of(self._windows.counts, self._bounds)
