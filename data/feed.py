@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -14,7 +14,7 @@ from .batch import Batch, Share
 from .errors import DataError
 from .row import NO_TARGET
 
-_FAILED = -1  # in place of a replica's count of rows
+_FAILED = 2**62  # in place of a replica's count of rows
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Replicas:
     reads: bool = True  # one rank of each replica reads, so that its ranks cannot differ
     everyone: dist.ProcessGroup | None = None  # CPU groups
     mine: dist.ProcessGroup | None = None
+    # Takes this rank's counts, and returns a function that gives each one's maximum over the ranks.
+    post: Callable[[torch.Tensor], Callable[[], torch.Tensor]] = lambda counts: lambda: counts
 
 
 def deal(available: list[int], wanted: int, most: int) -> list[int]:
@@ -40,8 +42,8 @@ def deal(available: list[int], wanted: int, most: int) -> list[int]:
 class Feed:
     """Re-cuts a loader's batches into shares of a global batch. Every method is collective.
 
-    Replicas read one share ahead and exchange their row counts meanwhile, so none waits to learn
-    who has run out. Rows that were read but not yet used are part of the state.
+    Replicas read one share ahead and post their row counts, which tell who has run out, to go with
+    the step's other exchange. Rows that were read but not yet used are part of the state.
     """
 
     def __init__(
@@ -59,7 +61,7 @@ class Feed:
         self._share, self._seq_len, self._vocab_size = share, seq_len, vocab_size
         self._iterator: Iterator[Any] | None = None
         self._buffer: deque[Batch] = deque()
-        self._counting: tuple[torch.Tensor, dist.Work | None] | None = None
+        self._counting: Callable[[], torch.Tensor] | None = None
         self._seed = self._epoch = self._to_skip = 0
         self._rng: torch.Tensor | None = None  # torch's generator, as the loader last left it
         self._restored: dict[str, Any] = {}  # until the loader is iterated
@@ -125,12 +127,10 @@ class Feed:
         self._ended, self._rng, self._restored = state["ended"], state["rng"], state
 
     def _settle(self) -> list[int]:
-        """Waits for the exchange of counts that is under way. A bad batch is raised on all."""
+        """Every replica's count of rows read ahead. A bad batch is raised on all."""
         if self._counting is None:
             return []
-        counts, work = self._counting
-        if work is not None:
-            work.wait()
+        counts = self._counting()
         if (counts == _FAILED).any():
             problems = [self._problem]
             if group := self._replicas.everyone:
@@ -148,9 +148,7 @@ class Feed:
                 counts[self._replicas.index] = sum(map(len, self._buffer))
             except DataError as error:
                 counts[self._replicas.index], self._problem = _FAILED, str(error)
-        group = self._replicas.everyone
-        work = dist.all_reduce(counts, group=group, async_op=True) if group else None
-        self._counting = counts, work
+        self._counting = self._replicas.post(counts)
 
     def _fill(self) -> None:
         if self._ended:

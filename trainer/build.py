@@ -21,8 +21,10 @@ from .journal import Journal
 from .loop import Loop
 from .machine import fit_micro_batches, start_engine
 from .model.export import MODEL_FOLDER
+from .parallel.blocks import Execution
+from .parallel.joining import join
 from .parallel.mesh import Mesh
-from .parallel.world import World, join
+from .parallel.world import World
 from .providers import Feeds
 from .saving.guards import check_resume, check_same_weights
 from .saving.saver import Description, Saver
@@ -141,20 +143,29 @@ def _assemble(
 ) -> Parts:
     """Whatever can be refused is refused in the first half, before a model is built."""
     world, state = session.world, TrainState()
+    saved_model = weights.path / MODEL_FOLDER if weights else None
+
+    def plan() -> Job:
+        job = plan_job(recipe, world.size, own, training=training, saved_model=saved_model)
+        if weights is None:
+            job.blueprint.check_weights()
+        return job
+
     with world.together():
         policy = own.backoff_policy or policy_of(recipe.training)
-        saved_model = weights.path / MODEL_FOLDER if weights else None
-        job = plan_job(recipe, world.size, own, training=training, saved_model=saved_model)
+    job = world.first_then_others("preparing the data and the model's files", plan)
+    with world.together():
         if weights and resume:
             state = TrainState.from_json(weights.state)
             check_resume(weights, job.identity(), recipe.resolved(), job.train_plan)
         elif weights:
             check_same_weights(weights, job.identity())
-        else:
-            job.blueprint.check_weights()
-    world.agree("the run", _shared_settings(job))
+    how = job.execution(world.device.defaults)
+    world.agree("the run", _shared_settings(job, how))
+    for limitation in world.device.limitations(how.dtype, how.compile):
+        log.warning(limitation)
     mesh = Mesh(world, job.layout)
-    with world.together():
+    with world.together("making its loaders"):
         feeds = Feeds(mesh, job, own)
     sets: list[AnySet] = [*job.sets, *feeds.sets]
     fingerprints = {entry.name: entry.fingerprint for entry in sets}
@@ -175,15 +186,17 @@ def _assemble(
         weights.load(engine.tensors() if resume else engine.weights(), world.host)
     stop = Stop(recipe.training, decisions, world, state.step, session.started)
     scorer = Scorer(engine, eval_backoff, session.console, stop.interrupted, own.model is None)
-    validator = Validator(recipe.validation, sets, job.test_set, scorer, decisions, world)
+    validator = Validator(recipe.validation, sets, job.test_set, scorer, decisions, world, run_dir)
     return Parts(job, state, feeds, engine, stop, validator, train_backoff)
 
 
-def _shared_settings(job: Job) -> dict[str, str]:
+def _shared_settings(job: Job, how: Execution) -> dict[str, str]:
     """What would hang or skew a job if ranks differed on it. Paths of data may differ by node."""
     recipe, settings = job.recipe.resolved(), job.identity()
     for section in ("training", "optimizer", "validation", "parallelism", "checkpoint"):
         settings |= {f"{section}.{key}": value for key, value in recipe[section].items()}
+    # As resolved, because `auto` means different things on different cards.
+    settings |= {"training.precision": how.dtype, "training.compile": how.compile}
     for key in ("sets", "validation_set_names", "test"):  # compared by content, later
         settings.pop(f"validation.{key}", None)
     return {key: str(value) for key, value in settings.items()}

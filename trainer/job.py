@@ -14,6 +14,7 @@ from ..checkpointing.checkpoint import open_checkpoint
 from ..data.blend import TrainingRows
 from ..data.config import Source
 from ..data.corpus import Corpus
+from ..data.crowding import RowShapes
 from ..data.sources import open_corpus
 from .batching.plan import BatchPlan, training_plan, validation_plan
 from .batching.search import BackoffPolicy
@@ -67,6 +68,15 @@ class Job:
         samples = sum(entry.schedule.samples(len(entry.rows)) for entry in self.file_sets)
         plan = self.eval_plan.limited_to(max(1, samples))
         return plan.capped(plan.share) if plan.auto else plan
+
+    def row_shapes(self, training: bool) -> RowShapes:
+        """Of the rows that come from files. Nothing is known of a user's loader in advance."""
+        if not training:
+            return RowShapes.joined(entry.rows.shapes() for entry in self.file_sets)
+        if not (self.train_rows and self.train_plan):
+            return RowShapes.joined([])
+        steps = self.recipe.training.train_iters or 1
+        return self.train_rows.shapes(steps * self.train_plan.global_batch_size)
 
     def identity(self) -> dict[str, Any]:
         """What decides the run's past, by the recipe key that sets it."""

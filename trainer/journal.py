@@ -1,7 +1,7 @@
 """Where records go: the console, the caller's results and, in a run, `run_dir`."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -37,7 +37,7 @@ class Journal:
             file.write(recipe.to_yaml().encode())
         if not resumed and any(record["kind"] == "train" for record in read_records(run_dir)):
             log.warning("%s has records but no checkpoint, so the run starts again", run_dir)
-        keep = resumed.covers if resumed else lambda record: False
+        keep = _past_of(resumed) if resumed else lambda record: False
         self._run_log = run_log = RunLog(
             run_dir, recipe.logging, params=recipe.resolved(), keep=keep
         )
@@ -83,3 +83,16 @@ class Journal:
 
     def report(self, run_dir: Path) -> None:
         log.info("Report: %s", write_report([run_dir]))
+
+
+def _past_of(state: TrainState) -> Callable[[Record], bool]:
+    """Says of each record in turn whether it stays. A group goes if a set before it has gone."""
+    undone = False
+
+    def stays(record: Record) -> bool:
+        nonlocal undone
+        kept = state.covers(record) and not (undone and record["kind"] == "group")
+        undone |= not kept
+        return kept
+
+    return stays

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ..data.crowding import heaviest_batch
 from .batching.backoff import Backoff
 from .batching.plan import BatchPlan
 from .batching.rehearsal import Headroom, rehearse
@@ -25,10 +27,8 @@ from .training.streams import derived_seed
 Rehearser = Callable[[BatchPlan, bool, Execution], None]
 
 
-def new_engine(job: Job, mesh: Mesh, how: Execution, model: nn.Module | None = None) -> Engine:
+def new_engine(job: Job, mesh: Mesh, how: Execution, model: nn.Module) -> Engine:
     """A model that starts on the meta device has no values in its weights yet."""
-    if model is None:
-        model = job.blueprint.build()
     sharded = ShardedModel(model, job.blueprint.plan, mesh, how)
     optimizer = AdamW(sharded.parameters, job.recipe.optimizer) if job.train_plan else None
     return Engine(sharded, optimizer, how, job.recipe.data.seq_len)
@@ -38,29 +38,43 @@ def start_engine(job: Job, mesh: Mesh, own_model: nn.Module | None, initialize: 
     """Without `initialize`, the caller loads the weights from a checkpoint."""
     world = mesh.world
     torch.manual_seed(derived_seed(job.recipe.seed))
-    with world.together():
+    with world.together("loading the model"):
         # One process trains the user's own object. Sharding would take it apart, so gets a copy.
         model = own_model if own_model is not None and world.size == 1 else job.blueprint.build()
     on_meta = any(parameter.is_meta for parameter in model.parameters())
     if own_model is not None and world.host and not on_meta:
         for tensor in chain(model.parameters(), model.buffers()):  # ranks may differ in their seeds
             dist.broadcast(tensor.detach(), src=0, group=world.host)
-    with world.together():
+    with world.together("filling in the weights"):
         engine = new_engine(job, mesh, job.execution(mesh.device.defaults), model.train())
-        fill = job.blueprint.plan.initialize
-        # No checkpoint holds a buffer that is not persistent.
-        if fill and on_meta and (initialize or any(True for _ in model.buffers())):
-            engine.model.fill(fill)
+        if on_meta and (fill := job.blueprint.plan.initialize):
+            # No checkpoint holds a buffer that is not persistent, so those are always filled.
+            engine.model.fill(fill, weights=initialize)
+    return engine
+
+
+def throwaway_engine(job: Job, mesh: Mesh, how: Execution) -> Engine:
+    """An engine that takes the real one's memory, for which no weights are read or drawn."""
+    model = job.blueprint.build_unloaded()
+    on_meta = any(parameter.is_meta for parameter in model.parameters())
+    engine = new_engine(job, mesh, how, model.train())
+    if on_meta:
+        engine.model.zero()
+        if fill := job.blueprint.plan.initialize:
+            engine.model.fill(fill, weights=False)  # a forward pass may index with the others
     return engine
 
 
 def rehearser(job: Job, world: World, headroom: Headroom) -> Rehearser:
     """A function that tries a plan, for training or not, on this rank alone. Collective."""
     mesh, seq_len = Mesh(world, job.layout, rehearsal=True), job.recipe.data.seq_len
+    shapes, unpacked = cache(job.row_shapes), not job.blueprint.isolates_documents
 
     def attempt(plan: BatchPlan, training: bool, how: Execution) -> None:
         headroom.hold()
-        rehearse(lambda: new_engine(job, mesh, how), plan, training, seq_len)
+        rows = heaviest_batch(shapes(training), plan.micro_batch_size, seq_len, unpacked=unpacked)
+        # A new engine each time, as a failure leaves FSDP half-way through a step.
+        rehearse(throwaway_engine(job, mesh, how), plan, training, rows)
 
     return attempt
 

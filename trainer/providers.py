@@ -111,8 +111,8 @@ class Feeds:
 
     def _feed(self, loader: Loader, label: str, plan: BatchPlan) -> Feed:
         mesh = self._mesh
-        groups = mesh.world.host, mesh.replica_host
-        replicas = Replicas(mesh.replica, plan.replicas, mesh.leads_replica, *groups)
+        links = mesh.world.host, mesh.replica_host, mesh.world.exchange.post
+        replicas = Replicas(mesh.replica, plan.replicas, mesh.leads_replica, *links)
         return Feed(loader, label, replicas, plan.share, self._seq_len, self._vocab_size)
 
     def state(self) -> dict[str, Any] | None:

@@ -12,6 +12,7 @@ from ..config import Recipe
 from ..errors import USER_ERRORS
 from ..job import Job, Own, plan_job
 from ..tracking.console import Console, show_warnings
+from ..training.dropout import declares_dropout, warn_of_dropout
 
 FORWARDS_PER_TRAINING_SAMPLE = 3  # the backward pass costs two
 
@@ -29,10 +30,13 @@ def check(recipe: Recipe, world_size: int) -> None:
         job = plan_job(recipe, world_size, Own(), training=training)
         job.decisions(job.sets)
         _check_local_weights(job)
+        model = job.blueprint.build_unloaded()  # on the meta device
+        if training and declares_dropout(model):
+            warn_of_dropout()
         console.say(f"Layout: {job.layout.describe()}")
         if arch := job.blueprint.arch:
             flops = arch.flops_per_token(recipe.data.seq_len)
-            size = sum(p.numel() for p in job.blueprint.build().parameters())  # on the meta device
+            size = sum(p.numel() for p in model.parameters())
             console.say(f"Model: {size:,} parameters, {flops:.3g} FLOPs per trained token")
         if job.train_plan:
             console.say(f"Training: {job.train_plan.describe()}")

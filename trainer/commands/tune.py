@@ -11,7 +11,7 @@ from rich.table import Table
 
 from ...data.batch import Batch, Share
 from ..batching.plan import BatchPlan
-from ..batching.rehearsal import Headroom, synthetic_rows
+from ..batching.rehearsal import Headroom
 from ..batching.search import NothingFitsError, find_batch_size, policy_of
 from ..build import connect
 from ..config import Recipe
@@ -40,7 +40,8 @@ def tune(recipe: Recipe) -> None:
         world, console = session.world, session.console
         with world.together():
             policy = policy_of(recipe.training)
-            job = plan_job(recipe, world.size, Own(), training=True)
+        planning = partial(plan_job, recipe, world.size, Own(), training=True)
+        job = world.first_then_others("preparing the data", planning)
         assert job.train_plan is not None
         headroom = Headroom(world.device)
         mesh, attempt, trials = Mesh(world, job.layout), rehearser(job, world, headroom), []
@@ -96,7 +97,7 @@ def _time(job: Job, mesh: Mesh, plan: BatchPlan) -> Trial:
     mesh.device.reset_peak_memory(even_for_observers=True)
     engine, seq_len = start_engine(job, mesh, None, initialize=True), job.recipe.data.seq_len
     mine = range(mesh.replica, plan.global_batch_size, plan.replicas)
-    rows = synthetic_rows(len(mine), seq_len)
+    rows = Batch.of({key: torch.zeros(len(mine), seq_len).long() for key in ("inputs", "targets")})
     if job.train_rows:
         rows = Batch.stack([job.train_rows[index] for index in mine], seq_len)
     share, seconds = Share(rows, plan.sizes(plan.global_batch_size)), []

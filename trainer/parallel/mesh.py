@@ -39,6 +39,8 @@ class Mesh:
         self._devices = DeviceMesh.from_group(
             groups, self.device.location.type, self._ranks, mesh_dim_names=self._names
         )
+        if not rehearsal:
+            self._connect(groups)
 
     @property
     def tensor_parallel(self) -> DeviceMesh:
@@ -51,6 +53,36 @@ class Mesh:
     @property
     def leads_replica(self) -> bool:
         return self.pipeline_rank == 0 and self.tp_rank == 0
+
+    def _connect(self, groups: list[dist.ProcessGroup]) -> None:
+        """Uses each group once, in each way that a run will.
+
+        NCCL makes a communicator at its first use, outside torch's allocator. Made now, it takes
+        its memory before the search for a micro-batch can give that away.
+        """
+        mine, theirs = torch.zeros(2, 1, device=self.device.location)
+        for group in (None, *(group for group in groups if group.size() > 1)):
+            dist.all_reduce(mine, group=group)
+        # The last pipeline rank also meets the first, for virtual stages and tied embeddings.
+        ranks, me, pipeline = self.layout.pp, self.pipeline_rank, self.pipeline
+        for sender in range(ranks if ranks > 1 else 0):
+            receiver = (sender + 1) % ranks
+            if me not in (sender, receiver):
+                continue
+            peer = sender + receiver - me
+            # A lone message has a communicator for its pair of ranks; a batch uses the group's.
+            for source in (sender, receiver):
+                if me == source:
+                    dist.send(mine, group=pipeline, group_dst=peer)
+                else:
+                    dist.recv(theirs, group=pipeline, group_src=peer)
+            both_ways = [
+                dist.P2POp(operation, tensor, group=pipeline, group_peer=peer)
+                for operation, tensor in ((dist.isend, mine), (dist.irecv, theirs))
+            ]
+            for work in dist.batch_isend_irecv(both_ways):
+                work.wait()
+        self.device.synchronize()
 
     def _group_among(self, ranks: torch.Tensor, backend: str | None) -> dist.ProcessGroup:
         # Made here, not by DeviceMesh, whose groups do not take the run's timeout.

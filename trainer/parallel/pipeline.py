@@ -68,8 +68,6 @@ class Pipeline:
         return inputs.new_empty(rows, width, plan.hidden_size, dtype=self._model.stages[0].dtype)
 
     def _new_schedule(self, micro_steps: int, inputs: Tensor) -> Any:
-        # NCCL needs every rank in a group's first batched call, but only some tie embeddings.
-        dist.all_reduce(inputs.new_zeros(1), group=self._mesh.pipeline)
         hidden = self._activations(inputs).requires_grad_()
         exact = torch.promote_types(hidden.dtype, torch.float32)
         loss = hidden.new_zeros((), dtype=exact).requires_grad_()

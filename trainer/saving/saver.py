@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ...checkpointing.checkpoint import Checkpoint
 from ...checkpointing.store import CheckpointStore
@@ -59,13 +61,17 @@ class Saver:
     loader_state: Callable[[], Any]
     make_log_durable: Callable[[], None]
     saved: TrainState | None  # the state of the newest checkpoint
+    _any_failed: Callable[[], torch.Tensor] | None = field(default=None, init=False)
 
     def due(self, state: TrainState) -> bool:
         return save_is_due(self.config, state) and state != self.saved
 
     def raise_background_failure(self) -> None:
-        if self.engine.mesh.world.highest(self.store.failed()):
+        """Ranks hear of a failure one step later, so that asking costs no exchange of its own."""
+        if self._any_failed and self._any_failed():
             self.store.wait()
+        failed = torch.tensor([int(self.store.failed())])
+        self._any_failed = self.engine.mesh.world.exchange.post(failed)
 
     def save(self, state: TrainState) -> None:
         if state == self.saved:

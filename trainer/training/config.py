@@ -29,9 +29,9 @@ class TrainingConfig(BatchConfig):
     train_iters: PositiveInt | None = None
     """Updates in the run. Only a run on your own loader may leave it out, to make one pass."""
     precision: Literal["auto"] | Precision = "auto"
-    """`auto` is bf16 on a GPU and fp32 on a CPU. bf16 keeps fp32 weights and reductions."""
+    """`auto` is bf16 from compute capability 8.0, else fp32. bf16 keeps fp32 weights and sums."""
     compile: Literal["auto"] | bool = "auto"
-    """Compile each block and the loss. `auto` is on for a GPU."""
+    """Compile each block and the loss. `auto` is on for a GPU that Triton supports."""
     activation_checkpointing: Recompute | bool = "none"
     """Recompute each block (`full` or true), or all but its matmuls and attention (`selective`)."""
     log_interval: PositiveInt = 1

@@ -1,7 +1,8 @@
 """One update, and its record."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 
 import torch
 
@@ -13,6 +14,7 @@ from ..state import TrainState
 from ..tally import Tally
 from ..tracking.record import Record
 from .config import TrainingConfig
+from .dropout import watching_for_dropout
 from .meter import Meter
 from .schedule import learning_rate
 from .streams import Stream, derived_seed
@@ -26,6 +28,7 @@ class Stepper:
     backoff: Backoff
     meter: Meter
     seed: int
+    _first_step: bool = field(default=True, init=False)
 
     def step(self, state: TrainState) -> list[Record]:
         """Updates the weights and `state`. There is a record only at a log point."""
@@ -39,9 +42,10 @@ class Stepper:
         def accumulate(plan: BatchPlan) -> list[Pass]:
             # Dropout depends on the step alone, so there is no RNG state to save or to disturb.
             torch.manual_seed(derived_seed(self.seed, step, mesh.replica, mesh.pipeline_rank))
-            return engine.accumulate(share, plan)
+            with watching_for_dropout(mesh.world) if self._first_step else nullcontext():
+                return engine.accumulate(share, plan)
 
-        passes = self.backoff.run(accumulate)
+        passes, self._first_step = self.backoff.run(accumulate), False
         lr = learning_rate(engine.optimizer.config, step, self.config.train_iters)
         grad_norm = engine.update(passes, step, lr)
         if engine.reports_loss:

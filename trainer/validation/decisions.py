@@ -73,7 +73,10 @@ class Decisions:
         state.plateau = kept(state.plateau, stopping.set if stopping else None)
         state.regressions = {n: d for n, d in state.regressions.items() if n not in changed}
 
-    def observe(self, state: TrainState, results: Mapping[str, Record]) -> None:
+    def observe(
+        self, state: TrainState, results: Mapping[str, Record], earlier: Mapping[str, Record] = {}
+    ) -> None:
+        """`earlier` was observed at this same step, before the round gained the other results."""
         checked = {name: results[name]["delta"] for name in self._budgets if name in results}
         for name in [name for name, delta in checked.items() if delta is None]:
             del checked[name]
@@ -88,9 +91,9 @@ class Decisions:
                 "%s is %.4f nats above its baseline, past its max_regression of %g",
                 *(name, checked[name], self._budgets[name]),
             )
-        within_budget = len(checked) == len(self._budgets) and not over
-        if self._keep_best and self._keep_best in results and within_budget:
-            state.best = self._lowest(state.best, results[self._keep_best], 0)
+        everything = {**earlier, **results}
+        if self._may_be_best(everything) and not self._may_be_best(earlier):
+            state.best = self._lowest(state.best, everything[str(self._keep_best)], 0)
         if (stopping := self._config.early_stopping) and stopping.set in results:
             state.plateau = self._lowest(state.plateau, results[stopping.set], stopping.min_delta)
 
@@ -102,6 +105,11 @@ class Decisions:
             return f"{over[0]} is past its max_regression"
         return None
 
+    def _may_be_best(self, results: Mapping[str, Record]) -> bool:
+        deltas = {name: results[name]["delta"] for name in self._budgets if name in results}
+        all_checked = len(deltas) == len(self._budgets) and None not in deltas.values()
+        return self._keep_best in results and all_checked and not self._over_budget(deltas)
+
     def _over_budget(self, deltas: Mapping[str, float]) -> list[str]:
         # `not <=`, so that a NaN is over any budget.
         return [name for name, most in self._budgets.items() if not deltas.get(name, 0) <= most]
@@ -110,6 +118,8 @@ class Decisions:
         name, loss = result["set"], result["loss"]
         if loss < (before.loss - margin if before else math.inf):
             return Lowest(name=name, step=result["step"], loss=loss, basis=self._basis(name))
+        if before and before.step == result["step"]:  # a group that was worked out again
+            return before
         return before and before.model_copy(update={"rounds_since": before.rounds_since + 1})
 
     def _basis(self, name: str) -> str:

@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..parallel.world import World
 from ..state import TrainState
-from ..tracking.record import Record
+from ..tracking.record import Record, read_records
 from .config import ValidationConfig
 from .decisions import Decisions
 from .documents import DocumentStore, ScoredSet
@@ -25,6 +26,7 @@ class Validator:
     scorer: Scorer
     decisions: Decisions
     world: World
+    run_dir: Path | None
     documents: DocumentStore | None = None  # None changes no run
     baseline: dict[str, ScoredSet] = field(default_factory=dict)  # on rank 0
 
@@ -50,9 +52,11 @@ class Validator:
         results = state.unfinished_round | {record["set"]: record for record in records}
         if not {entry.name for entry in sets} <= set(state.evaluated):
             state.unfinished_round = results
-        elif not state.round_finished:
-            groups = self._groups(state, results)
-            self.decisions.observe(state, results | {record["set"]: record for record in groups})
+        elif scores or not state.round_finished:
+            earlier = self._concluded(state) if state.round_finished else {}
+            groups = self._groups(state, earlier | results)
+            results |= {record["set"]: record for record in groups}
+            self.decisions.observe(state, results, earlier)
             state.unfinished_round, state.round_finished = {}, True
             records += groups
         return records
@@ -73,13 +77,12 @@ class Validator:
         scores: Mapping[str, Score],
         counters: Mapping[str, int],
     ) -> list[Record]:
-        for name in (name for name, score in scores.items() if not score.targets):
-            log.warning(
-                "%s has no result at step %d: all its targets were masked", name, state.step
-            )
-        scored = [entry for entry in sets if entry.name in scores and scores[entry.name].targets]
-
         def on_first_rank() -> list[Record]:
+            for name in (name for name, score in scores.items() if not score.targets):
+                log.warning(
+                    "%s has no result at step %d: all its targets were masked", name, state.step
+                )
+            scored = [s for s in sets if s.name in scores and scores[s.name].targets]
             if self.documents and scored:
                 stored = [_with_origins(entry, scores[entry.name]) for entry in scored]
                 self.documents.add(kind, state.step, stored)
@@ -96,12 +99,30 @@ class Validator:
 
         return self.world.from_first(on_first_rank)
 
+    def _concluded(self, state: TrainState) -> dict[str, Record]:
+        """What a round found before it gained sets. From the log, as a resume may lie between."""
+        run_dir, fingerprints = self.run_dir, state.set_fingerprints
+        assert run_dir is not None
+        logged = self.world.from_first(
+            lambda: [record for record in read_records(run_dir) if record["step"] == state.step]
+        )
+        return {
+            record["set"]: record
+            for record in logged
+            if record["kind"] == "group"
+            or (
+                record["kind"] == "validation"
+                and record["fingerprint"] == fingerprints.get(record["set"])
+                and record["set"] not in state.unfinished_round
+            )
+        }
+
     def _groups(self, state: TrainState, results: Mapping[str, Record]) -> list[Record]:
         return [
             _header("group", name, state)
             | group_fields([results[m] for m in members], self.config.groups[name].average)
             for name, members in self.decisions.members.items()
-            if all(member in results for member in members)
+            if name not in results and all(member in results for member in members)
         ]
 
 

@@ -43,7 +43,10 @@ class Scorer:
     def score(
         self, sets: Sequence[AnySet], counters: Mapping[str, int], done: Collection[str] = ()
     ) -> dict[str, Score]:
-        """The sets not yet `done`, in order, up to the first that a stop cuts short. Collective."""
+        """The sets not yet `done`, in order, up to the first that a stop cuts short. Collective.
+
+        Only rank 0 gets the documents' scores. On other ranks a score has only its samples.
+        """
         scores: dict[str, Score] = {}
         for _, members in groupby(
             sets, lambda s: (self._mix_sets and type(s) is FileSet) or s.name
@@ -100,14 +103,14 @@ class Scorer:
                 current, size = chunk[-1][0], len(windows[chunk[-1][0]])
                 self._console.scoring(sets[current].name, size - (ends[current] - at), size)
 
-        totals = self._mesh.world.sum_on_device(table).cpu().numpy()
-        scores = {
-            s.name: _file_score(
-                s, totals[:, first_document[i] : first_document[i + 1]], len(windows[i])
-            )
-            for i, s in enumerate(sets)
-            if ends[i] <= at and s.name not in done
-        }
+        totals, scores = self._mesh.world.sum_on_first(table), {}
+        for i, entry in enumerate(sets):
+            if ends[i] <= at and entry.name not in done:
+                score = Score(len(windows[i]))
+                if totals is not None:
+                    own = totals[:, first_document[i] : first_document[i + 1]]
+                    score = _file_score(entry, own, score.samples)
+                scores[entry.name] = score
         for result in () if self._mix_sets else scores.values():
             result.aux = self._engine.auxiliary(aux, result.targets)
         return scores
@@ -115,7 +118,8 @@ class Scorer:
     def _score_loader(self, entry: LoaderSet) -> dict[str, Score]:
         """Each row of a user's loader is a document, known by its tokens."""
         keys: list[int] = []
-        samples, counts, sums, aux = 0, [], [], []
+        counts, sums, aux = [], [], []
+        taken = np.zeros(self._mesh.layout.replicas, np.int64)  # each replica's rows
         with self._engine.scoring():
             for share in self._shares(entry):
                 if self._interrupted():
@@ -127,24 +131,19 @@ class Scorer:
                     nats, targets = row_totals(passes)
                     sums.append(nats)
                     counts += targets
-                samples += sum(share.sizes)
-                self._console.scoring(entry.name, samples, entry.schedule.limit)
+                taken += share.sizes
+                self._console.scoring(entry.name, int(taken.sum()), entry.schedule.limit)
 
-        mine = list(zip(keys, torch.cat(sums).tolist() if sums else [], counts, strict=True))
-        rows = sorted(row for part in self._mesh.world.gather(mine) for row in part if row[2])
-        seen: Counter[int] = Counter()
-        documents = []
-        for key, _, _ in rows:  # equal rows stay separate documents
-            documents.append(key + seen[key])
-            seen[key] += 1
-        whole = DocumentScores(
-            np.array(documents, np.int64),
-            np.array([row[1] for row in rows], np.float64),
-            np.array([row[2] for row in rows], np.int64),
-        )
-        result = Score(
-            float(whole.nats.sum()), int(whole.targets.sum()), samples, len(whole), whole
-        )
+        # For each row: its key, the bits of its nats, and its targets. Each replica fills in its
+        # own columns, so the sum of the ranks' tables is exact.
+        device, samples = self._mesh.device, int(taken.sum())
+        table = torch.zeros(3, samples, dtype=torch.int64, device=device.location)
+        if keys:
+            mine = table.narrow(1, int(taken[: self._mesh.replica].sum()), len(keys))
+            mine[0], mine[2] = device.upload(torch.tensor([keys, counts]))
+            mine[1] = torch.cat(sums).view(torch.int64)
+        rows = self._mesh.world.sum_on_first(table)
+        result = Score(samples) if rows is None else _loader_score(rows)
         result.aux = self._engine.auxiliary(aux, result.targets)
         if entry.schedule.rolling:
             entry.committed = entry.feed.state_dict()
@@ -184,19 +183,36 @@ def _add_by_document(
     table.index_add_(1, documents.flatten(), torch.stack([nats, text, present]).flatten(1))
 
 
-def _file_score(entry: FileSet, totals: np.ndarray, samples: int) -> Score:
-    nats, text_nats, targets = totals
+def _file_score(entry: FileSet, totals: Tensor, samples: int) -> Score:
+    nats, text_nats, targets = totals.numpy()
     corpus = entry.rows.corpus
     whole = np.flatnonzero((targets == corpus.targets) & (targets > 0))
     return Score(
+        samples,
         float(nats.sum()),
         int(targets.sum()),
-        samples,
         int(np.count_nonzero(targets)),
         DocumentScores(whole, nats[whole], corpus.targets[whole]),
         float(text_nats[whole].sum()),
         int(corpus.utf8_bytes[whole].sum()),
     )
+
+
+def _loader_score(table: Tensor) -> Score:
+    columns = table[0].tolist(), table[1].view(torch.float64).tolist(), table[2].tolist()
+    rows = sorted(row for row in zip(*columns, strict=True) if row[2])
+    seen: Counter[int] = Counter()
+    documents = []
+    for key, _, _ in rows:  # equal rows stay separate documents
+        documents.append(key + seen[key])
+        seen[key] += 1
+    whole = DocumentScores(
+        np.array(documents, np.int64),
+        np.array([row[1] for row in rows], np.float64),
+        np.array([row[2] for row in rows], np.int64),
+    )
+    nats, targets = float(whole.nats.sum()), int(whole.targets.sum())
+    return Score(table.shape[1], nats, targets, len(whole), whole)
 
 
 def _row_key(inputs: Tensor, targets: Tensor) -> int:

@@ -13,7 +13,7 @@ from ...data.packing import ValidationRows
 from ..errors import RunError
 from .config import MAX_SETS, ValidationConfig
 from .schedule import Schedule
-from .statistics import DocumentScores
+from .statistics import NO_SCORES, DocumentScores
 
 Opener = Callable[[Source, str], Corpus]
 
@@ -44,11 +44,11 @@ AnySet = FileSet | LoaderSet
 
 @dataclass
 class Score:
-    nats: float
-    targets: int
     samples: int
-    documents: int  # with any target scored
-    whole: DocumentScores
+    nats: float = 0.0
+    targets: int = 0
+    documents: int = 0  # with any target scored
+    whole: DocumentScores = NO_SCORES
     text_nats: float = 0.0  # of the whole documents
     utf8_bytes: int = 0
     seconds: float = 0.0

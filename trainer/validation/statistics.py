@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DocumentScores:
     """One entry for each document that a round scored whole."""
 
@@ -19,6 +19,9 @@ class DocumentScores:
 
     def __len__(self) -> int:
         return len(self.document)
+
+
+NO_SCORES = DocumentScores(np.empty(0, np.int64), np.empty(0), np.empty(0, np.int64))
 
 
 @dataclass(frozen=True)

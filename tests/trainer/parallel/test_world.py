@@ -8,7 +8,8 @@ import pytest
 import torch.distributed as dist
 
 from heldout.trainer import RunError
-from heldout.trainer.parallel.world import World, join
+from heldout.trainer.parallel.joining import join
+from heldout.trainer.parallel.world import World
 from tests.ranks import run_ranks, try_ranks
 from tests.runs import changed, texts, tiny, train, write_texts
 

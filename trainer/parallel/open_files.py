@@ -1,0 +1,33 @@
+"""Room for a job's sockets under the limit on open files, which is often only 1,024."""
+
+import resource
+
+from ..errors import RunError
+
+# The job has two gloo groups of all ranks: one to agree, and one for background saves.
+HOST_GROUPS = 2
+FOR_OTHER_FILES = 64  # the least: Python's and torch's own, the run's files and the store's socket
+COMFORTABLE = 4096  # also NCCL's sockets and shared memory, compile workers and users' loaders
+
+
+def sockets_needed(ranks: int) -> int:
+    """gloo keeps one to each other rank in a group, and four descriptors of its own."""
+    return HOST_GROUPS * (ranks + 3)
+
+
+def raise_limit(ranks: int) -> None:
+    """Raises this process's soft limit, as far as its hard limit lets it."""
+    soft, hard = (
+        float("inf") if limit == resource.RLIM_INFINITY else limit
+        for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
+    )
+    sockets = sockets_needed(ranks)
+    if hard < sockets + FOR_OTHER_FILES:
+        raise RunError(
+            f"each of {ranks} ranks needs at least {sockets + FOR_OTHER_FILES:,} open files, but "
+            f"the hard limit here is {hard:,}. Raise it (`ulimit -Hn`, or `--ulimit nofile` for a "
+            f"container) to {sockets + COMFORTABLE:,}"
+        )
+    if soft < (wanted := min(hard, sockets + COMFORTABLE)):
+        unchanged = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (int(wanted), unchanged))
