@@ -35,21 +35,6 @@ def local_part(tensor: Tensor) -> Tensor:
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def copy_to_host(shards: Mapping[str, Tensor], buffers: dict[str, Tensor]) -> None:
-    """Makes `buffers` a copy of `shards`, reusing its memory, which is slow to get and to pin."""
-    for key in buffers.keys() - shards.keys():
-        del buffers[key]
-    for key, shard in shards.items():
-        old = buffers.get(key)
-        if old is None or (old.shape, old.dtype) != (shard.shape, shard.dtype):
-            buffers[key] = torch.empty(
-                shard.shape, dtype=shard.dtype, device="cpu", pin_memory=shard.is_cuda
-            )
-        buffers[key].copy_(shard, non_blocking=shard.is_cuda)
-    for device in {shard.device for shard in shards.values() if shard.is_cuda}:
-        torch.cuda.current_stream(device).synchronize()
-
-
 def serialize(shards: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
     """A safetensors file in pieces, so that it is hashed as it is written and never held whole."""
     keys = sorted(shards, key=lambda key: -shards[key].itemsize)  # keeps every tensor aligned

@@ -17,7 +17,8 @@ from .checkpoint import STATE, Checkpoint, first_whole, none_whole, rank_state_f
 from .errors import CheckpointError
 from .index import INDEX, INDEX_SCHEMA, Holding, holding, plan
 from .manifest import Digest, Manifest, read_digest, sync, write_file, write_manifest
-from .shards import copy_to_host, local_part, serialize, shard_file
+from .shards import local_part, serialize, shard_file
+from .staging import HOST, Staging, copy_to_host
 from .team import Team
 
 logger = logging.getLogger(__name__)
@@ -38,11 +39,18 @@ class CheckpointStore:
     """`newest`, `save` and `wait` are collective. Nothing else may use `group`, a gloo group."""
 
     def __init__(
-        self, root: Path, group: ProcessGroup | None, *, keep_last: int | None, background: bool
+        self,
+        root: Path,
+        group: ProcessGroup | None,
+        *,
+        keep_last: int | None,
+        background: bool,
+        device: Staging = HOST,
     ) -> None:
         self.root = root
         self._group = group
         self._keep_last = keep_last
+        self._device = device
         self._writer = ThreadPoolExecutor(1, "checkpoint") if background else None
         self._pending: Future[None] | None = None
         self._buffers: dict[str, Tensor] = {}
@@ -89,7 +97,7 @@ class CheckpointStore:
                 save.texts[STATE] = json.dumps(state, indent=2).encode() + b"\n"
                 save.texts[INDEX] = self._index_text
             if self._writer:
-                copy_to_host(save.shards, self._buffers)
+                copy_to_host(save.shards, self._buffers, self._device)
                 save.shards = self._buffers
 
         self._plan(tensors, team)
