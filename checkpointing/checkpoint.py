@@ -13,7 +13,8 @@ from torch.distributed import ProcessGroup
 
 from . import folders, tagged
 from .errors import CheckpointError
-from .index import DTYPES, INDEX, INDEX_SCHEMA, Index
+from .index import DTYPES
+from .index_file import INDEX, parse_index
 from .manifest import MANIFEST, Damage, Manifest, verify
 from .shards import read_into
 from .team import Team
@@ -36,7 +37,7 @@ class Checkpoint:
         self.step = manifest.step
         self._files = manifest.files
         self.state: dict[str, Any] = self._read(STATE, json.loads)
-        self._index = self._read(INDEX, _parse_index)
+        self._index = self._read(INDEX, parse_index)
 
     def rank_state(self, rank: int) -> Any:
         """What that rank saved as its own, with any tensors on the CPU; None if nothing."""
@@ -100,10 +101,3 @@ def _candidates(path: Path) -> list[Path]:
     if any((path / name).exists() for name in (MANIFEST, STATE, INDEX)):
         return [path]
     raise CheckpointError("it holds no checkpoint; give a run_dir or one of its step folders")
-
-
-def _parse_index(text: bytes) -> Index:
-    index = INDEX_SCHEMA.validate_json(text)
-    if unknown := {entry.dtype for entry in index.values()} - DTYPES.keys():
-        raise ValueError(f"{min(unknown)} is not a tensor type")
-    return index

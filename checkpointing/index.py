@@ -2,16 +2,14 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import torch
-from pydantic import TypeAdapter
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .errors import CheckpointError
-
-INDEX = "tensors.json"
 
 # Under their safetensors names.
 DTYPES = {
@@ -49,21 +47,33 @@ class Chunk:
     sizes: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entry:
+    """How a tensor is stored. Tensors that are stored alike share one, which hashes by identity."""
+
     shape: tuple[int, ...]
     dtype: str
     chunks: list[Chunk]
 
 
 Index = dict[str, Entry]
-INDEX_SCHEMA = TypeAdapter(Index)
 
 
-def holding(key: str, tensor: Tensor) -> Holding:
-    if not isinstance(tensor, Tensor) or tensor.dtype not in DTYPE_NAMES:
-        kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
-        raise CheckpointError(f"{key} has type {kind}, which a checkpoint cannot hold")
+def holdings(tensors: Mapping[str, Tensor]) -> dict[str, Holding]:
+    held = {}
+    known: dict[Hashable, Holding] = {}  # torch is slow to locate a shard, and most are alike
+    for key, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) or tensor.dtype not in DTYPE_NAMES:
+            kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise CheckpointError(f"{key} has type {kind}, which a checkpoint cannot hold")
+        layout = (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
+        if (case := (tensor.shape, tensor.dtype, layout)) not in known:
+            known[case] = _holding(tensor)
+        held[key] = known[case]
+    return held
+
+
+def _holding(tensor: Tensor) -> Holding:
     shape, dtype = tuple(tensor.shape), DTYPE_NAMES[tensor.dtype]
     if not isinstance(tensor, DTensor):
         return Holding(shape, dtype, "whole", (0,) * tensor.ndim, shape)

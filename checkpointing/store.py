@@ -15,7 +15,8 @@ from torch.distributed import ProcessGroup
 from . import folders, tagged
 from .checkpoint import STATE, Checkpoint, first_whole, none_whole, rank_state_file
 from .errors import CheckpointError
-from .index import INDEX, INDEX_SCHEMA, Holding, holding, plan
+from .index import Holding, holdings, plan
+from .index_file import INDEX, dump_index
 from .manifest import Digest, Manifest, read_digest, sync, write_file, write_manifest
 from .shards import local_part, serialize, shard_file
 from .staging import HOST, Staging, copy_to_host
@@ -132,22 +133,22 @@ class CheckpointStore:
 
     def _plan(self, tensors: Mapping[str, Tensor], team: Team) -> None:
         """Shares out the writing. Its cost grows with the ranks, so a plan is kept while valid."""
-        holdings: dict[str, Holding] = {}
+        held: dict[str, Holding] = {}
 
         def changed() -> bool:
-            holdings.update({key: holding(key, tensor) for key, tensor in tensors.items()})
-            return holdings != self._holdings
+            held.update(holdings(tensors))
+            return held != self._holdings
 
         def adopt(everyone: list[dict[str, Holding]]) -> None:
             index = plan(everyone)
-            self._index_text = INDEX_SCHEMA.dump_json(index)
+            self._index_text = dump_index(index)
             self._keys_to_write = [
                 key for key in index if any(c.rank == team.rank for c in index[key].chunks)
             ]
-            self._holdings = holdings
+            self._holdings = held
 
         if any(team.each(changed)):
-            everyone = team.each(lambda: holdings)
+            everyone = team.each(lambda: held)
             team.each(lambda: adopt(everyone))
 
     def _write(self, save: _Save, team: Team) -> None:
