@@ -17,9 +17,9 @@ _INDEX, _KEY, _ENTRY = TypeAdapter(Index), TypeAdapter(str), TypeAdapter(Entry)
 # Only finds where a key and its entry end. Pydantic parses and checks both.
 _MEMBER = re.compile(
     rb"""
-    \s* (?P<separator> [{,] )
-    \s* (?P<key> " [^"]*+ " ) \s* :
-    \s* (?P<entry> \{ [^{}]*+ (?: \{ [^}]*+ \} [^{}]*+ )* \} )  # the inner braces are chunks
+    [ \t\r\n]* (?P<separator> [{,] )
+    (?P<key> [^"]*+ " [^"]*+ " [^:]*+ ) :
+    (?P<entry> [^{]*+ \{ [^{}]*+ (?: \{ [^}]*+ \} [^{}]*+ )* \} )  # the inner braces are chunks
     """,
     re.VERBOSE,
 )
@@ -51,4 +51,4 @@ def _parse_by_entry(text: bytes) -> Index | None:
         except ValidationError:
             return None
         end = member.end()
-    return index if text[end:].strip() == b"}" else None
+    return index if text[end:].strip(b" \t\r\n") == b"}" else None
