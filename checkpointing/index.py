@@ -1,7 +1,5 @@
 """Which rank's file holds which part of each tensor."""
 
-import math
-from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
@@ -81,27 +79,3 @@ def _holding(tensor: Tensor) -> Holding:
     (chunk,) = tensor.__create_chunk_list__()
     layout = f"{tensor.device_mesh.shape} {tensor.placements}"
     return Holding(shape, dtype, layout, tuple(chunk.offsets), tuple(chunk.sizes))
-
-
-def plan(holdings: list[dict[str, Holding]]) -> Index:
-    """Gives each distinct block one writer: of the ranks that hold it, the least busy."""
-    holders: dict[str, dict[Holding, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank, held in enumerate(holdings):
-        for key, block in held.items():
-            holders[key][block].append(rank)
-
-    index, load = {}, [0] * len(holdings)
-    for key, blocks in sorted(holders.items()):
-        first, chunks = next(iter(blocks)), []
-        for block, ranks in blocks.items():
-            if (block.shape, block.dtype) != (first.shape, first.dtype):
-                raise CheckpointError(f"the ranks disagree on the shape or dtype of {key}")
-            # Two pipeline stages may cut a tied weight differently; one cut covers it.
-            if block.layout == first.layout and 0 not in block.sizes:
-                writer = min(ranks, key=load.__getitem__)
-                load[writer] += math.prod(block.sizes) * DTYPES[block.dtype].itemsize
-                chunks.append(Chunk(writer, block.offsets, block.sizes))
-        if sum(math.prod(chunk.sizes) for chunk in chunks) != torch.Size(first.shape).numel():
-            raise CheckpointError(f"the ranks' shards of {key} do not add up to the whole tensor")
-        index[key] = Entry(first.shape, first.dtype, chunks)
-    return index

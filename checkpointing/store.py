@@ -15,9 +15,10 @@ from torch.distributed import ProcessGroup
 from . import folders, tagged
 from .checkpoint import STATE, Checkpoint, first_whole, none_whole, rank_state_file
 from .errors import CheckpointError
-from .index import Holding, holdings, plan
+from .index import Holding, holdings
 from .index_file import INDEX, dump_index
 from .manifest import Digest, Manifest, read_digest, sync, write_file, write_manifest
+from .save_plan import Inventory, inventory, plan_save
 from .shards import local_part, serialize, shard_file
 from .staging import HOST, Staging, copy_to_host
 from .team import Team
@@ -57,7 +58,7 @@ class CheckpointStore:
         self._buffers: dict[str, Tensor] = {}
         self._holdings: dict[str, Holding] | None = None
         self._keys_to_write: list[str] = []
-        self._index_text = b""
+        self._index_text = b""  # only on rank 0
 
     def newest(self) -> Checkpoint | None:
         """The newest whole checkpoint; None only if none was ever committed."""
@@ -139,17 +140,14 @@ class CheckpointStore:
             held.update(holdings(tensors))
             return held != self._holdings
 
-        def adopt(everyone: list[dict[str, Holding]]) -> None:
-            index = plan(everyone)
+        def share_out(inventories: list[Inventory]) -> list[list[str]]:
+            index, keys_to_write = plan_save(inventories)
             self._index_text = dump_index(index)
-            self._keys_to_write = [
-                key for key in index if any(c.rank == team.rank for c in index[key].chunks)
-            ]
-            self._holdings = held
+            return keys_to_write
 
         if any(team.each(changed)):
-            everyone = team.each(lambda: held)
-            team.each(lambda: adopt(everyone))
+            self._keys_to_write = team.ask_first(inventory(held), share_out)
+            self._holdings = held
 
     def _write(self, save: _Save, team: Team) -> None:
         partial = folders.step_folder(self.root, save.step).with_suffix(".partial")

@@ -1,6 +1,7 @@
 """Work that succeeds on every rank or fails on every rank, with one message."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from .errors import CheckpointError
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,12 @@ class Team:
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Runs `work` on every rank, and gives every rank all the results."""
-        result = problem = cause = None
-        try:
-            result = work()
-        except Exception as error:  # whatever it is, the other ranks are waiting to hear
-            named = not isinstance(error, CheckpointError | OSError)
-            problem, cause = f"{type(error).__name__}: {error}" if named else str(error), error
-        results, problems = zip(*self._gather((result, problem)), strict=True)
+        result, problem, cause = _attempt(work)
+        outcomes = [(result, problem)] * self.size
+        if self.group is not None:
+            with self._exchange():
+                dist.all_gather_object(outcomes, (result, problem), group=self.group)
+        results, problems = zip(*outcomes, strict=True)
         for rank, problem in enumerate(problems):
             if problem is not None:
                 where = f" (on rank {rank})" if len(set(problems)) > 1 else ""
@@ -41,13 +42,52 @@ class Team:
 
     def first(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0, and gives every rank the result."""
-        return cast(T, self.each(work if self.rank == 0 else lambda: None)[0])
+        result: list[T | None] = [None]
 
-    def _gather(self, value: Any) -> list[Any]:
-        values = [value] * self.size
+        def run() -> None:
+            if self.rank == 0:
+                result[0] = work()
+
+        # The result travels apart, because an all-gather pads every rank's message to the longest.
+        self.each(run)
         if self.group is not None:
-            try:
-                dist.all_gather_object(values, value, group=self.group)
-            except RuntimeError as error:
-                raise CheckpointError(f"{self.failure}: another rank died or is stuck") from error
-        return values
+            with self._exchange():
+                dist.broadcast_object_list(result, group=self.group, group_src=0)
+        return cast(T, result[0])
+
+    def ask_first(self, question: T, answer: Callable[[list[T]], list[R]]) -> R:
+        """Runs `answer` on rank 0 with every rank's question, and gives each its own reply.
+
+        A failure names no rank, since any rank's question may be at fault.
+        """
+        questions = [question] * self.size
+        if self.group is not None:
+            with self._exchange():
+                inbox = questions if self.rank == 0 else None
+                dist.gather_object(question, inbox, group=self.group, group_dst=0)
+        replies, problem, cause = _attempt(lambda: answer(questions) if self.rank == 0 else None)
+        outbox = [(reply, problem) for reply in replies or [None] * self.size]
+        mine = outbox[:1]
+        if self.group is not None:
+            with self._exchange():
+                dist.scatter_object_list(mine, outbox, group=self.group, group_src=0)
+        reply, problem = mine[0]
+        if problem is not None:
+            raise CheckpointError(f"{self.failure}: {problem}") from cause
+        return cast(R, reply)
+
+    @contextmanager
+    def _exchange(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise CheckpointError(f"{self.failure}: another rank died or is stuck") from error
+
+
+def _attempt(work: Callable[[], T]) -> tuple[T | None, str | None, Exception | None]:
+    """The result, or else what to tell the other ranks and the error itself."""
+    try:
+        return work(), None, None
+    except Exception as error:  # whatever it is, the other ranks are waiting to hear
+        named = not isinstance(error, CheckpointError | OSError)
+        return None, f"{type(error).__name__}: {error}" if named else str(error), error

@@ -1,0 +1,92 @@
+"""Which rank writes which block of each tensor. Rank 0 decides this for all."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+
+from .errors import CheckpointError
+from .index import DTYPES, Chunk, Entry, Holding, Index
+
+Inventory = dict[Holding, list[str]]  # one rank's keys, grouped by the block that it holds of them
+
+
+@dataclass(frozen=True, eq=False)
+class _Cut:
+    """How a tensor is divided among the ranks. The lists have one item for each block to write."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    blocks: list[Holding]
+    nbytes: list[int]
+    holders: list[list[int]]
+
+
+def inventory(held: Mapping[str, Holding]) -> Inventory:
+    keys = defaultdict(list)
+    for key, block in held.items():
+        keys[block].append(key)
+    return dict(keys)
+
+
+def plan_save(inventories: list[Inventory]) -> tuple[Index, list[list[str]]]:
+    """The index, and the keys that each rank writes.
+
+    Each distinct block gets one writer: of the ranks that hold it, the least busy.
+    """
+    index, entry_for = {}, cache(_entry)
+    keys_to_write: list[list[str]] = [[] for _ in inventories]
+    load = [0] * len(inventories)  # bytes
+    for key, cut in _cuts(inventories).items():
+        writers = []
+        for nbytes, ranks in zip(cut.nbytes, cut.holders, strict=True):
+            writer = ranks[0] if len(ranks) == 1 else min(ranks, key=load.__getitem__)
+            load[writer] += nbytes
+            keys_to_write[writer].append(key)
+            writers.append(writer)
+        index[key] = entry_for(cut, tuple(writers))
+    return index, keys_to_write
+
+
+def _cuts(inventories: list[Inventory]) -> dict[str, _Cut]:
+    """Each key's cut, in order of key. Keys that every rank holds alike share one."""
+    groups: list[tuple[int, Holding]] = []
+    groups_of = defaultdict(list)  # as places in `groups`, which are quick to compare
+    for rank, held in enumerate(inventories):
+        for block, keys in held.items():
+            for key in keys:
+                groups_of[key].append(len(groups))
+            groups.append((rank, block))
+
+    cuts = {}
+    known: dict[tuple[int, ...], _Cut] = {}
+    for key, places in sorted(groups_of.items()):
+        if (case := tuple(places)) not in known:
+            known[case] = _cut(key, [groups[place] for place in places])
+        cuts[key] = known[case]
+    return cuts
+
+
+def _cut(key: str, held: list[tuple[int, Holding]]) -> _Cut:
+    _, first = held[0]
+    holders = defaultdict(list)
+    for rank, block in held:
+        if (block.shape, block.dtype) != (first.shape, first.dtype):
+            raise CheckpointError(f"the ranks disagree on the shape or dtype of {key}")
+        # Two pipeline stages may cut a tied weight differently; one cut covers it.
+        if block.layout == first.layout and 0 not in block.sizes:
+            holders[block].append(rank)
+    counts = [math.prod(block.sizes) for block in holders]
+    if sum(counts) != math.prod(first.shape):
+        raise CheckpointError(f"the ranks' shards of {key} do not add up to the whole tensor")
+    nbytes = [count * DTYPES[first.dtype].itemsize for count in counts]
+    return _Cut(first.shape, first.dtype, list(holders), nbytes, list(holders.values()))
+
+
+def _entry(cut: _Cut, writers: tuple[int, ...]) -> Entry:
+    chunks = [
+        Chunk(writer, block.offsets, block.sizes)
+        for writer, block in zip(writers, cut.blocks, strict=True)
+    ]
+    return Entry(cut.shape, cut.dtype, chunks)

@@ -1,0 +1,36 @@
+import pytest
+
+from heldout.checkpointing.errors import CheckpointError
+from heldout.checkpointing.team import Team
+from tests.ranks import run_ranks
+
+from .saving import my_rank, world
+
+
+def refuse(*_):
+    raise CheckpointError("no")
+
+
+def talk():
+    team, asked, errors = Team(world(), "cannot talk"), [], []
+
+    def answer(questions):
+        asked.extend(questions)
+        return [question.upper() for question in questions]
+
+    for attempt in (lambda: team.first(refuse), lambda: team.ask_first(0, refuse)):
+        with pytest.raises(CheckpointError) as caught:
+            attempt()
+        errors.append(str(caught.value))
+    reply = team.ask_first("x" * my_rank(), answer)
+    return team.first(lambda: f"from {my_rank()}"), reply, asked, errors
+
+
+@pytest.mark.slow
+def test_only_rank_0_hears_the_questions_and_all_hear_of_its_failure():
+    errors = ["cannot talk: no (on rank 0)", "cannot talk: no"]
+    assert run_ranks(3, talk) == [
+        ("from 0", "", ["", "x", "xx"], errors),
+        ("from 0", "X", [], errors),
+        ("from 0", "XX", [], errors),
+    ]
