@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch.distributed as dist
 
@@ -66,7 +66,7 @@ class Team:
                 inbox = questions if self.rank == 0 else None
                 dist.gather_object(question, inbox, group=self.group, group_dst=0)
         replies, problem, cause = _attempt(lambda: answer(questions) if self.rank == 0 else None)
-        outbox = [(reply, problem) for reply in replies or [None] * self.size]
+        outbox = [(replies[rank] if replies else None, problem) for rank in range(self.size)]
         mine = outbox[:1]
         if self.group is not None:
             with self._exchange():
