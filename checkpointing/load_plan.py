@@ -20,12 +20,12 @@ class Read(NamedTuple):
     sizes: tuple[int, ...]
 
 
-def plan_load(index: Index, held: Mapping[str, Holding]) -> dict[int, list[tuple[str, Read]]]:
+def plan_load(index: Index, held: Mapping[str, Holding]) -> dict[int, dict[str, Read]]:
     """What to read of each key, by the rank that wrote it. Each held element is read once."""
     if missing := sorted(held.keys() - index.keys()):
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise CheckpointError(f"it lacks the tensor {missing[0]}{more}")
-    by_rank = defaultdict(list)
+    by_rank: dict[int, dict[str, Read]] = defaultdict(dict)
     reads_for = cache(_reads)  # the layers of a model repeat the same few cases
     for key, block in held.items():
         entry = index[key]
@@ -35,7 +35,7 @@ def plan_load(index: Index, held: Mapping[str, Holding]) -> dict[int, list[tuple
         if (reads := reads_for(entry, block)) is None:
             raise CheckpointError(f"it holds only part of {key}, or a part twice")
         for read in reads:
-            by_rank[read.rank].append((key, read))
+            by_rank[read.rank][key] = read
     return dict(by_rank)
 
 
@@ -55,7 +55,8 @@ def _reads(entry: Entry, block: Holding) -> list[Read] | None:
             sizes.append(min(chunk_start + chunk_size, block_start + block_size) - start)
         if all(size > 0 for size in sizes):
             reads.append(Read(chunk.rank, tuple(source), tuple(target), tuple(sizes)))
-    return reads if _fill_exactly(reads, block.sizes) else None
+    one_per_file = len({read.rank for read in reads}) == len(reads)  # a file has a key only once
+    return reads if one_per_file and _fill_exactly(reads, block.sizes) else None
 
 
 def _fill_exactly(reads: list[Read], sizes: tuple[int, ...]) -> bool:

@@ -54,7 +54,7 @@ def read_into(
         raise CheckpointError(f"{unlisted[0]} is not in its manifest")
     for name, reads in files.items():
         with safe_open(folder / name, framework="pt") as file:
-            for key, read in reads:
+            for key, read in reads.items():
                 source = _block(file.get_tensor(key), read.source, read.sizes)
                 _block(local_part(tensors[key]), read.target, read.sizes).copy_(source)
 

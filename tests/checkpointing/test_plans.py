@@ -57,7 +57,7 @@ def test_any_uneven_layout_is_stored_once_and_read_into_any_other(seed):
     for held in random_layout(rng, shapes):
         loaded = {key: np.zeros(mine.sizes) for key, mine in held.items()}
         for rank, reads in plan_load(index, held).items():
-            for key, read in reads:
+            for key, read in reads.items():
                 target = part(loaded[key], read.target, read.sizes)
                 target += part(files[rank][key], read.source, read.sizes)
         for key, mine in held.items():
@@ -90,3 +90,9 @@ def test_chunks_that_do_not_fill_a_block_exactly_are_not_loaded(spans):
     chunks = [Chunk(rank, (0, start), (3, size)) for rank, (start, size) in enumerate(spans)]
     with pytest.raises(CheckpointError, match="only part of w"):
         plan_load({"w": Entry((3, 4), "F32", chunks)}, {"w": block((0, 0), (3, 4), (3, 4))})
+
+
+def test_two_chunks_of_a_tensor_in_one_file_are_not_loaded():
+    entry = Entry((4,), "F32", [Chunk(0, (0,), (2,)), Chunk(0, (2,), (2,))])
+    with pytest.raises(CheckpointError, match="only part of w"):
+        plan_load({"w": entry}, {"w": block((0,), (4,))})
