@@ -210,6 +210,7 @@ def _store(recipe: Recipe, run_dir: Path, world: World) -> Iterator[CheckpointSt
         world.new_host_group(),  # its own, because a background save uses it
         keep_last=config.keep_last,
         background=defaults.async_save if config.async_save == "auto" else config.async_save,
+        device=world.device,
     )
     try:
         yield store
