@@ -29,6 +29,11 @@ from heldout.trainer.job import Own, plan_job
 HERE = Path(__file__).parent
 WARM_UP_STEPS = 2
 LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2}
+# The command without its last checkpoint, which is 15 GB for the GPU's model and is not timed.
+UNSAVED = (
+    "from heldout.trainer import cli; from heldout.trainer.saving.saver import Saver; "
+    "Saver.save = lambda *_: None; cli.main()"
+)
 
 
 @dataclass(frozen=True)
@@ -128,8 +133,9 @@ class Bench:
         self.speeds = {}  # heldout's in training, by precision
         self.job = plan_job(Recipe.model_validate(self.recipe), 1, Own(), training=True)
 
-    def heldout(self, *overrides, launcher=("-m", "heldout.trainer"), **sections):
+    def heldout(self, *overrides, launcher=None, **sections):
         """The run's output and its records."""
+        launcher = launcher or (("-c", UNSAVED) if self.work is GPU else ("-m", "heldout.trainer"))
         with tempfile.TemporaryDirectory(dir=self.folder) as run_dir:
             recipe = Path(run_dir, "benchmark.yaml")
             recipe.write_text(json.dumps({**self.recipe, **sections, "run_dir": run_dir}))
@@ -164,6 +170,8 @@ class Bench:
                 "train", self.folder / "rows.npz", *flags, "--compile"
             ),
         }
+        if self.options.goals_only:
+            del trainers["Trainer"]
         speeds, memory, losses, peaks = {name: [] for name in trainers}, {}, {}, []
         for _ in range(self.options.repeats):
             gpu = work is GPU
@@ -221,6 +229,9 @@ class Bench:
                 self.work.seq_len,
             )
             for order in ((), ("--sort",)):
+                if self.options.goals_only:
+                    cells.append("")
+                    continue
                 theirs = self.peer("score", path, *flags, *order).between("scoring", "scored")
                 cells.append(ratios(theirs[1:], seconds[1:]))
             trained = self.speeds.get("bf16")
@@ -266,6 +277,9 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
         "--sets", nargs="+", help="JSONL validation sets; by default, Python's code"
+    )
+    parser.add_argument(
+        "--goals-only", action="store_true", help="of Trainer's runs, only compiled training"
     )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -1,9 +1,41 @@
 #!/usr/bin/env bash
-# The GPU tests, then the benchmark, in the Python that is on PATH. Needs no network, once
-# heldout[transformers], accelerate, pytest, pytest-timeout and hypothesis are installed.
+# Checks this checkout on the GPUs here, with the Python on PATH, in under 10 minutes and with no
+# network: the GPU tests (among them the main job on real text with a kill and a resume, and a real
+# out-of-memory back-off), then the benchmark. Arguments go to the benchmark.
+#
+# heldout itself need not be installed. Its dependencies must be, with transformers, accelerate,
+# pytest, pytest-timeout, pytest-xdist and hypothesis.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-export HF_HUB_OFFLINE=1
-python -c 'import torch; print("torch", torch.__version__, "on", torch.cuda.get_device_name())'
-python -m pytest -q --gpu tests/test_gpu.py tests/trainer/model/test_attention.py
-python scripts/benchmark.py --parts bf16 validation --repeats 1 "$@"
+links=$PWD/build/gpu
+mkdir -p "$links/heldout"
+for folder in trainer data checkpointing; do ln -sfn "$PWD/$folder" "$links/heldout/$folder"; done
+export PYTHONPATH=$links${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-lo}
+
+python - << 'PYTHON'
+import sys, torch
+if not torch.cuda.is_available():
+    sys.exit(f"torch {torch.__version__} sees no GPU here")
+print("torch", torch.__version__, "on", torch.cuda.device_count(), "×", torch.cuda.get_device_name())
+PYTHON
+
+# Each part is ended by its deadline, in seconds from the start, and the next one still runs.
+failed=0
+part() {
+  local name=$1 left=$(($2 - SECONDS)) started=$SECONDS status=0
+  timeout --kill-after 5 "$((left > 0 ? left : 1))" "${@:3}" || status=$?
+  case $status in
+    0) echo "$name: passed in $((SECONDS - started)) s" ;;
+    124) echo "$name: OUT OF TIME after $((SECONDS - started)) s" && failed=1 ;;
+    *) echo "$name: FAILED with status $status" && failed=1 ;;
+  esac
+}
+part "The tests" 270 python -m pytest -q --gpu -n 3 --dist worksteal --durations 5 \
+  tests/test_gpu.py tests/trainer/model/test_attention.py
+if python -c 'import torch; card = torch.cuda.get_device_properties(0); exit(card.major < 8 or card.total_memory < 70e9)'; then
+  part "The benchmark" 585 python scripts/benchmark.py --parts bf16 validation --repeats 1 --goals-only "$@"
+else
+  echo "The benchmark: left out, as it needs bf16 and 80 GB"
+fi
+exit $failed

@@ -1,63 +1,149 @@
-"""The CUDA path against the CPU's numbers. `scripts/gpu_check.sh` runs these."""
+"""The main job down the CUDA branches, against the CPU's numbers.
+
+The same tests run on the stand-in in CI, and on real cards from `scripts/gpu_check.sh`.
+"""
 
 import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.runs import changed, records, save, tiny
+from heldout.trainer.batching.rehearsal import HEADROOM
+from heldout.trainer.commands.demo import write_demo
+from heldout.trainer.recipe_text import read_recipe
+from heldout.trainer.training.step import Stepper
+from tests.runs import changed, records, save, state, tiny, train
+from tests.stand_in.gpu import stand_in_gpu
+from tests.trainer.saving.events import before_step, said
+from tests.trainer.tracking.servers import free_port
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+pytestmark = pytest.mark.slow
 
 MODEL = {"hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.05}
+COUNTS = ("kind", "step", "set", "tokens", "documents", "samples", "consumed_samples")
+on_cuda = pytest.mark.gpu
 
 
-def launch(values, ranks=1, *, gpu=True):
-    recipe = save(values, f"{values['run_dir']}.yaml")
-    torchrun = [
-        "torch.distributed.run",
-        "--master-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
-        "-m",
+def launch(values, card, ranks=1, kill_before_step=0):
+    """The exit status. `card` is cuda, stand-in or cpu."""
+    torchrun = ["torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = [
+        *(sys.executable, "-m", *([*torchrun, f"--nproc-per-node={ranks}", "-m"] * (ranks > 1))),
+        *("tests.on_gpu", card, str(kill_before_step)),
+        *("train", save(values, f"{values['run_dir']}.yaml")),
     ]
-    command = [sys.executable, "-m", *(torchrun if ranks > 1 else []), "heldout.trainer"]
-    environment = os.environ | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
-    subprocess.run([*command, "train", recipe], env=environment, check=True, timeout=300)
-    return [record["loss"] for record in records(values)]
+    environment = os.environ | ({} if card == "cuda" else {"CUDA_VISIBLE_DEVICES": ""})
+    return subprocess.run(command, env=environment, timeout=400).returncode
+
+
+def assert_tracks(values, expected, tolerance):
+    for ours, theirs in zip(records(values), records(expected), strict=True):
+        assert [ours.get(key) for key in COUNTS] == [theirs.get(key) for key in COUNTS]
+        assert ours["loss"] == pytest.approx(theirs["loss"], abs=tolerance)
 
 
 @pytest.fixture(scope="module")
 def on_cpu(tmp_path_factory):
-    values = tiny(tmp_path_factory.mktemp("cpu"), model=MODEL, optimizer={"lr": 1e-3})
-    return values, launch(values, gpu=False)
-
-
-def test_fp32_equals_the_cpu(on_cpu, tmp_path):
-    training = {"precision": "fp32", "compile": False}
-    values = changed(on_cpu[0], run_dir=tmp_path / "run", training=training)
-    assert launch(values) == pytest.approx(on_cpu[1], abs=1e-5)
+    """A blend of real Python and prose, scored on both and on C++."""
+    folder = tmp_path_factory.mktemp("cpu")
+    values = changed(
+        read_recipe(write_demo(folder)),
+        run_dir=folder / "run",
+        model={"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2},
+        data={"seq_len": 64},
+        training={"train_iters": 12, "global_batch_size": 8, "log_interval": 1},
+        optimizer={"lr": 3e-3, "warmup_iters": 2},
+        validation={"eval_interval": 6, "eval_global_batch_size": 32},
+        checkpoint={"save_interval": 4},
+        logging={"tensorboard": False},
+    )
+    assert launch(values, "cpu") == 0
+    assert all(record["delta"] < -0.3 for record in records(values, "validation")[-3:])
+    return values
 
 
 @pytest.mark.parametrize(
-    ("ranks", "parallelism"), [(1, {}), (2, {}), (2, {"tp": 2}), (2, {"pp": 2})], ids=json.dumps
+    ("card", "ranks", "parallelism"),
+    [
+        ("stand-in", 1, {}),
+        pytest.param("cuda", 1, {}, marks=on_cuda),
+        *(pytest.param("cuda", 2, layout, marks=on_cuda) for layout in ({}, {"tp": 2}, {"pp": 2})),
+    ],
+    ids=json.dumps,
 )
-def test_fast_path_tracks_the_cpu_across_a_resume(on_cpu, tmp_path, ranks, parallelism):
-    if torch.cuda.device_count() < ranks:
+def test_a_killed_run_on_real_text_resumes_and_tracks_the_cpu(
+    on_cpu, tmp_path, card, ranks, parallelism
+):
+    """With the card's own defaults: bf16, FlashAttention, compilation and background saves."""
+    if card == "cuda" and torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs")
-    values = changed(
-        on_cpu[0], run_dir=tmp_path / "run", training={"exit_interval": 2}, parallelism=parallelism
+    values = changed(on_cpu, run_dir=tmp_path / "run", parallelism=parallelism)
+    assert launch(values, card, ranks, kill_before_step=10) != 0
+    assert state(values)["step"] in (4, 8)  # the later one may still have been on its way
+    baseline = records(values)[:3]
+    assert launch(values, card, ranks) == 0
+    assert records(values)[:3] == baseline and Path(values["run_dir"], "report.html").exists()
+    assert_tracks(values, on_cpu, 0.02)
+
+
+@on_cuda
+def test_fp32_equals_the_cpu(on_cpu, tmp_path):
+    training = {"precision": "fp32", "compile": False}
+    train(values := changed(on_cpu, run_dir=tmp_path / "run", training=training))
+    assert_tracks(values, on_cpu, 1e-5)
+
+
+@contextmanager
+def memory_of(card):
+    """Yields the card's capacity, and a function that makes its allocator fail past some bytes."""
+    if card == "stand-in":
+        with stand_in_gpu(memory=2**27) as gpu:
+            yield gpu.memory, lambda size: setattr(gpu.allocations, "capacity", size)
+        return
+    capacity = torch.cuda.get_device_properties(0).total_memory
+
+    def limit(size):
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(size / capacity)
+
+    try:
+        yield capacity, limit
+    finally:
+        limit(capacity)
+
+
+@pytest.mark.parametrize(
+    ("card", "mlp", "seq_len"),
+    [("stand-in", 256, 64), pytest.param("cuda", 8192, 1024, marks=on_cuda)],
+)
+def test_the_allocator_running_out_is_backed_off_from(tmp_path, capsys, card, mlp, seq_len):
+    roomy = tiny(
+        tmp_path,
+        model={"hidden_size": 32, "intermediate_size": mlp, "initializer_range": 0.02},
+        data={"seq_len": seq_len},
+        training={"global_batch_size": 24, "compile": False, "backoff_factor": 0.7},
+        optimizer={"lr": 1e-3},
     )
-    launch(values, ranks)
-    assert launch(values, ranks) == pytest.approx(on_cpu[1], abs=0.02)
+    short = changed(roomy, run_dir=tmp_path / "short")
+    with memory_of(card) as (capacity, limit):
+        train(roomy)
+        needed = records(roomy, "train")[-1]["peak_memory_gb"] * 1e9
+        limit(HEADROOM * capacity + 0.7 * needed)  # for the search to find
+        with before_step(3, lambda _: limit(0.3 * needed)):  # and what it could not
+            train(short)
+    first, second, third, fourth = (r["micro_batch_size"] for r in records(short, "train"))
+    assert 24 > first == second > third == fourth
+    assert f"out of memory at a micro-batch of {second}; trying again" in said(capsys)
+    assert_tracks(short, roomy, 0.02)
 
 
+@on_cuda
 def test_host_waits_for_the_device_only_at_log_points(tmp_path, monkeypatch):
-    from heldout.trainer.training.step import Stepper
-    from tests.runs import train
-
     step = Stepper.step
 
     def strict(stepper, state):

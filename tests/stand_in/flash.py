@@ -3,10 +3,13 @@
 They sit under torch's own `varlen_attn`, so its operators, autograd and tracing are the real ones.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 
 GRID_LIMIT = 65_535
+_contract = partial(np.einsum, optimize=True)
 
 
 def register(gpu):
@@ -17,7 +20,7 @@ def register(gpu):
         gpu.launches.append((len(starts) - 1, max_q))
         output = np.empty(q.shape)
         for index, _, _, values, weights, _ in _by_length(q, k, v, starts, causal, options):
-            output[index] = np.einsum("dhqk,dkhc->dqhc", weights, values)
+            output[index] = _contract("dhqk,dkhc->dqhc", weights, values)
         log_sums = torch.zeros(q.shape[1], len(q))  # the backward kernel here does not need them
         return _like(q, output), log_sums, *(torch.empty(0) for _ in range(3))
 
@@ -30,12 +33,12 @@ def register(gpu):
         grad, (for_q, for_k, for_v) = _array(grad), np.empty((3, *q.shape))
         groups = _by_length(q, k, v, starts, rest[0], options)
         for index, queries, keys, values, weights, scale in groups:
-            for_v[index] = np.einsum("dhqk,dqhc->dkhc", weights, grad[index])
-            for_weights = np.einsum("dqhc,dkhc->dhqk", grad[index], values)
+            for_v[index] = _contract("dhqk,dqhc->dkhc", weights, grad[index])
+            for_weights = _contract("dqhc,dkhc->dhqk", grad[index], values)
             mean = (for_weights * weights).sum(-1, keepdims=True)
             for_scores = weights * (for_weights - mean) * scale
-            for_q[index] = np.einsum("dhqk,dkhc->dqhc", for_scores, keys)
-            for_k[index] = np.einsum("dhqk,dqhc->dkhc", for_scores, queries)
+            for_q[index] = _contract("dhqk,dkhc->dqhc", for_scores, keys)
+            for_k[index] = _contract("dhqk,dqhc->dkhc", for_scores, queries)
         shared = (x.reshape(len(k), k.shape[1], -1, k.shape[2]).sum(2) for x in (for_k, for_v))
         return _like(q, for_q), *(_like(k, x) for x in shared)
 
@@ -65,7 +68,7 @@ def _by_length(q, k, v, starts, causal, options):
         back = np.arange(length)[:, None] - np.arange(length)
         visible = (back >= 0) if causal else (right < 0) | (-back <= right)
         visible &= (left < 0) | (back <= left)
-        scores = np.einsum("dqhc,dkhc->dhqk", q[index], k[index]) * scale
+        scores = _contract("dqhc,dkhc->dhqk", q[index], k[index]) * scale
         with np.errstate(all="ignore"):  # a rehearsal's values mean nothing
             scores = np.where(visible, scores, -np.inf)
             weights = np.exp(scores - scores.max(-1, keepdims=True))

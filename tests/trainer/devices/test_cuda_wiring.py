@@ -1,0 +1,131 @@
+"""The CUDA branches on the meta device, whose tensors have no values.
+
+So anything that would wait for a GPU raises here, and a host tensor that strays among the device's
+can be seen.
+"""
+
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from unittest.mock import Mock, patch
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from heldout.data.feed import Feed, Replicas
+from heldout.trainer import Recipe, RunError, TrainState, devices
+from heldout.trainer.batching.backoff import Backoff
+from heldout.trainer.devices import cuda
+from heldout.trainer.job import Own, plan_job
+from heldout.trainer.machine import start_engine
+from heldout.trainer.parallel.mesh import Mesh
+from heldout.trainer.parallel.world import World
+from heldout.trainer.tracking.console import Console
+from heldout.trainer.training.meter import Meter
+from heldout.trainer.training.step import Stepper
+from heldout.trainer.training.streams import FileStream
+from heldout.trainer.validation.schedule import Schedule
+from heldout.trainer.validation.scoring import Scorer
+from heldout.trainer.validation.sets import LoaderSet
+from tests.runs import tiny
+from tests.stand_in.gpu import stand_in_gpu
+
+
+class Strict(TorchDispatchMode):
+    """Refuses what a GPU would refuse, or would wait for. Notes the operators that ran on it."""
+
+    def __init__(self):
+        super().__init__()
+        self.ran, self.uploads = set(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        if any(x.is_meta for x in tree_leaves((given, result)) if isinstance(x, torch.Tensor)):
+            self.ran.add(function.overloadpacket.__name__)
+            if any(x.is_cpu and x.ndim for x in given):
+                assert function is torch.ops.aten._to_copy.default, f"{function} mixes devices"
+                assert kwargs.get("non_blocking"), "this copy waits for the device"
+                self.uploads += 1
+        return result
+
+
+@contextmanager
+def autocast_on_meta():
+    """torch has none for this device. Casting the linear layers is all that the decoder needs."""
+    linear, enabled_now = F.linear, [False]
+
+    @contextmanager
+    def autocast(device_type, dtype=None, enabled=True):
+        enabled_now.append(enabled)
+        yield
+        enabled_now.pop()
+
+    def cast_linear(*tensors):
+        return linear(*(x.bfloat16() if enabled_now[-1] and x is not None else x for x in tensors))
+
+    with (
+        patch.object(torch, "autocast", autocast),
+        patch.object(torch, "is_autocast_enabled", lambda device=None: enabled_now[-1]),
+        patch.object(torch, "get_autocast_dtype", lambda device: torch.bfloat16),
+        patch.object(F, "linear", cast_linear),
+    ):
+        yield
+
+
+@pytest.fixture(params=[(9, 0), (7, 5)], ids=["H100", "T4"])
+def rig(request, tmp_path):
+    training = {"compile": False, "micro_batch_size": 3, "log_interval": 3}
+    values = tiny(tmp_path, model={"hidden_size": 32}, training=training)
+    with ExitStack() as stack:
+        gpu = stack.enter_context(stand_in_gpu("meta", capability=request.param))
+        stack.enter_context(autocast_on_meta())
+        world = World(devices.of(torch.device("meta")), timedelta(minutes=1))
+        job = plan_job(Recipe.model_validate(values), 1, Own(), training=True)
+        engine = start_engine(job, Mesh(world, job.layout), None, initialize=True)
+        yield job, engine, gpu, stack.enter_context(Strict())
+
+
+def test_updates_wait_for_the_device_only_at_a_log_point(rig):
+    job, engine, gpu, strict = rig
+    stream, state = FileStream(job.train_rows, 0, job.train_plan, 0), TrainState()
+    backoff = Backoff("", job.train_plan, None, engine.mesh.world, None)
+    stepper = Stepper(job.recipe.training, engine, stream, backoff, Meter(1, 1), 0)
+
+    assert stepper.step(state) == stepper.step(state) == []
+
+    flash = {"_varlen_attn", "_varlen_attn_backward"}
+    assert strict.ran & flash == (flash if gpu.capability >= (8, 0) else set())
+    assert {"_foreach_norm", "_fused_adamw_"} <= strict.ran
+    assert strict.uploads == gpu.pinned > 0 and gpu.waits == 0
+    with pytest.raises(RuntimeError, match="meta tensors"):
+        stepper.step(state)
+
+
+@pytest.mark.parametrize("kind", ["files", "loader"])
+def test_a_round_waits_for_the_device_only_for_its_sums(rig, kind):
+    job, engine, gpu, strict = rig
+    feed = Feed([torch.ones(20, 9).long()], "own", Replicas(), share=8, seq_len=16)
+    sets = job.sets if kind == "files" else [LoaderSet("own", Schedule(), None, feed)]
+    backoff = Backoff("", job.eval_plan, None, engine.mesh.world, None)
+    scorer = Scorer(engine, backoff, Console(enabled=False), lambda: False, mix_sets=True)
+
+    with patch.object(World, "sum_on_first", return_value=None) as summed:
+        scores = scorer.score(sets, {})
+
+    assert list(scores) == [entry.name for entry in sets]
+    (call,) = summed.call_args_list
+    assert call.args[0].is_meta and strict.uploads == gpu.pinned > 0 and gpu.waits == 0
+
+
+def test_a_rank_takes_the_gpu_of_its_local_rank(monkeypatch):
+    monkeypatch.setattr(cuda, "cuda", node := Mock(**{"device_count.return_value": 2}))
+    with patch.dict("os.environ", LOCAL_RANK="1") as environment:
+        assert devices.of_this_rank() == cuda.Cuda(torch.device("cuda", 1))
+        node.set_device.assert_called_once_with(1)
+        assert environment["NCCL_RUNTIME_CONNECT"] == "0"
+        environment["LOCAL_RANK"] = "2"
+        with pytest.raises(RunError, match="this node has 2 GPU"):
+            devices.of_this_rank()
