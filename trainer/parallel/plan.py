@@ -1,11 +1,16 @@
 """How to divide a model among ranks. The native decoder's plan is an ordinary one."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -111,7 +116,29 @@ def _tensor_styles(model: nn.Module) -> dict[str, ParallelStyle]:
             sequence_dim=2, use_local_output=True
         )
     if model.embed_tokens is not None:
-        styles["embed_tokens"] = RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1))
+        styles["embed_tokens"] = _SplitEmbedding(input_layouts=Replicate(), output_layouts=Shard(1))
     if model.lm_head is not None:
         styles |= {"norm": SequenceParallel(), "lm_head": ColwiseParallel()}
     return styles
+
+
+class _SplitEmbedding(RowwiseParallel):
+    """Looks tokens up in this rank's rows alone.
+
+    DTensor's own lookup makes the whole table's gradient on every rank: 6 GB for Llama 70B.
+    """
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        module.forward = partial(_look_up, module)
+        return super()._apply(module, device_mesh)
+
+
+def _look_up(embedding: nn.Module, ids: DTensor) -> DTensor:
+    table, mesh = embedding.weight, ids.device_mesh
+    assert isinstance(table, DTensor)
+    rows = table.to_local()
+    first_token = math.ceil(len(table) / mesh.size()) * mesh.get_local_rank()
+    index = ids.to_local() - first_token
+    mine = (index >= 0) & (index < len(rows))
+    found = torch.where(mine[..., None], F.embedding(index * mine, rows), 0)
+    return DTensor.from_local(found, mesh, [Partial()], run_check=False)

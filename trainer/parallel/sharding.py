@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 
+from ...checkpointing.index import holdings
 from ..errors import RunError
 from ..model.loss import Kernels
 from .blocks import Execution, wrap_forward
@@ -72,10 +73,12 @@ class ShardedModel:
         for name, tensor in chain(parameters, buffers):
             like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             value = initialize(name, like)
-            if isinstance(tensor, DTensor):
-                mesh, placements = tensor.device_mesh, tensor.placements
-                value = distribute_tensor(value, mesh, placements, src_data_rank=None)
-            local(tensor).copy_(local(value))
+            if isinstance(tensor, DTensor):  # cut on the host, so only the shard goes to a GPU
+                block = holdings({name: tensor})[name]
+                spans = zip(block.offsets, block.sizes, strict=True)
+                value = value[tuple(slice(start, start + size) for start, size in spans)]
+            if value.numel():
+                local(tensor).copy_(value)
 
     def copies(self, name: str) -> int:
         """How many ranks hold each element of this parameter."""
