@@ -49,17 +49,25 @@ class Pipeline:
         for unit in self._model.fsdp_units:
             unit.set_requires_gradient_sync(False)
             unit.set_reshard_after_backward(False)
-        buffers, in_flight = [], []
-        for index, stage in self._stages.items():
-            for number, current in enumerate(passes):
-                x = current.batch.inputs
-                # A schedule keeps a buffer for each message of the step, in each direction.
-                buffers += [self._activations(x) for _ in range((index > 0) + (not stage.last))]
-                if number < (2 * layout.pp if layout.interleaved else layout.pp - index):
-                    received = buffers[-1].zero_().requires_grad_() if index else None
-                    in_flight.append(stage.run(current, received))
-        for output in in_flight if training else ():
-            output.backward(torch.ones_like(output))
+        waiting = 2 * layout.pp if layout.interleaved else layout.pp - self._mesh.pipeline_rank
+        # A schedule keeps all that it receives; an interleaved one, also all that it sends.
+        copies = 2 if training and layout.interleaved else 1
+        buffers = [
+            self._activations(current.batch.inputs).zero_()
+            for index, stage in self._stages.items()
+            for current in passes
+            for _ in range(copies * ((index > 0) + (not stage.last)))
+        ]
+        # One micro-batch on its own, so that its gradients are there when the most are in flight.
+        for together in (passes[:1], passes[:waiting]) if training else (passes,):
+            outputs = [
+                stage.run(current, buffers[0].detach().requires_grad_() if index else None)
+                for index, stage in self._stages.items()
+                for current in together
+            ]
+            while training and outputs:
+                output = outputs.pop()
+                output.backward(torch.ones_like(output))
 
     def _activations(self, inputs: Tensor) -> Tensor:
         plan, (rows, width) = self._model.plan, inputs.shape
