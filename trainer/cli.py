@@ -84,12 +84,16 @@ def check(
     recipe: RecipePath,
     overrides: Overrides = None,
     world_size: Annotated[int, typer.Option(min=1, help="The job's ranks.")] = 1,
+    gpu_memory: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="GB", help="Estimate memory on cards of this size."),
+    ] = None,
 ) -> None:
-    """Show the layout, the batch plan, each set's size and cost, and leaks. Builds no model."""
+    """Show the layout, the batch plan, each set's size and cost, and leaks. Needs no GPU."""
     loaded = Recipe.load(recipe, overrides or ())
     from .commands.check import check
 
-    check(loaded, world_size)
+    check(loaded, world_size, gpu_memory)
 
 
 @app.command()

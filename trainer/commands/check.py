@@ -13,13 +13,14 @@ from ..errors import USER_ERRORS
 from ..job import Job, Own, plan_job
 from ..tracking.console import Console, show_warnings
 from ..training.dropout import declares_dropout, warn_of_dropout
+from .check_memory import show_memory
 
 FORWARDS_PER_TRAINING_SAMPLE = 3  # the backward pass costs two
 
 log = logging.getLogger(__name__)
 
 
-def check(recipe: Recipe, world_size: int) -> None:
+def check(recipe: Recipe, world_size: int, gpu_memory_gb: float | None = None) -> None:
     console = Console()
     training = bool(recipe.data.train or recipe.training.train_iters)
     training &= not recipe.validation.skip_train
@@ -43,6 +44,8 @@ def check(recipe: Recipe, world_size: int) -> None:
         console.say(f"Validation: {job.eval_plan.describe()}")
         console.table(_costs(job))
         _show_leaks(job, console)
+        if gpu_memory_gb is not None:
+            show_memory(job, model, gpu_memory_gb * 1e9, console)
 
 
 def _check_local_weights(job: Job) -> None:

@@ -43,6 +43,21 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class Widths:
+    """How wide any decoder's activations are, for an estimate of its memory."""
+
+    vocabulary: int
+    hidden: int
+    queries: int  # of all heads together
+    keys: int
+    head_dim: int
+    mlp: int  # for experts, of all that one token goes through
+    head_norms: bool
+    whole_scores: bool  # attention holds a score for every pair of tokens
+    native: bool  # so it has the chunked loss, and FlashAttention over documents
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocab_size: int
     hidden_size: int
@@ -60,6 +75,19 @@ class Architecture:
     mlp_bias: bool
     qk_norm: bool
     init_std: float
+
+    def widths(self) -> Widths:
+        return Widths(
+            self.vocab_size,
+            self.hidden_size,
+            self.heads * self.head_dim,
+            self.kv_heads * self.head_dim,
+            self.head_dim,
+            self.intermediate_size,
+            self.qk_norm,
+            whole_scores=False,
+            native=True,
+        )
 
     def flops_per_token(self, seq_len: int) -> float:
         """Forward and backward matmuls, with causal attention counted at half its square."""

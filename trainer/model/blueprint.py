@@ -17,10 +17,10 @@ from ..parallel.copying import copy_model
 from ..parallel.layout import Divisibility
 from ..parallel.plan import ParallelPlan, decoder_plan
 from ..parallel.stage import batch_arguments
-from .architecture import FAMILIES, Architecture, architecture_of, with_classic_rope
+from .architecture import FAMILIES, Architecture, Widths, architecture_of, with_classic_rope
 from .config import ModelConfig
 from .decoder import Decoder, initial_weight
-from .foreign import MARK, build_foreign, describe, foreign_config, isolates_documents
+from .foreign import MARK, build_foreign, describe, foreign_config, isolates_documents, widths_of
 from .pretrained import PretrainedWeights, read_config
 
 
@@ -35,6 +35,7 @@ class Blueprint:
     tokenizer: Tokenizer | None
     config: dict[str, Any] = field(default_factory=dict)  # a config.json; empty for a user's model
     vocab_size: int | None = None
+    widths: Callable[[nn.Module], Widths | None] = lambda model: None
     arch: Architecture | None = None  # for the native decoder
     check_weights: Callable[[], object] = lambda: None
 
@@ -156,6 +157,7 @@ def _native(
         tokenizer,
         with_classic_rope(config) | explicit | {"tie_word_embeddings": arch.tied},
         arch.vocab_size,
+        lambda model: arch.widths(),
         arch,
         source,
     )
@@ -183,6 +185,7 @@ def _foreign(section: ModelConfig, origin: str, tokenizer_spec: str | None) -> B
         _tokenizer(tokenizer_spec or origin, ids),
         describe(config, origin),
         text.vocab_size,
+        widths_of,
     )
 
 

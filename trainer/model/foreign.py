@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import RunError
+from .architecture import Widths
 
 MARK = "heldout_uses_transformers"  # in a checkpoint's config.json, even of a native family
 
@@ -61,6 +62,32 @@ def foreign_config(model: str, settings: Mapping[str, Any], trust_remote_code: b
 def isolates_documents(config: Any) -> bool:
     # A model's own code may take any family's name.
     return config.model_type in ISOLATING and not getattr(config, "auto_map", None)
+
+
+def widths_of(model: Any) -> Widths | None:
+    """From the names that most families use. None if the config does not have them."""
+    text_config = model.lm.config.get_text_config()
+
+    def first(*names: str) -> int:
+        sizes = (getattr(text_config, name, None) for name in names)
+        return next((size for size in sizes if isinstance(size, int) and size), 0)
+
+    hidden, heads = first("hidden_size"), first("num_attention_heads")
+    if not (hidden and heads):
+        return None
+    head_dim = first("head_dim") or hidden // heads
+    mlp = first("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
+    return Widths(
+        text_config.vocab_size,
+        hidden,
+        heads * head_dim,
+        (first("num_key_value_heads") or heads) * head_dim,
+        head_dim,
+        mlp * (first("num_experts_per_tok") or 1),
+        head_norms=False,
+        whole_scores=text_config._attn_implementation == "eager",
+        native=False,
+    )
 
 
 def describe(config: Any, model: str) -> dict[str, Any]:

@@ -1,0 +1,160 @@
+"""The estimate of a rank's memory, against the tensors that real runs allocate."""
+
+import re
+from itertools import accumulate
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from heldout.trainer import Recipe
+from heldout.trainer.batching import rehearsal
+from heldout.trainer.commands import check_memory
+from heldout.trainer.commands.check_memory import RECENT_GPU, Estimator
+from heldout.trainer.job import Own, plan_job
+from heldout.trainer.training.step import Stepper
+from tests.ranks import run_ranks, try_ranks
+from tests.runs import records, save, texts, tiny, train, write_texts
+from tests.stand_in.gpu import stand_in_gpu
+from tests.trainer.command import heldout
+from tests.trainer.saving.events import said
+
+pytestmark = pytest.mark.slow
+
+# What takes most of the memory: hidden size, MLP, layers, vocabulary, seq_len
+SHAPES = {
+    "weights": (128, 448, 4, 2000, 16),
+    "activations": (32, 112, 4, 260, 256),
+    "mixed": (96, 336, 4, 260, 64),
+    "embedding": (64, 64, 2, 8000, 8),
+    "logits": (32, 112, 4, 4000, 128),
+}
+LAYOUTS = {
+    "alone": (1, {}),
+    "fsdp": (4, {}),
+    "replicated": (2, {"dp_replicate": 2}),
+    "tp-fsdp": (4, {"tp": 2}),
+    "pp-fsdp": (4, {"pp": 2}),
+    "tp-pp": (4, {"tp": 2, "pp": 2}),
+    "interleaved": (2, {"pp": 2, "virtual_stages": 2}),
+}
+
+
+def sized(folder, shape, ranks, parallelism, micro_steps, **training):
+    *sizes, seq_len = SHAPES[shape]
+    keys = "hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"
+    replicas = ranks // parallelism.get("tp", 1) // parallelism.get("pp", 1)
+    batch = {"micro_batch_size": 2, "global_batch_size": 2 * replicas * micro_steps}
+    return tiny(
+        folder,
+        model=dict(zip(keys, sizes, strict=True)),
+        data={"seq_len": seq_len, "train": write_texts(folder / "t.jsonl", texts(99, longest=300))},
+        training={"train_iters": 2, "compile": False, **batch, **training},
+        validation={"sets": ..., "eval_interval": ..., "eval_micro_batch_size": 1},
+        parallelism=parallelism,
+        checkpoint={"async_save": False},
+    )
+
+
+def estimated(values, ranks):
+    job = plan_job(Recipe.model_validate(values), ranks, Own(), training=True)
+    estimator = Estimator(job, job.blueprint.build_unloaded())
+    return estimator.at(job.layout, job.execution(RECENT_GPU), job.train_plan).peaks
+
+
+def _by_operators(values, memory=2**40):
+    with stand_in_gpu(memory=memory) as gpu:
+        train(values)
+    return gpu.allocations.peak
+
+
+def _by_profiler(values):
+    """Compiled code is seen only by the allocator. Its second step, over what was there before."""
+    step, peaks = Stepper.step, []
+
+    def profiled(stepper, state):
+        if state.step == 0:
+            return step(stepper, state)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            records = step(stepper, state)
+        events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+        held = sum(getattr(t, "_local_tensor", t).nbytes for t in stepper.engine.tensors().values())
+        peaks.append(held + max(accumulate(changes)))
+        return records
+
+    with stand_in_gpu(backend="inductor"), patch.object(Stepper, "step", profiled):
+        train(values)
+    return peaks[0]
+
+
+def tracked(values, ranks):
+    """The peak of each pipeline rank."""
+    measure = _by_profiler if values["training"]["compile"] else _by_operators
+    peaks = run_ranks(ranks, measure, values, deadline=500)
+    each = ranks // values["parallelism"].get("pp", 1)
+    return [max(peaks[first : first + each]) for first in range(0, ranks, each)]
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape", "micro_steps", "training"),
+    [
+        ("alone", "weights", 2, {}),
+        ("alone", "activations", 1, {"precision": "fp32"}),
+        ("alone", "logits", 1, {"activation_checkpointing": "full"}),
+        ("alone", "activations", 2, {"compile": True}),
+        ("fsdp", "weights", 1, {"activation_checkpointing": "full"}),
+        ("replicated", "weights", 2, {}),
+        ("tp-fsdp", "activations", 2, {"activation_checkpointing": "selective"}),
+        ("pp-fsdp", "logits", 2, {}),
+        ("tp-pp", "embedding", 3, {}),
+        ("interleaved", "activations", 6, {"activation_checkpointing": "selective"}),
+    ],
+    ids=str,
+)
+def test_each_ranks_estimate_is_within_15_percent(tmp_path, layout, shape, micro_steps, training):
+    ranks, parallelism = LAYOUTS[layout]
+    values = sized(tmp_path, shape, ranks, parallelism, micro_steps, **training)
+    totals = [peak.total for peak in estimated(values, ranks)]
+    assert totals == pytest.approx(tracked(values, ranks), rel=0.15)
+
+
+def checked(capsys, *arguments):
+    assert heldout("check", *arguments) == 0
+    return said(capsys)
+
+
+def test_the_layout_that_check_suggests_fits_where_the_recipes_own_does_not(tmp_path, capsys):
+    values = sized(tmp_path, "activations", 2, {}, 1, micro_batch_size=4, global_batch_size=8)
+    memory, recipe = 2_500_000, save(values, tmp_path / "recipe.yaml")
+    with patch.object(check_memory, "OUTSIDE_TORCH", 0):
+        text = checked(capsys, recipe, "--world-size", 2, "--gpu-memory", memory / 1e9)
+    assert "That does not fit" in text
+    overrides = re.findall(r"\S+=\S+", text.partition("This does")[2])
+    assert all(outcome.exit_code for outcome in try_ranks(2, _by_operators, values, memory))
+    suggested = Recipe.load(recipe, overrides).resolved()
+    assert max(run_ranks(2, _by_operators, suggested, memory)) < memory
+    assert records(suggested, "train")[-1]["consumed_samples"] == 16
+
+
+def test_check_says_when_no_layout_fits_or_nothing_is_trained(tmp_path, capsys):
+    recipe = save(tiny(tmp_path), tmp_path / "recipe.yaml")
+    assert "No layout of these ranks fits" in checked(capsys, recipe, "--gpu-memory", 0.5)
+    only_scoring = recipe, "validation.skip_train=true", "--gpu-memory", 80
+    assert "no estimate, because nothing is trained" in checked(capsys, *only_scoring)
+
+
+def _peaks_of_the_search_and_the_run(values):
+    with stand_in_gpu(memory=2**40) as gpu, patch.object(rehearsal, "HEADROOM", 0):
+        searched, reset = [], gpu.reset_peak_memory_stats
+        gpu.reset_peak_memory_stats = lambda at: (searched.append(gpu.allocations.peak), reset(at))
+        train(values)
+    return searched[0], gpu.allocations.peak
+
+
+@pytest.mark.parametrize("layout", ["tp-fsdp", "pp-fsdp", "interleaved"])
+def test_the_search_takes_what_the_run_will_to_within_its_headroom(tmp_path, layout):
+    ranks, parallelism = LAYOUTS[layout]
+    values = sized(tmp_path, "mixed", ranks, parallelism, 4, micro_batch_size="auto")
+    for searched, run in run_ranks(ranks, _peaks_of_the_search_and_the_run, values):
+        assert searched >= (1 - rehearsal.HEADROOM) * run

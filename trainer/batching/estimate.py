@@ -1,0 +1,164 @@
+"""A rank's peak GPU memory in training, worked out from sizes alone.
+
+Memory rises and falls within a step, so this adds up what is alive at each of the moments that can
+be the highest, and takes the largest. The tests hold it to the tensors that real runs allocate.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..devices.cuda import Cuda, flash_attention_takes
+from ..model.architecture import Widths
+from ..parallel.blocks import Execution
+from ..parallel.layout import Layout
+from ..parallel.plan import layers_of_stage
+from .plan import BatchPlan, ceil_div
+
+BATCH_BYTES = 4 * 8  # for a token: its input, target, position and document
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The model, and its heaviest micro-batch."""
+
+    widths: Widths
+    layers: int
+    block_parameters: float  # of one layer
+    other_parameters: int  # the embedding, the last norm and the head
+    rows: int
+    row_length: int
+    documents: int
+
+
+class Peak(NamedTuple):
+    """In bytes."""
+
+    state: float  # the weights' and the optimizer's shards
+    activations: float  # what grows with the micro-batch
+    working: float  # gradients, gathered or cast weights, and the buffers of collectives
+
+    @property
+    def total(self) -> float:
+        return self.state + self.activations + self.working
+
+
+def peak_memory(
+    sizes: Sizes, layout: Layout, plan: BatchPlan, how: Execution, pipeline_rank: int
+) -> Peak:
+    widths, stages = sizes.widths, layout.stages_on(pipeline_rank)
+    size, exact = how.dtype.itemsize, how.master_dtype.itemsize  # bytes in a value
+    has_first, has_last = 0 in stages, layout.stages - 1 in stages
+    pipelined, under_fsdp = layout.pp > 1, layout.world_size > 1
+    layers = sum(len(layers_of_stage(sizes.layers, stage, layout.stages)) for stage in stages)
+    steps, tokens = plan.micro_steps(plan.global_batch_size), sizes.rows * sizes.row_length
+
+    # Counts of this rank's parameters, before FSDP shards them.
+    block, head = sizes.block_parameters / layout.tp, widths.vocabulary * widths.hidden / layout.tp
+    ends = head * (has_first + has_last) if pipelined else sizes.other_parameters / layout.tp
+    parameters = block * layers + ends
+
+    # Activations, when the most forward passes await their backward pass.
+    kept, remade = _kept_per_token(widths, sizes.row_length, layout.tp, how)
+    in_flight = _stages_in_flight(layout, steps, pipeline_rank)
+    # A schedule keeps all that it receives in a step; an interleaved one, also all that it sends.
+    messages = steps * (2 * len(stages) - has_first - has_last) * (1 + layout.interleaved)
+    buffers = messages * size * tokens * widths.hidden / layout.tp
+    activations = in_flight * layers / len(stages) * tokens * kept + buffers + _mask(sizes, how)
+    activations += tokens * (BATCH_BYTES * steps + exact * widths.head_dim)  # and RoPE's table
+    backward = tokens * remade + _backward_of_block(sizes, layout.tp, how)
+
+    # Weights in the type that they are used in: gathered by FSDP, or else cast by autocast.
+    shard = exact * parameters / layout.dp_shard
+    resharded = layout.dp_shard > 1 and not pipelined  # so only the block in use is gathered
+    gathered = size * (ends + block if resharded else parameters) if under_fsdp else 0
+    cast = 0 if under_fsdp or size == exact else size * block
+    cast *= layers if how.recompute == "none" else 1
+
+    # Gradients. A pipeline holds them whole, and reduces them once at the end of the step.
+    gradients = exact * parameters if pipelined else shard
+    earlier = gradients if steps * len(stages) > in_flight else 0  # from earlier micro-batches
+    of_blocks = earlier or gradients * (1 - ends / parameters)
+    of_head = has_last * head * (size if under_fsdp else exact)
+    reducing = block * (size + exact * (not pipelined) + 2 * size * resharded) if under_fsdp else 0
+
+    held = gathered + cast + earlier
+    moments = [  # each as activations and working memory
+        *((activations + a, held + w) for a, w in (_loss(sizes, layout, how) if has_last else [])),
+        # The backward pass through the last block, and through the first.
+        (activations + backward, held + reducing + of_head),
+        (buffers + tokens * kept + backward, gathered + of_blocks + reducing + of_head),
+    ]
+    # The gradients of the embedding and the head, as they are summed or reduced.
+    if pipelined:
+        in_transit = exact * max(ends, block) * (1 + 1 / layout.dp_shard)
+        moments.append((buffers, gathered + gradients + in_transit))
+    elif under_fsdp:
+        moments.append((0, gathered + of_blocks + exact * (ends + block * resharded)))
+    else:
+        moments.append((0, of_blocks + of_head + exact * head))
+    return Peak(3 * shard, *max(moments, key=sum))
+
+
+def _kept_per_token(widths: Widths, length: int, tp: int, how: Execution) -> tuple[float, float]:
+    """The bytes that a block keeps for its backward pass, and those that it then makes again."""
+    size, exact, hidden = how.dtype.itemsize, how.master_dtype.itemsize, widths.hidden
+    queries, keys, mlp = widths.queries / tp, widths.keys / tp, widths.mlp / tp
+    attention = 2 * queries + 2 * (keys if _flash(widths, how) else queries)
+    # A norm's input is this rank's part of the sequence. Its output is gathered under TP.
+    normed = 2 * hidden / tp + (queries + keys) * widths.head_norms
+    if how.compile:  # which makes elementwise results again rather than keep them
+        everything = size * (normed + 2 * hidden + attention + 3 * mlp)
+    else:
+        everything = (exact + size) * normed + size * (2 * hidden + attention + 4 * mlp)
+    if widths.whole_scores:  # and their softmax
+        everything += (2 * size + exact) * length * widths.queries / widths.head_dim
+    block_input = size * hidden / tp
+    if how.recompute == "selective":
+        inner = size * 2 * (queries + keys + mlp)
+        # Also the outputs of attention and, unless compiled, of the MLP: whole ones under TP.
+        return block_input + inner + size * hidden * (1 if how.compile else 2), everything - inner
+    return (everything, 0) if how.recompute == "none" else (block_input, everything - block_input)
+
+
+def _backward_of_block(sizes: Sizes, tp: int, how: Execution) -> float:
+    widths, size, tokens = sizes.widths, how.dtype.itemsize, sizes.rows * sizes.row_length
+    through_mlp = size * tokens * (2 * widths.mlp / tp + (2 if tp == 1 else 4) * widths.hidden)
+    if not _flash(widths, how):
+        return through_mlp
+    # FlashAttention sums the queries' gradient in fp32, with 128 spare tokens for each document.
+    through_attention = (4 * (tokens + 128 * sizes.documents) + size * tokens) * widths.queries / tp
+    return max(through_mlp, through_attention - 3 * size * tokens * widths.mlp / tp)
+
+
+def _loss(sizes: Sizes, layout: Layout, how: Execution) -> list[tuple[float, float]]:
+    """At each of the loss's high points: the bytes of activations, and of the head's copies."""
+    widths, size, exact = sizes.widths, how.dtype.itemsize, how.master_dtype.itemsize
+    tokens, vocabulary = sizes.rows * sizes.row_length, ceil_div(widths.vocabulary, layout.tp)
+    logits, head = tokens * vocabulary, vocabulary * widths.hidden
+    hidden = tokens * widths.hidden * (2 * size + (exact + size) / layout.tp)
+    cast = size * head if size < exact and layout.world_size == 1 else 0
+    if not widths.native:  # the log-softmax, its gradient and that of the logits
+        return [(hidden + 3 * exact * logits, cast)]
+    chunk = logits / ceil_div(logits, Cuda.logits_per_chunk)
+    softmax = size if how.compile else size + 1 + 3 * exact
+    product = size * head if size < exact else 0
+    weights = cast + exact * head
+    return [(hidden + softmax * chunk, weights), (hidden + size * chunk, weights + product)]
+
+
+def _stages_in_flight(layout: Layout, steps: int, pipeline_rank: int) -> int:
+    """The most forward passes of one of its stages whose backward pass a rank has yet to run."""
+    later_ranks = layout.pp - 1 - pipeline_rank
+    if not layout.interleaved:
+        return min(steps, later_ranks + 1)
+    per_round = steps // (steps // layout.pp)
+    warm_up = (layout.virtual_stages - 1) * per_round + 2 * later_ranks
+    return min(steps * layout.virtual_stages, warm_up + 1)
+
+
+def _flash(widths: Widths, how: Execution) -> bool:
+    return widths.native and flash_attention_takes(how.dtype, widths.head_dim)
+
+
+def _mask(sizes: Sizes, how: Execution) -> float:
+    return 0 if _flash(sizes.widths, how) else how.dtype.itemsize * sizes.rows * sizes.row_length**2
