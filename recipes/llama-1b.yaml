@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../docs/recipe.schema.json
-# The shape of Llama 3.2 1B, trained from scratch on one node of 8 GPUs. It has not been run on a GPU.
-#   heldout check recipes/llama-1b.yaml --world-size 8
+# The shape of Llama 3.2 1B, trained from scratch on one node of 8 GPUs of 80 GB.
+#   heldout check recipes/llama-1b.yaml --world-size 8 --gpu-memory 80
 #   torchrun --nproc-per-node 8 -m heldout.trainer train recipes/llama-1b.yaml
 run_dir: runs/llama-1b
 model:

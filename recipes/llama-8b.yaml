@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=../docs/recipe.schema.json
-# The shape of Llama 3.1 8B, trained from scratch on one node of 8 GPUs. It has not been run on a GPU.
-#   heldout check recipes/llama-8b.yaml --world-size 8
-#   torchrun --nproc-per-node 8 -m heldout.trainer train recipes/llama-8b.yaml
+# The shape of Llama 3.1 8B, trained from scratch on one node of 8 GPUs of 80 GB. See docs/scale.md.
+#   heldout check recipes/llama-8b.yaml --world-size 8 --gpu-memory 80
+#   scripts/launch.sh recipes/llama-8b.yaml
 run_dir: runs/llama-8b
 model:
   vocab_size: 128256            # Llama 3's, of which the placeholder tokenizer uses 49,152

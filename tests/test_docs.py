@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 from runpy import run_path
 
@@ -11,6 +13,7 @@ from ruamel.yaml import YAML
 
 from heldout.trainer import Recipe
 from heldout.trainer.recipe_text import read_recipe
+from tests.runs import save
 from tests.trainer.command import heldout
 from tests.trainer.test_config import BASE, RECIPES
 
@@ -67,12 +70,37 @@ def test_a_shipped_recipe_can_train_and_has_a_baseline(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "size"), [("1b", "1,235,814,400"), ("8b", "8,030,261,248")])
+@pytest.mark.parametrize(
+    ("name", "size"), [("1b", "1,235,814,400"), ("8b", "8,030,261,248"), ("70b", "70,553,706,496")]
+)
 def test_a_llama_recipe_passes_the_check_with_llamas_size(name, size, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     no_download = "data.tokenizer=bytes"
     assert heldout("check", f"recipes/llama-{name}.yaml", no_download, "--world-size", 8) == 0
     assert f"Model: {size} parameters" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/llama-*.yaml")), ids=lambda p: p.name)
+def test_a_llama_recipe_fits_the_cards_that_its_header_names(path, monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    command = re.search(r"heldout (check .*)", path.read_text("utf-8"))[1].split()
+    assert command[1] == f"recipes/{path.name}"
+    assert heldout(*command, "data.tokenizer=bytes") == 0
+    assert "That fits in" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_simulation_of_a_large_job_agrees_with_the_estimate(tmp_path):
+    values = read_recipe(ROOT / "recipes/llama-70b-512-gpus.yaml")
+    values["model"]["num_hidden_layers"] = 8  # two on each stage
+    values["training"]["global_batch_size"] = 64
+    command = [sys.executable, "scripts/simulate_scale.py", f"{save(values, tmp_path / 'r')}:512"]
+    table = subprocess.check_output(command, cwd=ROOT, text=True, timeout=400)
+    rows = re.findall(r"\| r \| (\d+) \|.* s \| (\S+) GB \| (\S+) GB", table)
+    assert [rank for rank, _, _ in rows] == ["0", "256", "511"]
+    for _, simulated, estimated in rows:
+        assert float(estimated) == pytest.approx(float(simulated), rel=0.15)
 
 
 def test_every_key_that_the_migration_tables_recommend_exists():
