@@ -18,7 +18,7 @@ from ..errors import RunError
 
 LONGEST_BEAT_SECONDS = 15.0
 QUIET_SECONDS = 120.0  # between two notices
-# A rank that is blocked in one call for this long, as on a dead mount, is stuck and not slow.
+# A rank that keeps others waiting this long in one call, as on a dead mount, is stuck and not slow.
 STUCK_SECONDS = 600.0
 
 log = logging.getLogger(__name__)
@@ -54,14 +54,16 @@ class _Heart(threading.Thread):
             now = time.monotonic()
             if busy and (cpu_time := time.clock_gettime(self._worker_clock)) != worked:
                 worked, moved = cpu_time, now
-            states = torch.tensor([busy, busy and now - moved > patience])
+            states = torch.tensor([busy, busy and now - moved > patience, not busy])
             ranks = torch.where(states, self._group.rank(), -1)
             try:
                 dist.all_reduce(ranks, dist.ReduceOp.MAX, group=self._group)
             except RuntimeError as error:
                 self.problem = f"another rank died or is stuck while {self._activity}: {error}"
                 return
-            slow, stuck = ranks.tolist()
+            slow, stuck, waiting = ranks.tolist()
+            if waiting < 0:  # it holds nobody up, and all may be waiting for subprocesses
+                moved = now
             if stuck >= 0:
                 self.problem = f"rank {stuck} has been stuck for {patience:g} s {self._activity}"
             if stuck >= 0 or slow < 0:

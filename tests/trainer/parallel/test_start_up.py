@@ -66,6 +66,20 @@ def test_nobody_waits_for_a_rank_that_is_dead_or_stuck_and_not_slow(fate, messag
     assert isinstance(first.error, RunError) and message in str(first.error)
 
 
+def _all_block():
+    with (
+        patch.object(heartbeat, "STUCK_SECONDS", 0),
+        join(timedelta(seconds=TIMEOUT / 2)) as world,
+        world.together("waiting for a subprocess"),
+    ):
+        threading.Event().wait(TIMEOUT)
+    return world.gather(world.rank)
+
+
+def test_ranks_that_are_all_blocked_for_as_long_hold_nobody_up():
+    assert run_ranks(2, _all_block) == [[0, 1]] * 2
+
+
 def test_a_bad_file_is_read_by_one_rank_and_reported_by_all(tmp_path):
     values = tiny(tmp_path)
     Path(values["data"]["train"]).write_text('{"text": "a"}\n{"text": \n')
