@@ -22,6 +22,7 @@ from .loop import Loop
 from .machine import fit_micro_batches, start_engine
 from .model.export import MODEL_FOLDER
 from .parallel.blocks import Execution
+from .parallel.copying import refusing_gradients
 from .parallel.joining import join
 from .parallel.mesh import Mesh
 from .parallel.world import World
@@ -122,6 +123,8 @@ def train(recipe: Recipe, own: Own) -> Outcome:
             log.warning("%s has no step-zero scores, so no set has a baseline", run_dir)
         if resumed and (not training or parts.stop.ended(state)):
             journal.recall(world.from_first(lambda: read_records(run_dir)), state)
+        if own.model is not None and world.size > 1:
+            stack.enter_context(refusing_gradients(own.model))
         with parts.stop.on_signals():
             if training:
                 _loop(parts, session, journal, store, saved).run()

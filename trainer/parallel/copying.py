@@ -5,12 +5,15 @@ the block would run the original's weights, and its own would never be trained.
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+from ..errors import LoneRankError
 
 
 def copy_model(model: nn.Module, substitutes: Mapping[int, Any] | None = None) -> nn.Module:
@@ -18,23 +21,40 @@ def copy_model(model: nn.Module, substitutes: Mapping[int, Any] | None = None) -
     copies = dict(substitutes or {})
     result = copy.deepcopy(model, copies)
     parts = (*model.modules(), *model.parameters(), *model.buffers())
-    replaced = {id(part): copies[id(part)] for part in parts if id(part) in copies}
+    known = {id(part): (part, copies[id(part)]) for part in parts if id(part) in copies}
     for module in result.modules():
-        vars(module).update(_redirected(dict(vars(module)), replaced))
+        vars(module).update(_redirected(dict(vars(module)), known))
     return result
 
 
-def _redirected(value: Any, replaced: dict[int, Any], within: tuple[Any, ...] = ()) -> Any:
-    """`value`, with the copy's parts wherever it refers to the original's. Itself if nowhere."""
-    if id(value) in replaced:
-        return replaced[id(value)]
-    if any(value is outer for outer in within) or len(within) > 8:
-        return value
-    parts = _references(value)
-    new = {key: _redirected(part, replaced, (*within, value)) for key, part in parts.items()}
-    if all(new[key] is part for key, part in parts.items()):
-        return value
-    return _rebuilt(value, new)
+@contextmanager
+def refusing_gradients(original: nn.Module) -> Iterator[None]:
+    """While a copy trains, catches a patch that reaches the original in a way not followed here."""
+
+    def refuse(name: str, gradient: Tensor) -> None:
+        raise LoneRankError(
+            f"several ranks train a copy of your model, but it used the original's {name}. Some "
+            "patch or hook refers to the original; have it use `self`, or the hook's own module"
+        )
+
+    with ExitStack() as hooks:
+        for name, parameter in original.named_parameters():
+            if parameter.requires_grad:
+                hooks.enter_context(parameter.register_hook(partial(refuse, name)))
+        yield
+
+
+def _redirected(value: Any, known: dict[int, tuple[Any, Any]]) -> Any:
+    """`value`, with the copy's parts wherever it refers to the original's. Itself if nowhere.
+
+    `known` has each object that was met, which keeps its `id` in use, and what takes its place.
+    """
+    if id(value) not in known and (parts := _references(value)):
+        known[id(value)] = value, value  # for what refers back to it
+        new = {key: _redirected(part, known) for key, part in parts.items()}
+        if any(new[key] is not part for key, part in parts.items()):
+            known[id(value)] = value, _rebuilt(value, new)
+    return known.get(id(value), (value, value))[1]
 
 
 def _references(value: Any) -> dict[Any, Any]:
@@ -48,6 +68,8 @@ def _references(value: Any) -> dict[Any, Any]:
         return {"function": value.func, "args": value.args, "keywords": value.keywords}
     if isinstance(value, CellType):
         return {} if value == CellType() else {"contents": value.cell_contents}
+    if isinstance(value, FunctionType) and hasattr(value, "_torchdynamo_orig_callable"):
+        return {"uncompiled": value._torchdynamo_orig_callable}  # torch.compile's cannot be rebuilt
     if isinstance(value, FunctionType):
         names = _names(value.__code__) & value.__globals__.keys()
         return {
@@ -55,6 +77,7 @@ def _references(value: Any) -> dict[Any, Any]:
             "closure": value.__closure__,
             "defaults": value.__defaults__,
             "keywords": value.__kwdefaults__,
+            "attributes": vars(value),
         }
     return {}
 
@@ -72,13 +95,15 @@ def _rebuilt(value: Any, new: dict[Any, Any]) -> Any:
         return partial(new["function"], *new["args"], **new["keywords"])
     if isinstance(value, CellType):
         return CellType(new["contents"])
+    if "uncompiled" in new:
+        return new["uncompiled"]
     code, scope = value.__code__, value.__globals__
     if any(scope[name] is not part for name, part in new["globals"].items()):
         # torch.compile takes one code object to have one set of globals.
         code, scope = code.replace(), scope | new["globals"]
     function = FunctionType(code, scope, value.__name__, new["defaults"], new["closure"])
     function.__kwdefaults__ = new["keywords"]
-    vars(function).update(vars(value))
+    vars(function).update(new["attributes"])
     return function
 
 

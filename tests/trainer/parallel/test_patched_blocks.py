@@ -2,13 +2,13 @@
 
 import copy
 from functools import partial
-from types import MethodType
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
 
 from heldout.trainer.parallel.copying import copy_model
-from tests.ranks import run_ranks
+from tests.ranks import run_ranks, try_ranks
 from tests.runs import changed
 from tests.trainer.test_own_model import (
     INPUTS,
@@ -32,7 +32,15 @@ def by_global(block):
     return eval("lambda x: originals['block'](x) / 2", {"originals": {"block": block.forward}})
 
 
+def stacked(block):
+    for _ in range(5):
+        block.forward = by_closure(block)
+    return block.forward
+
+
 PATCHES = {
+    "stacked": stacked,
+    "compiled": lambda block: torch.compile(by_closure(block), backend="eager"),
     "method": lambda block: MethodType(halved, block),
     "partial": lambda block: partial(halved, block),
     "closure": by_closure,
@@ -79,12 +87,27 @@ def _train_patched(values, kind):
     [
         ("closure", 1, {"training": {"compile": True}}),
         ("global", 1, {"training": {"compile": True}}),
+        ("compiled", 1, {"training": {"compile": True}}),
         ("closure", 2, {}),
         ("default", 2, {"parallelism": {"pp": 2}, "training": {"activation_checkpointing": True}}),
     ],
-    ids=["compiled", "compiled-global", "fsdp", "pp"],
+    ids=["compiled", "compiled-global", "compiled-twice", "fsdp", "pp"],
 )
 def test_compilation_and_sharding_keep_the_patch(tmp_path, kind, ranks, changes):
     values = changed(recipe(tmp_path), **changes)
     run_ranks(ranks, _train_patched, values, kind)
     assert_matches_plain_pytorch(values, patched_model(kind))
+
+
+def _train_through_a_helper_object(values):
+    model = seeded_model()
+    helper = SimpleNamespace(run=(block := model.body.blocks["0"]).forward)
+    block.forward = lambda x: helper.run(x) + 0
+    trainer(values, model.double()).train()
+
+
+@pytest.mark.slow
+def test_a_patch_that_the_copy_cannot_follow_stops_the_run(tmp_path):
+    values = recipe(tmp_path)
+    for outcome in try_ranks(2, _train_through_a_helper_object, values, deadline=60):
+        assert "it used the original's body.blocks.0." in str(outcome.error)
