@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from .config import Recipe
 from .errors import USER_ERRORS, LoneRankError, RunError
@@ -85,15 +86,16 @@ def check(
     overrides: Overrides = None,
     world_size: Annotated[int, typer.Option(min=1, help="The job's ranks.")] = 1,
     gpu_memory: Annotated[
-        float | None,
-        typer.Option(min=0, metavar="GB", help="Estimate memory on cards of this size."),
+        str | None,
+        typer.Option(metavar="SIZE", help="Estimate each rank's memory on such cards, as in 80GB."),
     ] = None,
 ) -> None:
     """Show the layout, the batch plan, each set's size and cost, and leaks. Needs no GPU."""
     loaded = Recipe.load(recipe, overrides or ())
+    capacity = None if gpu_memory is None else _bytes_of_card(gpu_memory)
     from .commands.check import check
 
-    check(loaded, world_size, gpu_memory)
+    check(loaded, world_size, capacity)
 
 
 @app.command()
@@ -167,6 +169,16 @@ def demo(
     from .commands.demo import write_demo
 
     train(write_demo(folder), overrides)
+
+
+def _bytes_of_card(size: str) -> int:
+    """A bare number is GB, as cards are sold."""
+    with suppress(ValidationError):
+        unit = "" if size.strip()[-1:].isalpha() else "GB"
+        # No card has less than a megabyte or more than a terabyte: the unit was mistaken.
+        if 1e6 <= (capacity := TypeAdapter(ByteSize).validate_python(size + unit)) <= 1e12:
+            return capacity
+    raise RunError(f"--gpu-memory: give one card's memory, as in 80GB or 15360MiB (got {size!r})")
 
 
 def _recipe_of_run(checkpoint: Path | None, overrides: list[str]) -> Recipe:

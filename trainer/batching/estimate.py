@@ -122,7 +122,8 @@ def _kept_per_token(widths: Widths, length: int, tp: int, how: Execution) -> tup
 
 def _backward_of_block(sizes: Sizes, tp: int, how: Execution) -> float:
     widths, size, tokens = sizes.widths, how.dtype.itemsize, sizes.rows * sizes.row_length
-    through_mlp = size * tokens * (2 * widths.mlp / tp + (2 if tp == 1 else 4) * widths.hidden)
+    whole = 4 if tp > 1 and how.compile else 2  # gradients of the whole sequence's hidden states
+    through_mlp = size * tokens * (2 * widths.mlp / tp + whole * widths.hidden)
     if not _flash(widths, how):
         return through_mlp
     # FlashAttention sums the queries' gradient in fp32, with 128 spare tokens for each document.

@@ -20,7 +20,7 @@ FORWARDS_PER_TRAINING_SAMPLE = 3  # the backward pass costs two
 log = logging.getLogger(__name__)
 
 
-def check(recipe: Recipe, world_size: int, gpu_memory_gb: float | None = None) -> None:
+def check(recipe: Recipe, world_size: int, gpu_bytes: int | None = None) -> None:
     console = Console()
     training = bool(recipe.data.train or recipe.training.train_iters)
     training &= not recipe.validation.skip_train
@@ -35,17 +35,17 @@ def check(recipe: Recipe, world_size: int, gpu_memory_gb: float | None = None) -
         if training and declares_dropout(model):
             warn_of_dropout()
         console.say(f"Layout: {job.layout.describe()}")
+        size = f"{sum(p.numel() for p in model.parameters()):,} parameters"
         if arch := job.blueprint.arch:
-            flops = arch.flops_per_token(recipe.data.seq_len)
-            size = sum(p.numel() for p in model.parameters())
-            console.say(f"Model: {size:,} parameters, {flops:.3g} FLOPs per trained token")
+            size += f", {arch.flops_per_token(recipe.data.seq_len):.3g} FLOPs per trained token"
+        console.say(f"Model: {size}")
         if job.train_plan:
             console.say(f"Training: {job.train_plan.describe()}")
         console.say(f"Validation: {job.eval_plan.describe()}")
         console.table(_costs(job))
         _show_leaks(job, console)
-        if gpu_memory_gb is not None:
-            show_memory(job, model, gpu_memory_gb * 1e9, console)
+        if gpu_bytes is not None:
+            show_memory(job, model, gpu_bytes, console)
 
 
 def _check_local_weights(job: Job) -> None:

@@ -13,15 +13,17 @@ from ..batching.estimate import Peak, Sizes, peak_memory
 from ..batching.plan import BatchPlan, training_plan
 from ..batching.rehearsal import HEADROOM
 from ..devices.base import Defaults
+from ..errors import RunError
 from ..job import Job
 from ..parallel.blocks import Execution
-from ..parallel.layout import Layout
+from ..parallel.layout import Layout, possible_layouts
 from ..tracking.console import Console
 from ..training.config import Recompute, TrainingConfig
 
 RECENT_GPU = Defaults("bf16", compile=True, async_save=True)
 OUTSIDE_TORCH = 1e9  # bytes allowed for CUDA's context and NCCL's communicators
 GPUS_IN_A_NODE = 8  # TP is too slow across nodes to suggest
+MOST_DOUBLINGS = 6  # of the rank count, in looking for one that fits
 
 
 @dataclass(frozen=True)
@@ -68,21 +70,28 @@ class Estimator:
             plan = plan.capped(max(1, cap))
         return self.at(layout, how, plan)
 
-    def alternatives(self, room: float, how: Execution, batch_size: int) -> Iterator[Estimate]:
-        """Those that fit: first with no idle replica, then the least PP, TP and recomputing."""
-        ranks, model = self._job.layout.world_size, self._job.blueprint.divisibility
-        divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
-        layouts = [Layout(ranks, tp, pp) for pp in divisors for tp in divisors]
-        layouts = [o for o in layouts if o.tp <= GPUS_IN_A_NODE and not o.problem(model)]
-        for layout in sorted(layouts, key=lambda layout: layout.replicas > batch_size):
-            plan = training_plan(TrainingConfig(global_batch_size=batch_size), layout)
-            for recompute in get_args(Recompute):
+    def alternatives(self, room: float, how: Execution, ranks: int) -> Iterator[Estimate]:
+        """Those that fit, with an `auto` micro-batch.
+
+        The recipe's own layout comes first, with its own recomputation or more. Then come those
+        with no idle replica, by least PP, TP and recomputation.
+        """
+        job, model = self._job, self._job.blueprint.divisibility
+        assert job.train_plan is not None
+        batch = job.train_plan.global_batch_size
+        layouts = [o for o in possible_layouts(ranks, model) if o.tp <= GPUS_IN_A_NODE]
+        layouts.sort(key=lambda layout: layout.replicas > batch)
+        for layout in [job.layout] * (ranks == job.layout.world_size) + layouts:
+            plan = training_plan(TrainingConfig(global_batch_size=batch), layout)
+            modes = get_args(Recompute)
+            for recompute in modes[modes.index(how.recompute) if layout is job.layout else 0 :]:
                 variant = replace(how, recompute=recompute)
                 if self.at(layout, variant, plan.with_size(1)).highest <= room:
                     yield self.within(room, layout, variant, plan)
 
 
-def show_memory(job: Job, model: nn.Module, capacity: float, console: Console) -> None:
+def show_memory(job: Job, model: nn.Module, capacity: int, console: Console) -> None:
+    """Raises `RunError`, with what would fit, if the recipe does not."""
     estimator, how = Estimator(job, model), job.execution(RECENT_GPU)
     if job.train_plan is None or estimator.widths is None:
         reason = "the model's config has unusual names" if job.train_plan else "nothing is trained"
@@ -90,26 +99,33 @@ def show_memory(job: Job, model: nn.Module, capacity: float, console: Console) -
         return
     room = max(0, (1 - HEADROOM) * capacity - OUTSIDE_TORCH)
     estimate = estimator.within(room, job.layout, how, job.train_plan)
-    precision = job.recipe.training.precision.replace("auto", RECENT_GPU.precision)
+    precision: str = job.recipe.training.precision
+    if precision == "auto":
+        precision = f"{RECENT_GPU.precision} (for a T4 or V100, add training.precision=fp32)"
     console.say(
         f"Memory in training, {'' if estimator.widths.native else 'roughly '}estimated for "
-        f"{precision}, {'compiled' if how.compile else 'not compiled'}, at a micro-batch of "
+        f"{precision}, {'compiled' if how.compile else 'not compiled'}, at "
+        f"{'the auto' if estimate.plan.auto else 'a'} micro-batch of "
         f"{estimate.plan.micro_batch_size}:"
     )
     console.table(_by_rank(estimate))
-    card = f"the {room / 1e9:.1f} GB that tensors can have of {capacity / 1e9:g} GB"
-    if estimate.highest <= room:
-        console.say(f"That fits in {card}.")
-        return
-    console.say(f"That does not fit in {card}.", "yellow")
-    other = next(estimator.alternatives(room, how, job.train_plan.global_batch_size), None)
-    if other is None:
-        console.say("No layout of these ranks fits. Try more ranks, or a shorter data.seq_len.")
-        return
-    console.say(
-        f"This does, with {other.highest / 1e9:.1f} GB at a micro-batch of "
-        f"{other.plan.micro_batch_size}:\n  {' '.join(_overrides(job, other))}"
-    )
+    card = f"the {room / 1e9:.1f} GB that tensors can have of {capacity / 1e9:.1f} GB"
+    if estimate.highest > room:
+        raise RunError(f"that does not fit in {card}. {_remedy(job, estimator, room, how)}")
+    console.say(f"That fits in {card}.")
+
+
+def _remedy(job: Job, estimator: Estimator, room: float, how: Execution) -> str:
+    ranks = job.layout.world_size
+    for count in (ranks << doublings for doublings in range(MOST_DOUBLINGS + 1)):
+        if other := next(estimator.alternatives(room, how, count), None):
+            more = [f"--world-size {count}"] * (count > ranks)
+            return (
+                f"{f'Nothing fits on {ranks} rank(s). ' if more else ''}This does, with "
+                f"{other.highest / 1e9:.1f} GB at a micro-batch of {other.plan.micro_batch_size}:"
+                f"\n  {' '.join(more + _overrides(job, other))}"
+            )
+    return f"Nothing fits on up to {count} ranks. Try larger cards, or a shorter data.seq_len"
 
 
 def _by_rank(estimate: Estimate) -> Table:
@@ -124,13 +140,14 @@ def _by_rank(estimate: Estimate) -> Table:
 
 def _overrides(job: Job, other: Estimate) -> list[str]:
     """What turns the recipe into `other`, with the same global batch."""
+    same_layout = other.layout == job.layout
     wanted: dict[str, dict[str, object]] = {
         "parallelism": {
             "tp": other.layout.tp,
             "pp": other.layout.pp,
-            "dp_replicate": 1,
-            "virtual_stages": 1,
-            "pp_schedule": None,
+            "dp_replicate": other.layout.dp_replicate,
+            "virtual_stages": other.layout.virtual_stages,
+            "pp_schedule": job.recipe.parallelism.pp_schedule if same_layout else None,
         },
         "training": {
             "activation_checkpointing": other.how.recompute,

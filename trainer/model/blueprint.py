@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
@@ -22,6 +23,8 @@ from .config import ModelConfig
 from .decoder import Decoder, initial_weight
 from .foreign import MARK, build_foreign, describe, foreign_config, isolates_documents, widths_of
 from .pretrained import PretrainedWeights, read_config
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ def from_module(
     if plan.initialize is None and any(p.is_meta for p in model.parameters()):
         raise RunError("a model on the meta device needs a ParallelPlan with `initialize`")
     if plan.initialize:
-        plan = replace(plan, initialize=partial(_seeded_value, plan.initialize, seed))
+        plan = replace(plan, initialize=partial(_seeded_value, plan.initialize, seed, set()))
     no_stages = "give Trainer a ParallelPlan with `keep_stage` and `hidden_size`"
     return Blueprint(
         partial(copy_model, model),
@@ -114,15 +117,24 @@ def from_module(
 
 
 def _seeded_value(
-    initialize: Callable[[str, Tensor], Tensor], seed: int, name: str, like: Tensor
+    initialize: Callable[[str, Tensor], Tensor],
+    seed: int,
+    warned: set[str],
+    name: str,
+    like: Tensor,
 ) -> Tensor:
     """Stages ask for different tensors, so one stream of random numbers would differ by layout."""
     torch.manual_seed(int(_digest([seed, name]), 16))
     value = initialize(name, like)
     if not isinstance(value, Tensor) or value.is_meta or value.shape != like.shape:
         raise RunError(
-            f"the plan's initialize must return a real tensor of {list(like.shape)} for {name}"
+            f"the plan's initialize must return a real tensor of {list(like.shape)} for {name}; "
+            "the one that it is given is on the meta device"
         )
+    whole_numbers = not (like.is_floating_point() or like.is_complex())
+    if whole_numbers and name not in warned and not value.to(like.dtype).to(value).equal(value):
+        warned.add(name)
+        log.warning("the plan's initialize gave %s values that %s cannot hold", name, like.dtype)
     return value
 
 

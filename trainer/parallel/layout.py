@@ -60,7 +60,8 @@ class Layout:
         if self.world_size % (self.tp * self.pp * self.dp_replicate):
             return (
                 f"tp {self.tp} × pp {self.pp} × dp_replicate {self.dp_replicate} does not divide "
-                f"the job's {self.world_size} rank(s), which torchrun's --nproc-per-node sets"
+                f"the job's {self.world_size} rank(s), which torchrun's --nproc-per-node sets "
+                "(for `heldout check`, --world-size)"
             )
         if model.kv_heads and model.kv_heads % self.tp:
             return f"tp {self.tp} does not divide the model's {model.kv_heads} KV heads"
@@ -69,11 +70,16 @@ class Layout:
         return None
 
 
+def possible_layouts(world_size: int, model: Divisibility) -> list[Layout]:
+    """Each TP and PP that can work, by least PP and then least TP."""
+    divisors = [n for n in range(1, world_size + 1) if world_size % n == 0]
+    options = [Layout(world_size, tp, pp) for pp in divisors for tp in divisors]
+    return [layout for layout in options if not layout.problem(model)]
+
+
 def choose_layout(config: ParallelismConfig, world_size: int, model: Divisibility) -> Layout:
     layout = Layout(world_size, config.tp, config.pp, config.dp_replicate, config.virtual_stages)
     if problem := layout.problem(model):
-        divisors = [n for n in range(1, world_size + 1) if world_size % n == 0]
-        options = [Layout(world_size, tp, pp) for pp in divisors for tp in divisors]
-        working = [f"{{tp: {o.tp}, pp: {o.pp}}}" for o in options if not o.problem(model)]
+        working = [f"{{tp: {o.tp}, pp: {o.pp}}}" for o in possible_layouts(world_size, model)]
         raise RunError(f"parallelism: {problem}. These would work: {', '.join(working[:12])}")
     return layout

@@ -2,6 +2,7 @@
 
 import re
 from itertools import accumulate
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -119,8 +120,8 @@ def test_each_ranks_estimate_is_within_15_percent(tmp_path, layout, shape, micro
     assert totals == pytest.approx(tracked(values, ranks), rel=0.15)
 
 
-def checked(capsys, *arguments):
-    assert heldout("check", *arguments) == 0
+def checked(capsys, *arguments, status=0):
+    assert heldout("check", *arguments) == status
     return said(capsys)
 
 
@@ -128,8 +129,8 @@ def test_the_layout_that_check_suggests_fits_where_the_recipes_own_does_not(tmp_
     values = sized(tmp_path, "activations", 2, {}, 1, micro_batch_size=4, global_batch_size=8)
     memory, recipe = 2_500_000, save(values, tmp_path / "recipe.yaml")
     with patch.object(check_memory, "OUTSIDE_TORCH", 0):
-        text = checked(capsys, recipe, "--world-size", 2, "--gpu-memory", memory / 1e9)
-    assert "That does not fit" in text
+        text = checked(capsys, recipe, "--world-size", 2, "--gpu-memory", memory / 1e9, status=1)
+    assert "that does not fit" in text
     overrides = re.findall(r"\S+=\S+", text.partition("This does")[2])
     assert all(outcome.exit_code for outcome in try_ranks(2, _by_operators, values, memory))
     suggested = Recipe.load(recipe, overrides).resolved()
@@ -137,9 +138,40 @@ def test_the_layout_that_check_suggests_fits_where_the_recipes_own_does_not(tmp_
     assert records(suggested, "train")[-1]["consumed_samples"] == 16
 
 
+@pytest.mark.parametrize(
+    ("recipe", "ranks", "override", "remedy"),
+    [
+        ("70b-64-gpus", 64, "training.micro_batch_size=64", "of 2: training.micro_batch_size=auto"),
+        ("70b", 8, "seed=0", "Nothing fits on 8 rank(s). This does"),
+    ],
+)
+def test_check_suggests_the_least_change(monkeypatch, capsys, recipe, ranks, override, remedy):
+    monkeypatch.chdir(Path(__file__).parents[3])
+    given = f"recipes/llama-{recipe}.yaml", "data.tokenizer=bytes", "--gpu-memory", 80, override
+    text = checked(capsys, *given, "--world-size", ranks, status=1)
+    assert remedy in text
+    suggested = text.rpartition(": ")[2].split()
+    same_ranks = [] if "--world-size" in suggested else ["--world-size", ranks]
+    assert "That fits" in checked(capsys, *given, *same_ranks, *suggested)
+
+
+@pytest.mark.parametrize(
+    ("typed", "gb"), [("16", 16), ("16GB", 16), ("16 gb", 16), ("15GiB", 16.1), ("15360MiB", 16.1)]
+)
+def test_a_cards_memory_is_read_as_people_type_it(tmp_path, capsys, typed, gb):
+    recipe = save(tiny(tmp_path), tmp_path / "recipe.yaml")
+    assert f"can have of {gb:.1f} GB" in checked(capsys, recipe, "--gpu-memory", typed)
+
+
+@pytest.mark.parametrize("typed", ["T4", "16384", "0", "inf", ""])
+def test_what_is_no_cards_memory_is_refused_with_an_example(tmp_path, capsys, typed):
+    recipe = save(tiny(tmp_path), tmp_path / "recipe.yaml")
+    assert "as in 80GB" in checked(capsys, recipe, "--gpu-memory", typed, status=1)
+
+
 def test_check_says_when_no_layout_fits_or_nothing_is_trained(tmp_path, capsys):
     recipe = save(tiny(tmp_path), tmp_path / "recipe.yaml")
-    assert "No layout of these ranks fits" in checked(capsys, recipe, "--gpu-memory", 0.5)
+    assert "Nothing fits on up to 64" in checked(capsys, recipe, "--gpu-memory", 0.5, status=1)
     only_scoring = recipe, "validation.skip_train=true", "--gpu-memory", 80
     assert "no estimate, because nothing is trained" in checked(capsys, *only_scoring)
 

@@ -1,5 +1,6 @@
 """The search tries what the run will do, on a model that costs nothing to make."""
 
+import re
 from unittest.mock import patch
 
 import pytest
@@ -12,6 +13,7 @@ from tests.ranks import run_ranks
 from tests.runs import changed, records, train
 from tests.trainer.model.folders import starting_from, write_model
 from tests.trainer.model.test_foreign import SMALL
+from tests.trainer.saving.events import said
 from tests.trainer.test_own_model import recipe, trainer
 
 from .scarce import Limit
@@ -90,3 +92,13 @@ def test_a_meta_models_indices_have_their_values_in_the_search_and_after_a_resum
     for values in (searched, searched, fixed):
         run_ranks(1, _train_permuted, values)
     assert [r["loss"] for r in records(searched)] == [r["loss"] for r in records(fixed)]
+
+
+def test_fractions_for_an_integer_buffer_get_one_warning(tmp_path, capsys):
+    def careless(name, like):
+        return initialize(name, like) + 0.5 * (name == "saved")
+
+    with torch.device("meta"):
+        model = Permuted()
+    trainer(recipe(tmp_path), model, ParallelPlan(initialize=careless)).train()
+    assert re.findall(r"gave (\w+) values that torch.int64 cannot", said(capsys)) == ["saved"]
