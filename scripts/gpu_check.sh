@@ -7,18 +7,19 @@
 # pytest, pytest-timeout, pytest-xdist and hypothesis.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+python - << 'PYTHON'
+import sys, torch
+if not torch.cuda.is_available():
+    sys.exit(f"Nothing was checked: torch {torch.__version__} in {sys.executable} sees no GPU. "
+             "This needs a CUDA build of torch, and an NVIDIA card and driver.")
+print("torch", torch.__version__, "on", torch.cuda.device_count(), "×", torch.cuda.get_device_name())
+PYTHON
+
 links=$PWD/build/gpu
 mkdir -p "$links/heldout"
 for folder in trainer data checkpointing; do ln -sfn "$PWD/$folder" "$links/heldout/$folder"; done
 export PYTHONPATH=$links${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
 export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-lo}
-
-python - << 'PYTHON'
-import sys, torch
-if not torch.cuda.is_available():
-    sys.exit(f"torch {torch.__version__} sees no GPU here")
-print("torch", torch.__version__, "on", torch.cuda.device_count(), "×", torch.cuda.get_device_name())
-PYTHON
 
 # Each part is ended by its deadline, in seconds from the start, and the next one still runs.
 failed=0

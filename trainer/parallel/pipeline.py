@@ -58,8 +58,10 @@ class Pipeline:
             for current in passes
             for _ in range(copies * ((index > 0) + (not stage.last)))
         ]
-        # One micro-batch on its own, so that its gradients are there when the most are in flight.
-        for together in (passes[:1], passes[:waiting]) if training else (passes,):
+        turns = [passes[:waiting] if training else passes]
+        if training and (len(passes) > waiting or layout.interleaved):
+            turns.insert(0, passes[:1])  # its gradients are there when the most are in flight
+        for together in turns:
             outputs = [
                 stage.run(current, buffers[0].detach().requires_grad_() if index else None)
                 for index, stage in self._stages.items()
