@@ -1,5 +1,6 @@
 """All that can be known of a model before it is built: native, from transformers or a user's."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -185,7 +186,7 @@ def _foreign(section: ModelConfig, origin: str, tokenizer_spec: str | None) -> B
 
     def build_unloaded() -> nn.Module:
         with torch.device("meta"):
-            return build_foreign(config, None, trusted)
+            return build_foreign(copy.deepcopy(config), None, trusted)  # building changes it
 
     return Blueprint(
         lambda: build_foreign(config, section.from_pretrained, trusted),
