@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from .corpus import Corpus, Ints
-from .shuffle import scramble
+from .rows.shuffle import scramble
+from .tokens.corpus import Corpus, Ints
 
 _PROBES = 8
 

@@ -38,7 +38,7 @@ validation:
   eval_at_step_zero: true
   sets:
     prose: {path: "docs/*.md", documents: paragraph}  # PLACEHOLDER: this project's manual
-    code: {path: "data/*.py", format: text}           # PLACEHOLDER: more of its source
+    code: {path: "data/**/*.py", format: text}        # PLACEHOLDER: more of its source
 parallelism:
   tp: 8
 checkpoint:

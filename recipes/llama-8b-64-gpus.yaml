@@ -38,6 +38,6 @@ validation:
   eval_at_step_zero: true
   sets:
     prose: {path: "docs/*.md", documents: paragraph}  # PLACEHOLDER: this project's manual
-    code: {path: "data/*.py", format: text}           # PLACEHOLDER: more of its source
+    code: {path: "data/**/*.py", format: text}        # PLACEHOLDER: more of its source
 checkpoint:
   save_interval: 500

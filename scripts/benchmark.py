@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from heldout.data.tokenizer import load_tokenizer
+from heldout.data.tokens.tokenizer import load_tokenizer
 from heldout.trainer import Recipe, devices
 from heldout.trainer.job import Own, plan_job
 

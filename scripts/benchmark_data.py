@@ -26,11 +26,11 @@ from typing import Any, TypeVar
 import numpy as np
 import tokenizers
 
-from heldout.data.blend import TrainingRows
 from heldout.data.config import Source
-from heldout.data.corpus import Corpus
-from heldout.data.sources import open_corpus
-from heldout.data.tokenizer import Tokenizer, load_tokenizer
+from heldout.data.rows.blend import TrainingRows
+from heldout.data.tokens.corpus import Corpus
+from heldout.data.tokens.sources import open_corpus
+from heldout.data.tokens.tokenizer import Tokenizer, load_tokenizer
 
 T = TypeVar("T")
 

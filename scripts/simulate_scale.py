@@ -22,8 +22,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.nn import Module
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from heldout.data.batch import Batch
-from heldout.data.crowding import heaviest_batch
+from heldout.data.rows.batch import Batch
+from heldout.data.rows.crowding import heaviest_batch
 from heldout.trainer import Recipe, devices
 from heldout.trainer.batching.rehearsal import rehearse
 from heldout.trainer.commands.check_memory import RECENT_GPU, Estimator

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..checkpointing.errors import CheckpointError
-    from ..data.batch import Batch
     from ..data.errors import DataError
+    from ..data.rows.batch import Batch
     from .api import Trainer
     from .batching.search import find_batch_size
     from .config import Recipe
@@ -33,7 +33,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Batch": "..data.batch",
+    "Batch": "..data.rows.batch",
     "CheckpointError": "..checkpointing.errors",
     "DataError": "..data.errors",
     "LoaderContext": ".providers",

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from ..data.batch import Batch, Share
+from ..data.rows.batch import Batch, Share
 from .batching.plan import BatchPlan, ceil_div
 from .errors import RunError
 from .parallel.blocks import Execution

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from ..checkpointing.checkpoint import open_checkpoint
-from ..data.blend import TrainingRows
 from ..data.config import Source
-from ..data.corpus import Corpus
-from ..data.crowding import RowShapes
-from ..data.sources import open_corpus
+from ..data.rows.blend import TrainingRows
+from ..data.rows.crowding import RowShapes
+from ..data.tokens.corpus import Corpus
+from ..data.tokens.sources import open_corpus
 from .batching.plan import BatchPlan, training_plan, validation_plan
 from .batching.search import BackoffPolicy
 from .config import Recipe

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..data.crowding import heaviest_batch
+from ..data.rows.crowding import heaviest_batch
 from .batching.backoff import Backoff
 from .batching.plan import BatchPlan
 from .batching.rehearsal import Headroom, rehearse

@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from ..checkpointing.checkpoint import Checkpoint
-from ..data.batch import Batch
-from ..data.feed import Feed, Replicas
+from ..data.rows.batch import Batch
+from ..data.rows.synced_loader import Feed, Replicas
 from .batching.plan import BatchPlan
 from .errors import RunError
 from .job import Job, Own

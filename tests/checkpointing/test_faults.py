@@ -11,9 +11,8 @@ import pytest
 
 from heldout.checkpointing.checkpoint import open_checkpoint
 from heldout.checkpointing.errors import CheckpointError
+from tests.checkpointing.saving import check, make_store, my_rank, names, save, tensors_at, world
 from tests.ranks import run_ranks, try_ranks
-
-from .saving import check, make_store, my_rank, names, save, tensors_at, world
 
 pytestmark = pytest.mark.slow
 

@@ -10,9 +10,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from heldout.checkpointing.checkpoint import open_checkpoint
+from tests.checkpointing.saving import make_store, my_rank, world
 from tests.ranks import run_ranks
-
-from .saving import make_store, my_rank, world
 
 LAYOUTS = ["whole", "fsdp", "hsdp", "tp", "fsdp-tp", "pp-fsdp", "pp-tp"]
 

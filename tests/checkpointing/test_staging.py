@@ -2,8 +2,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from heldout.checkpointing.store import CheckpointStore
-
-from .saving import tensors_at
+from tests.checkpointing.saving import tensors_at
 
 
 class LateDevice(TorchFunctionMode):

@@ -10,8 +10,7 @@ from heldout.checkpointing.checkpoint import open_checkpoint
 from heldout.checkpointing.errors import CheckpointError
 from heldout.checkpointing.folders import expired
 from heldout.checkpointing.index import DTYPES
-
-from .saving import check, make_store, names, save, tensors_at
+from tests.checkpointing.saving import check, make_store, names, save, tensors_at
 
 either_way = pytest.mark.parametrize("background", [False, True])
 

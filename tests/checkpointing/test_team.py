@@ -2,9 +2,8 @@ import pytest
 
 from heldout.checkpointing.errors import CheckpointError
 from heldout.checkpointing.team import Team
+from tests.checkpointing.saving import my_rank, world
 from tests.ranks import run_ranks
-
-from .saving import my_rank, world
 
 
 def refuse(*_):

@@ -2,8 +2,8 @@ import json
 from pathlib import Path
 
 from heldout.data.config import Source
-from heldout.data.sources import open_corpus
-from heldout.data.tokenizer import load_tokenizer
+from heldout.data.tokens.sources import open_corpus
+from heldout.data.tokens.tokenizer import load_tokenizer
 
 BYTES = load_tokenizer("bytes")
 BOS, EOS = 256, 257

@@ -10,9 +10,8 @@ import torch
 
 from heldout.trainer import devices
 from heldout.trainer.devices import cuda
-
-from . import flash
-from .allocations import Allocations
+from tests.stand_in import flash
+from tests.stand_in.allocations import Allocations
 
 
 @dataclass

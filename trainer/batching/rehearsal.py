@@ -5,7 +5,7 @@ Its collectives reach no other rank, so a rank that runs out of memory leaves no
 
 from contextlib import ExitStack
 
-from ...data.batch import Batch, Share
+from ...data.rows.batch import Batch, Share
 from ..devices import Device, release_memory
 from ..engine import Engine
 from .plan import BatchPlan

@@ -8,7 +8,7 @@ from typing import get_args
 from rich.table import Table
 from torch import nn
 
-from ...data.crowding import heaviest_batch
+from ...data.rows.crowding import heaviest_batch
 from ..batching.estimate import Peak, Sizes, peak_memory
 from ..batching.plan import BatchPlan, training_plan
 from ..batching.rehearsal import HEADROOM

@@ -6,8 +6,8 @@ from contextlib import closing, suppress
 
 from ...data.config import Source
 from ...data.errors import DataError
-from ...data.files import find_files
-from ...data.sources import open_corpus
+from ...data.reading.files import find_files
+from ...data.tokens.sources import open_corpus
 from ..config import Recipe
 from ..errors import RunError
 from ..job import Own, blueprint_of

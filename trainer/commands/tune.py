@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from rich.table import Table
 
-from ...data.batch import Batch, Share
+from ...data.rows.batch import Batch, Share
 from ..batching.plan import BatchPlan
 from ..batching.rehearsal import Headroom
 from ..batching.search import NothingFitsError, find_batch_size, policy_of

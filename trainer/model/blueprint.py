@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...data.tokenizer import Tokenizer, load_tokenizer
+from ...data.tokens.tokenizer import Tokenizer, load_tokenizer
 from ..errors import RunError
 from ..parallel.copying import copy_model
 from ..parallel.layout import Divisibility

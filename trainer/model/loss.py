@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from ...data.row import NO_TARGET
+from ...data.rows.row import NO_TARGET
 from .. import devices
 
 

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ...data.hub import fetch
+from ...data.reading.hub import fetch
 from ..errors import RunError
 
 WEIGHTS = "model.safetensors"

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...data.batch import Batch
-from ...data.row import NO_TARGET
+from ...data.rows.batch import Batch
+from ...data.rows.row import NO_TARGET
 from ..devices import Device
 from ..errors import RunError
 from ..model.loss import Kernels, Projection, cross_entropy

@@ -10,7 +10,7 @@ import torch
 
 from ...checkpointing.checkpoint import Checkpoint
 from ...checkpointing.store import CheckpointStore
-from ...data.tokenizer import Tokenizer
+from ...data.tokens.tokenizer import Tokenizer
 from ..engine import Engine
 from ..model.export import MODEL_FOLDER
 from ..state import TrainState

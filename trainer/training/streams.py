@@ -4,10 +4,10 @@ import hashlib
 import logging
 from typing import Any, Protocol
 
-from ...data.batch import Share
-from ...data.blend import TrainingRows
-from ...data.feed import Feed
-from ...data.loader import training_shares
+from ...data.rows.batch import Share
+from ...data.rows.blend import TrainingRows
+from ...data.rows.loader import training_shares
+from ...data.rows.synced_loader import Feed
 from ..batching.plan import BatchPlan
 from ..errors import RunError
 

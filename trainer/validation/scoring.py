@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.batch import Batch, Share
-from ...data.row import NO_TARGET, filler_row
+from ...data.rows.batch import Batch, Share
+from ...data.rows.row import NO_TARGET, filler_row
 from .. import devices
 from ..batching.backoff import Backoff
 from ..engine import Engine

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...data.config import Source
-from ...data.corpus import Corpus
-from ...data.feed import Feed
-from ...data.packing import ValidationRows
+from ...data.rows.packing import ValidationRows
+from ...data.rows.synced_loader import Feed
+from ...data.tokens.corpus import Corpus
 from ..errors import RunError
 from .config import MAX_SETS, ValidationConfig
 from .schedule import Schedule

@@ -14,8 +14,7 @@ from heldout.trainer.engine import Engine
 from tests.memory import data_bytes, limit_to
 from tests.ranks import run_ranks, try_ranks
 from tests.runs import SIZES, assert_same_run, changed, records, tiny, train
-
-from .scarce import Limit
+from tests.trainer.batching.scarce import Limit
 
 pytestmark = pytest.mark.slow
 

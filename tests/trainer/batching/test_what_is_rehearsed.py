@@ -11,12 +11,11 @@ from heldout.trainer import ParallelPlan
 from heldout.trainer.parallel.stage import Stage
 from tests.ranks import run_ranks
 from tests.runs import changed, records, train
+from tests.trainer.batching.scarce import Limit
 from tests.trainer.model.folders import starting_from, write_model
 from tests.trainer.model.test_foreign import SMALL
 from tests.trainer.saving.events import said
 from tests.trainer.test_own_model import recipe, trainer
-
-from .scarce import Limit
 
 pytestmark = pytest.mark.slow
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from heldout.data.feed import Feed, Replicas
+from heldout.data.rows.synced_loader import Feed, Replicas
 from heldout.trainer import Recipe, RunError, TrainState, devices
 from heldout.trainer.batching.backoff import Backoff
 from heldout.trainer.devices import cuda

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from heldout.data.tokenizer import load_tokenizer
+from heldout.data.tokens.tokenizer import load_tokenizer
 from heldout.trainer.commands.export import export
 from tests.runs import BOS, EOS, SIZES, texts, tiny
 

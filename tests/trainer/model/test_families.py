@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from heldout.data.batch import Batch
+from heldout.data.rows.batch import Batch
 from heldout.trainer import Recipe
 from heldout.trainer.job import Own, blueprint_of
 from tests.ranks import run_ranks

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import pytest
 import torch.distributed as dist
 
-from heldout.data.tokenising import Tokenising
+from heldout.data.tokens.tokenising import Tokenising
 from heldout.trainer import DataError, RunError
 from heldout.trainer.parallel import heartbeat, open_files
 from heldout.trainer.parallel.joining import join
@@ -35,7 +35,10 @@ def _train_with_slow_tokenising(values, slow_rank, shared_cache):
 
     if not shared_cache:
         os.environ["HELDOUT_CACHE"] += f"/node-{dist.get_rank()}"
-    with patch.object(Tokenising, "write", slow), patch("heldout.data.cache.FileLock", nullcontext):
+    with (
+        patch.object(Tokenising, "write", slow),
+        patch("heldout.data.tokens.cache.FileLock", nullcontext),
+    ):
         train(values)
     return len(built)
 

@@ -7,8 +7,7 @@ import pytest
 
 from heldout.trainer.errors import RunError
 from heldout.trainer.report.page import write_report
-
-from .synthetic import append, drifting, train_record, write_run
+from tests.trainer.report.synthetic import append, drifting, train_record, write_run
 
 pytestmark = pytest.mark.slow
 

@@ -12,8 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from heldout.trainer import RunError, TrainState
 from tests.ranks import try_ranks
 from tests.runs import changed, records, state, tensors, texts, tiny, train, write_texts
-
-from .events import before_step, said
+from tests.trainer.saving.events import before_step, said
 
 
 @pytest.fixture(scope="module")

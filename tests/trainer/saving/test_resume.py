@@ -17,8 +17,14 @@ from heldout.trainer import CheckpointError, RunError
 from heldout.trainer.engine import Engine
 from tests.ranks import run_ranks, try_ranks
 from tests.runs import assert_same_run, changed, records, state, tensors, tiny, train, write_texts
-
-from .events import before_step, folders, my_rank, said, saved_steps, train_signalled
+from tests.trainer.saving.events import (
+    before_step,
+    folders,
+    my_rank,
+    said,
+    saved_steps,
+    train_signalled,
+)
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ import urllib.request
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 
-from .records import eventually
+from tests.trainer.tracking.records import eventually
 
 
 def free_port():

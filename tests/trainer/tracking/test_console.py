@@ -5,8 +5,7 @@ import re
 import pytest
 
 from heldout.trainer.tracking.console import Console, show_warnings
-
-from .records import train
+from tests.trainer.tracking.records import train
 
 
 def scored(name, delta=-0.25, margin=0.125, **fields):

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from heldout.trainer.tracking.keys import points, safe_name
-
-from .records import KEYS, train
+from tests.trainer.tracking.records import KEYS, train
 
 NAMES = st.text(min_size=1, max_size=120).filter(str.isprintable)
 

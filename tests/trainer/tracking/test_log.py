@@ -11,8 +11,7 @@ from heldout.trainer.tracking.log import sync
 from heldout.trainer.tracking.mirror import Job
 from heldout.trainer.tracking.record import read_records
 from heldout.trainer.tracking.tracker import Ledger
-
-from .records import resume, steps, train, validation
+from tests.trainer.tracking.records import resume, steps, train, validation
 
 NO_DASHBOARDS = LoggingConfig(tensorboard=False)
 

@@ -11,9 +11,15 @@ from heldout.trainer.errors import RunError
 from heldout.trainer.tracking.config import LoggingConfig
 from heldout.trainer.tracking.log import check_dashboards, sync
 from heldout.trainer.tracking.record import read_records
-
-from .records import eventually, expected, resume, run_with_two_resumes, steps, train
-from .servers import free_port, get, serving
+from tests.trainer.tracking.records import (
+    eventually,
+    expected,
+    resume,
+    run_with_two_resumes,
+    steps,
+    train,
+)
+from tests.trainer.tracking.servers import free_port, get, serving
 
 pytestmark = pytest.mark.slow
 

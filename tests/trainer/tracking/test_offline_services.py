@@ -14,8 +14,7 @@ import pytest
 from heldout.trainer.errors import RunError
 from heldout.trainer.tracking.config import LoggingConfig
 from heldout.trainer.tracking.log import check_dashboards, sync
-
-from .records import eventually, expected, run_with_two_resumes, steps
+from tests.trainer.tracking.records import eventually, expected, run_with_two_resumes, steps
 
 pytestmark = pytest.mark.slow
 

@@ -4,9 +4,8 @@ import re
 import pytest
 
 from heldout.trainer.tracking.config import LoggingConfig
-
-from .records import KEYS, eventually, expected, resume, steps, train
-from .servers import free_port, get, serving
+from tests.trainer.tracking.records import KEYS, eventually, expected, resume, steps, train
+from tests.trainer.tracking.servers import free_port, get, serving
 
 pytestmark = pytest.mark.slow
 

@@ -10,8 +10,7 @@ import pytest
 from heldout.trainer import Recipe, Trainer
 from tests.ranks import run_ranks
 from tests.runs import changed, evaluate, records, tensors, texts, tiny, train, write_texts
-
-from .slow_scorer import expected, losses, save_llama
+from tests.trainer.validation.slow_scorer import expected, losses, save_llama
 
 pytestmark = pytest.mark.slow
 

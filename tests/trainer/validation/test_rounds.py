@@ -11,8 +11,7 @@ from safetensors.torch import load_file, save_file
 from heldout.trainer import DataError, RunError
 from heldout.trainer.loop import Loop
 from tests.runs import changed, evaluate, records, state, tensors, texts, tiny, train, write_texts
-
-from .slow_scorer import save_llama
+from tests.trainer.validation.slow_scorer import save_llama
 
 pytestmark = pytest.mark.slow
 

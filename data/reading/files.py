@@ -1,0 +1,170 @@
+"""From a source's paths, globs and folders to a list of files and their formats."""
+
+import difflib
+import glob
+import json
+import logging
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ..config import Format, Source
+from ..errors import DataError
+
+logger = logging.getLogger(__name__)
+
+_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+_FORMATS: dict[str, Format] = {
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".txt": "text",
+    ".text": "text",
+    ".md": "text",
+    ".idx": "megatron",
+    ".bin": "tokens",
+    ".npy": "tokens",
+}
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|_success"
+    r"|_(common_)?metadata|thumbs\.db|desktop\.ini",
+    re.IGNORECASE,
+)
+_SPLIT = re.compile(r"(?<![a-z])(train|test|dev|val)(id|idation)?(?![a-z])")
+
+
+class DataFile(NamedTuple):
+    path: Path
+    format: Format
+    compression: str | None
+
+
+def find_files(source: Source, label: str) -> list[DataFile]:
+    """In the order written, and sorted within a glob or folder. A file named twice is read once."""
+    found: dict[str, DataFile] = {}
+    for pattern in source.path:
+        for path in _matches(pattern, label):
+            files = _in_folder(path, source, label) if path.is_dir() else [_describe(path, source)]
+            for file in files:
+                found.setdefault(os.path.normpath(file.path.absolute()), file)
+    for file in found.values():
+        if problem := source.misplaced_option(file.format):
+            raise DataError(f"{file.path}: {problem}")
+        if file.compression and file.format in ("parquet", "arrow", "megatron", "tokens"):
+            raise DataError(f"{file.path}: {file.format} files are read in place; decompress it")
+    if len({file.format in ("megatron", "tokens") for file in found.values()}) > 1:
+        raise DataError("mixes token files and text; make them separate sources")
+    return list(found.values())
+
+
+def _matches(pattern: str, label: str) -> list[Path]:
+    path = Path(pattern).expanduser()
+    if path.exists():
+        return [path]
+    if (index := Path(f"{path}.idx")).is_file():  # Megatron names a pair by its prefix.
+        return [index]
+    # `Path.glob` takes no absolute pattern, and would match hidden files.
+    paths = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if "**" in pattern:
+        paths = [path for path in paths if path.is_file()]
+    for left in [path for path in paths if _NOT_DATA.fullmatch(path.name)]:
+        logger.warning(f"{label}: not reading {left}; list it by name if it is data")
+        paths.remove(left)
+    if not paths:
+        where = "" if path.is_absolute() else f" (looked in {Path.cwd()})"
+        beside = [entry.name for entry in path.parent.glob("*") if entry.name != path.name]
+        nearest = difflib.get_close_matches(path.name, beside, n=1, cutoff=0.8)
+        hint = f"; did you mean {path.with_name(nearest[0])}?" if nearest else ""
+        raise DataError(f'no file matches "{pattern}"{where}{hint}')
+    return paths
+
+
+def _format(path: Path) -> Format | None:
+    plain = path.with_suffix("") if path.suffix.lower() in _COMPRESSIONS else path
+    by_extension = _FORMATS.get(plain.suffix.lower())
+    if by_extension == "tokens" and path.with_suffix(".idx").is_file():
+        return "megatron"
+    return by_extension
+
+
+def _describe(path: Path, source: Source) -> DataFile:
+    if not path.is_file():
+        raise DataError(f"{path} is not a regular file; save its content to one")
+    file_format = source.format or _format(path) or ("tokens" if source.dtype else None)
+    if file_format is None:
+        raise DataError(
+            f"{path}: cannot tell the format from the name; set format to json, csv, tsv, "
+            "parquet, arrow, text or tokens"
+        )
+    if file_format == "megatron":
+        path = path.with_suffix(".bin")
+        for half in (path, path.with_suffix(".idx")):
+            if not half.is_file():
+                raise DataError(f"{half} is missing; a Megatron corpus is a .bin and its .idx")
+    return DataFile(path, file_format, _COMPRESSIONS.get(path.suffix.lower()))
+
+
+def _in_folder(folder: Path, source: Source, label: str) -> list[DataFile]:
+    paths = _listing(folder)
+    formats = {path: _format(path) for path in paths}
+    wanted = {source.format} if source.format else set(formats.values()) - {None}
+    if len(wanted) > 1:
+        raise DataError(
+            f"{folder} holds files of several formats ({', '.join(sorted(map(str, wanted)))}); "
+            "set format, or choose the files with a glob"
+        )
+    if source.format and (source.format == "text" or source.format not in formats.values()):
+        chosen = paths  # The format was stated because the extensions do not tell it.
+    else:
+        chosen = [path for path in paths if formats[path] in wanted]
+    if not chosen:
+        raise DataError(
+            f"{folder} holds no data files"
+            + (f"; to read files such as {paths[0].name}, set format" if paths else "")
+        )
+    if source.format != "text":
+        _refuse_several_splits(folder, chosen)
+    if left := sorted(set(paths) - set(chosen)):
+        more = f", nor {len(left) - 1:,} more such files" if left[1:] else ""
+        logger.warning(f"{label}: not reading {left[0]}, which is of another kind{more}")
+    return [_describe(path, source) for path in chosen]
+
+
+def _listing(folder: Path) -> list[Path]:
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        # `save_to_disk` lists its shards; other Arrow files beside them are caches of `map`.
+        try:
+            shards = json.loads((folder / "state.json").read_bytes())["_data_files"]
+            return [folder / shard["filename"] for shard in shards]
+        except (ValueError, KeyError, TypeError):
+            raise DataError(f"{folder / 'state.json'} is damaged; save the dataset again") from None
+    if (folder / "dataset_dict.json").is_file():
+        splits = sorted(state.parent for state in folder.glob("*/state.json"))
+        if len(splits) > 1:
+            names = ", ".join(split.name for split in splits)
+            raise DataError(f"{folder} holds several splits ({names}); name one, as {splits[0]}")
+    paths = []
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith((".", "__MACOSX")) and not _NOT_DATA.fullmatch(path.name):
+            paths += _listing(path) if path.is_dir() else [path]
+    return paths
+
+
+def _refuse_several_splits(folder: Path, paths: list[Path]) -> None:
+    """Reading a downloaded dataset whole would train on its test split."""
+    examples: dict[str, Path] = {}
+    for path in paths:
+        if match := _SPLIT.search(str(path.relative_to(folder)).lower()):
+            examples.setdefault(match[1], path)
+    if len(examples) > 1:
+        raise DataError(
+            f"{folder} holds several splits ({', '.join(map(str, examples.values()))}); "
+            "choose the files with a glob or a list"
+        )

@@ -1,0 +1,1 @@
+"""Tokens as model input: packing them into rows, blending sources, and loading batches."""

@@ -1,0 +1,77 @@
+"""The training samples: row i is a pure function of the seed and i."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from fractions import Fraction
+
+import numpy as np
+
+from ..tokens.corpus import Corpus
+from .crowding import RowShapes
+from .epochs import JoinedRows, PackedRows
+from .interleave import Interleaving
+from .row import Row
+
+_MOST_ROWS_SURVEYED = 2**17  # of each source, so that a survey takes a moment on any corpus
+
+
+class TrainingRows:
+    def __init__(
+        self,
+        corpora: Mapping[str, Corpus],
+        weights: Mapping[str, float | None],
+        *,
+        seq_len: int,
+        seed: int,
+        mask_documents: bool,
+    ) -> None:
+        """Without weights, sources are blended by size and finish their epochs together."""
+        self.names = list(corpora)
+        self.seq_len = seq_len
+        self._mask_documents = mask_documents
+        self._rows = {
+            name: (PackedRows if corpus.is_chat else JoinedRows)(corpus, seq_len, (seed, name))
+            for name, corpus in corpora.items()
+        }
+        # Sorted, so that reordering the recipe changes no sample.
+        self._sorted = sorted(corpora)
+        # Through `str`, so that 0.7 and 0.3 are exactly 7 and 3.
+        parts = [
+            Fraction(str(weights.get(name) or self._rows[name].pairs_per_epoch))
+            for name in self._sorted
+        ]
+        self._turns = Interleaving(parts)
+        blend = [
+            (name, corpora[name].fingerprint, str(part / sum(parts)))
+            for name, part in zip(self._sorted, parts, strict=True)
+        ]
+        self.fingerprint = hashlib.sha256(json.dumps(blend).encode()).hexdigest()
+
+    def __getitem__(self, i: int) -> Row:
+        source, earlier = self._turns[i]
+        row = self._rows[self._sorted[source]][earlier]
+        return row if self._mask_documents else row._replace(positions=np.arange(self.seq_len))
+
+    def source_of(self, i: int) -> int:
+        """Row i's source, as an index into `names`."""
+        return self.names.index(self._sorted[self._turns[i][0]])
+
+    def samples(self, count: int) -> dict[str, int]:
+        """Each source's part of the first `count` rows."""
+        counts = dict(zip(self._sorted, self._turns.counts(count), strict=True))
+        return {name: counts[name] for name in self.names}
+
+    def shapes(self, count: int) -> RowShapes:
+        """How the first `count` rows are divided into documents. None are without masks."""
+        used = self.samples(count).items() if self._mask_documents else ()
+        return RowShapes.joined(
+            self._rows[name].shapes(min(rows, _MOST_ROWS_SURVEYED)) for name, rows in used if rows
+        )
+
+    def epochs(self, count: int) -> dict[str, float]:
+        """How many passes the first `count` rows make over each source."""
+        return {
+            name: samples * self.seq_len / self._rows[name].pairs_per_epoch
+            for name, samples in self.samples(count).items()
+        }

@@ -1,0 +1,105 @@
+"""Documents cut into windows, and windows packed whole into rows."""
+
+import logging
+from bisect import bisect_left, insort
+from typing import NamedTuple
+
+import numpy as np
+
+from ..tokens.corpus import Corpus, Ints
+from .crowding import RowShapes
+from .row import Row
+from .shuffle import permutation
+
+logger = logging.getLogger(__name__)
+
+
+class Windows(NamedTuple):
+    documents: Ints
+    firsts: Ints  # each window's first pair, within its document
+    counts: Ints
+
+    def take(self, which: Ints | slice) -> "Windows":
+        return Windows(self.documents[which], self.firsts[which], self.counts[which])
+
+
+def cut_windows(corpus: Corpus, seq_len: int, label: str) -> Windows:
+    """Every document's pairs, cut every `seq_len`, in order."""
+    each = -(-corpus.pairs // seq_len)
+    if corpus.is_chat and len(long := np.flatnonzero(each > 1)):
+        (file,), (line,) = corpus.origins(long[:1])
+        logger.warning(
+            f"{label}: {len(long):,} of {len(corpus):,} conversations do not fit seq_len {seq_len} "
+            f"(the first is {file}:{line}; the longest needs {corpus.pairs.max():,}). Each is cut "
+            "into windows: no reply is dropped, but a window does not see the one before it."
+        )
+    documents = np.repeat(np.arange(len(corpus)), each)
+    firsts = (np.arange(len(documents)) - np.repeat(np.cumsum(each) - each, each)) * seq_len
+    return Windows(documents, firsts, np.minimum(corpus.pairs[documents] - firsts, seq_len))
+
+
+def best_fit(sizes: Ints, capacity: int) -> Ints:
+    """Each item's row: the largest first, each into the fullest row that has room for it."""
+    order = np.argsort(-sizes, kind="stable")
+    rows_with_room: dict[int, list[int]] = {}
+    rooms: list[int] = []  # that mapping's keys, sorted
+    placed, opened = [], 0
+    for size in sizes[order].tolist():
+        at = bisect_left(rooms, size)
+        if at == len(rooms):
+            row, room = opened, capacity
+            opened += 1
+        else:
+            room = rooms[at]
+            row = rows_with_room[room].pop()
+            if not rows_with_room[room]:
+                del rows_with_room[room], rooms[at]
+        placed.append(row)
+        if room := room - size:
+            if room not in rows_with_room:
+                rows_with_room[room] = []
+                insort(rooms, room)
+            rows_with_room[room].append(row)
+    rows = np.empty(len(sizes), np.int64)
+    rows[order] = placed
+    return rows
+
+
+def row_bounds(rows: Ints) -> Ints:
+    """Where each run of equal values starts, and where the last one ends."""
+    return np.flatnonzero(np.diff(rows, prepend=-1, append=-1))
+
+
+class ValidationRows:
+    """A set's rows. They and their order depend only on the set and `seq_len`."""
+
+    def __init__(self, corpus: Corpus, seq_len: int, *, pack: bool = True, label: str = "") -> None:
+        self.corpus = corpus
+        self.seq_len = seq_len
+        windows = cut_windows(corpus, seq_len, label or corpus.label)
+        is_last = windows.firsts + windows.counts == corpus.pairs[windows.documents]
+
+        # Only a document's last window can share a row. That row goes with all its documents'
+        # earlier windows, just ahead of it, so that a run of rows holds mostly whole documents.
+        # These groups are shuffled: packing sorts by length, and files are often sorted too.
+        if pack:
+            mixed = permutation(len(corpus), "documents")
+            shared = np.empty(len(corpus), np.int64)
+            shared[mixed] = best_fit(windows.counts[is_last][mixed], seq_len)
+        else:
+            shared = np.arange(len(corpus))
+        groups = permutation(int(shared.max()) + 1, "rows")[shared][windows.documents]
+        order = np.lexsort((is_last, groups))
+        self._windows = windows.take(order)
+        self._bounds = row_bounds(np.where(is_last[order], groups[order], len(corpus) + order))
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, i: int) -> Row:
+        i = range(len(self))[i]
+        windows = self._windows.take(slice(self._bounds[i], self._bounds[i + 1]))
+        return self.corpus.row(*windows, self.seq_len)
+
+    def shapes(self) -> RowShapes:
+        return RowShapes.of(self._windows.counts, self._bounds)

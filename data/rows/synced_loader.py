@@ -1,0 +1,210 @@
+"""A user's own loader, kept in step across replicas that have different amounts of data."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..errors import DataError
+from .batch import Batch, Share
+from .row import NO_TARGET
+
+_FAILED = 2**62  # in place of a replica's count of rows
+
+
+@dataclass(frozen=True)
+class Replicas:
+    index: int = 0
+    count: int = 1
+    reads: bool = True  # one rank of each replica reads, so that its ranks cannot differ
+    everyone: dist.ProcessGroup | None = None  # CPU groups
+    mine: dist.ProcessGroup | None = None
+    # Takes this rank's counts, and returns a function that gives each one's maximum over the ranks.
+    post: Callable[[torch.Tensor], Callable[[], torch.Tensor]] = lambda counts: lambda: counts
+
+
+def deal(available: list[int], wanted: int, most: int) -> list[int]:
+    """How many rows each replica gives towards `wanted`: in turn, and at most `most` each."""
+    sizes = [0] * len(available)
+    for turn in range(most):
+        for replica, rows in enumerate(available):
+            if wanted and rows > turn:
+                sizes[replica] += 1
+                wanted -= 1
+    return sizes
+
+
+class Feed:
+    """Re-cuts a loader's batches into shares of a global batch. Every method is collective.
+
+    Replicas read one share ahead and post their row counts, which tell who has run out, to go with
+    the step's other exchange. Rows that were read but not yet used are part of the state.
+    """
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        label: str,
+        replicas: Replicas,
+        share: int,
+        seq_len: int,
+        vocab_size: int | None = None,
+    ) -> None:
+        if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+            raise DataError(f"{label}: a loader must be iterable; got {type(loader).__name__}")
+        self._loader, self._label, self._replicas = loader, label, replicas
+        self._share, self._seq_len, self._vocab_size = share, seq_len, vocab_size
+        self._iterator: Iterator[Any] | None = None
+        self._buffer: deque[Batch] = deque()
+        self._counting: Callable[[], torch.Tensor] | None = None
+        self._seed = self._epoch = self._to_skip = 0
+        self._rng: torch.Tensor | None = None  # torch's generator, as the loader last left it
+        self._restored: dict[str, Any] = {}  # until the loader is iterated
+        self._ended = False
+        self._problem: str | None = None
+        self.passes = 0
+        self.taken = [0] * replicas.count  # rows from each replica in this pass
+
+    @property
+    def single_pass(self) -> bool:
+        return isinstance(self._loader, Iterator)
+
+    def start_pass(self, seed: int, epoch: int = 0) -> None:
+        """Goes back to the loader's start. It may shuffle with torch's RNG or by `set_epoch`."""
+        self._settle()
+        self._epoch, self._rng = epoch, None
+        self._iterator, self._counting, self._ended, self._to_skip = None, None, False, 0
+        self._buffer.clear()
+        self._seed, self.passes, self.taken = seed, self.passes + 1, [0] * len(self.taken)
+
+    def take(self, wanted: int, limits: list[int] | None = None) -> Share | None:
+        """Up to `wanted` rows over all replicas, or None when all have run out.
+
+        `limits` ends a replica's pass early, at that many rows.
+        """
+        if self._counting is None:
+            self._read_ahead()
+        available = self._settle()
+        if limits is not None:
+            left = (limit - taken for limit, taken in zip(limits, self.taken, strict=True))
+            available = list(map(min, available, left))
+        sizes = deal(available, wanted, self._share)
+        if not any(sizes):
+            return None
+        self.taken = [taken + size for taken, size in zip(self.taken, sizes, strict=True)]
+        batch = [self._pop(sizes[self._replicas.index]) if self._replicas.reads else None]
+        if self._replicas.mine:
+            dist.broadcast_object_list(batch, group=self._replicas.mine, group_src=0)
+        self._read_ahead()
+        assert batch[0] is not None
+        return Share(batch[0], sizes)
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"seed": self._seed, "epoch": self._epoch}
+        state |= {"passes": self.passes, "taken": self.taken}
+        if self._restored:
+            state["loader"] = self._restored["loader"]
+        elif self._iterator is not None and hasattr(self._loader, "state_dict"):
+            state["loader"] = copy.deepcopy(self._loader.state_dict())
+        if "loader" in state:
+            state["buffer"] = [batch.tensors for batch in self._buffer]
+            state["ended"], state["rng"] = self._ended, self._rng
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._seed, self.passes, self.taken = state["seed"], state["passes"], state["taken"]
+        self._epoch = state["epoch"]
+        if "loader" not in state or not hasattr(self._loader, "load_state_dict"):
+            self._to_skip = self.taken[self._replicas.index]  # replayed from the pass's start
+            return
+        self._loader.load_state_dict(copy.deepcopy(state["loader"]))
+        self._buffer.extend(Batch(*tensors) for tensors in state["buffer"])
+        self._ended, self._rng, self._restored = state["ended"], state["rng"], state
+
+    def _settle(self) -> list[int]:
+        """Every replica's count of rows read ahead. A bad batch is raised on all."""
+        if self._counting is None:
+            return []
+        counts = self._counting()
+        if (counts == _FAILED).any():
+            problems = [self._problem]
+            if group := self._replicas.everyone:
+                problems *= group.size()
+                dist.all_gather_object(problems, self._problem, group=group)
+            raise DataError(f"{self._label}: {next(filter(None, problems))}")
+        return counts.tolist()
+
+    def _read_ahead(self) -> None:
+        counts = torch.zeros(self._replicas.count, dtype=torch.int64)
+        if self._replicas.reads:
+            try:
+                with torch.random.fork_rng([]):
+                    self._fill()
+                counts[self._replicas.index] = sum(map(len, self._buffer))
+            except DataError as error:
+                counts[self._replicas.index], self._problem = _FAILED, str(error)
+        self._counting = self._replicas.post(counts)
+
+    def _fill(self) -> None:
+        if self._ended:
+            return
+        if self._iterator is None:
+            self._iterator = self._iterate()
+        if self._rng is not None:
+            torch.set_rng_state(self._rng)
+        while sum(map(len, self._buffer)) < self._share:
+            try:
+                batch = Batch.of(next(self._iterator))
+            except StopIteration:
+                self._ended = True
+                break
+            self._check(batch)
+            skipped = min(self._to_skip, len(batch))
+            self._to_skip -= skipped
+            if skipped < len(batch):
+                self._buffer.append(batch[skipped:].map(torch.clone))  # loaders may reuse tensors
+        self._rng = torch.get_rng_state()
+
+    def _iterate(self) -> Iterator[Any]:
+        torch.default_generator.manual_seed(self._seed)
+        for part in (self._loader, getattr(self._loader, "sampler", None)):
+            if set_epoch := getattr(part, "set_epoch", None):
+                set_epoch(self._epoch)
+        restored, self._restored = self._restored, {}
+        # Restored at the end of a pass, some loaders start the next and some yield nothing once.
+        if restored and restored["ended"]:
+            iterator = iter(self._loader)
+            if first := list(islice(iterator, 1)):
+                return chain(first, iterator)
+        return iter(self._loader)
+
+    def _check(self, batch: Batch) -> None:
+        if batch.width > self._seq_len:
+            raise DataError(
+                f"a batch is {batch.width} tokens wide; "
+                f"raise data.seq_len, which is {self._seq_len}"
+            )
+        # The chunked loss would give a target outside the vocabulary a value, and no error.
+        ids = torch.cat([batch.inputs.flatten(), batch.targets[batch.targets != NO_TARGET]])
+        if (ids < 0).any():
+            raise DataError(f"a batch has the id {int(ids.min())}; mask a target with {NO_TARGET}")
+        if self._vocab_size and (ids >= self._vocab_size).any():
+            raise DataError(
+                f"a batch has the id {int(ids.max())}, but the model's ids end at "
+                f"{self._vocab_size - 1}"
+            )
+
+    def _pop(self, rows: int) -> Batch:
+        parts = [Batch.empty(1)]
+        while rows:
+            batch = self._buffer.popleft()
+            parts.append(batch[:rows])
+            if len(batch) > rows:
+                self._buffer.appendleft(batch[rows:])
+            rows -= len(parts[-1])
+        return Batch.concatenate(parts)

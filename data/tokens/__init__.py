@@ -1,0 +1,1 @@
+"""Documents as tokens: tokenizers, chat templates, the token cache and pre-tokenised files."""

@@ -1,0 +1,159 @@
+"""The token cache: folders named by what went into them, which appear whole or not at all."""
+
+import hashlib
+import json
+import math
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from filelock import FileLock
+
+from ..errors import DataError
+
+# Raise it whenever the same files and options would give another entry.
+_VERSION = 1
+_HASH_BLOCK = 1 << 26
+_WORTH_REMEMBERING = 1 << 20
+_CLOCK_TICK_NS = 2 * 10**9  # the coarsest that file systems have
+_ABANDONED_SECONDS = 3600  # with no write, after which a partial entry is taken for a killed job's
+_SUMMARY = "summary.json"
+
+
+@dataclass
+class Summary:
+    """What an entry knows beyond its arrays."""
+
+    dtypes: list[str] = field(default_factory=list)  # of each token file
+    offsets: list[int] = field(default_factory=list)  # and the bytes of its header
+    content: str = ""
+    highest_id: int = 0
+    groups: list[str] = field(default_factory=list)
+    skipped: int = 0
+    first_skipped: tuple[int, int] | None = None  # file number, line
+
+
+def stamp(path: Path) -> list[int]:
+    stat = path.stat()
+    return [stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
+class Cache:
+    def __init__(self, folder: Path | None) -> None:
+        chosen = folder or os.environ.get("HELDOUT_CACHE") or "~/.cache/heldout"
+        self.folder = Path(chosen).expanduser().absolute()
+
+    def content_hash(self, path: Path) -> str:
+        """A large file is read again only once its size, inode or times have changed."""
+        state = stamp(path)
+        if state[0] < _WORTH_REMEMBERING:
+            return _hash_file(path, state[0])
+        memo = self.folder / "hashes" / _key([str(path.resolve()), state])
+        with suppress(OSError):
+            if len(known := memo.read_text()) == 64:
+                return known
+        started = time.time_ns()
+        digest = _hash_file(path, state[0])
+        # A second write within one tick of the clock would leave the times as they are.
+        if started - state[2] > _CLOCK_TICK_NS and stamp(path) == state:
+            with suppress(OSError):  # A filled cache may be read-only.
+                memo.parent.mkdir(parents=True, exist_ok=True)
+                memo.write_text(digest)
+        return digest
+
+    def entry(self, inputs: object, build: Callable[[Path], Summary]) -> tuple[Path, Summary]:
+        """One process builds a missing or damaged entry, while the others wait for it.
+
+        The lock only saves work. Where it holds within one node, as on Lustre with `localflock`,
+        each node builds in a folder of its own and the first to finish is used.
+        """
+        folder = self.folder / "tokens" / _key([_VERSION, inputs])
+        if summary := _load(folder):
+            return folder, summary
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):
+                summary = _load(folder) or _build(folder, build)
+        except OSError as error:
+            if not (summary := _load(folder)):  # another node's entry ends this one's attempt
+                raise DataError(
+                    f"cannot write the token cache in {self.folder} ({error.strerror or error}); "
+                    "set data.cache_dir or HELDOUT_CACHE to a writable folder with room"
+                ) from None
+        return folder, summary
+
+
+def _build(folder: Path, build: Callable[[Path], Summary]) -> Summary:
+    _remove_attempts(folder, untouched_for=_ABANDONED_SECONDS)
+    partial = folder.with_suffix(f".{uuid.uuid4().hex}.partial")
+    partial.mkdir()
+    try:
+        summary = build(partial)
+        _seal(partial, summary)
+        if not folder.exists():
+            partial.rename(folder)  # fails if another node's got there first
+        elif not _load(folder):
+            # File by file, the summary last, so that a node that also mends it sees none missing.
+            for path in sorted(partial.iterdir(), key=lambda path: path.name == _SUMMARY):
+                path.replace(folder / path.name)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    _remove_attempts(folder, untouched_for=-math.inf)
+    return summary
+
+
+def _remove_attempts(folder: Path, untouched_for: float) -> None:
+    """Clears away others' partial builds of an entry, which may still be running on other nodes."""
+    for attempt in folder.parent.glob(f"{folder.name}.*partial"):
+        with suppress(OSError):
+            touched = max(path.stat().st_mtime for path in (attempt, *attempt.iterdir()))
+            if time.time() - touched > untouched_for:
+                # Renamed first, so that its builder cannot seal and publish a part of it.
+                doomed = attempt.rename(folder.with_suffix(f".{uuid.uuid4().hex}.partial"))
+                shutil.rmtree(doomed)
+
+
+def _key(inputs: object) -> str:
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _hash_file(path: Path, size: int) -> str:
+    """A hash of the hashes of its blocks, which all cores can work on."""
+
+    def block(start: int) -> bytes:
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            file.seek(start)
+            for _ in range(start, min(start + _HASH_BLOCK, size), 1 << 20):
+                digest.update(file.read(1 << 20))
+        return digest.digest()
+
+    if size <= _HASH_BLOCK:
+        return block(0).hex()
+    with ThreadPoolExecutor() as pool:
+        return hashlib.sha256(b"".join(pool.map(block, range(0, size, _HASH_BLOCK)))).hexdigest()
+
+
+def _seal(folder: Path, summary: Summary) -> None:
+    sizes = {}
+    for path in folder.iterdir():
+        sizes[path.name] = path.stat().st_size
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+    (folder / _SUMMARY).write_text(json.dumps({"sizes": sizes, **asdict(summary)}))
+
+
+def _load(folder: Path) -> Summary | None:
+    try:
+        saved = json.loads((folder / _SUMMARY).read_bytes())
+        sizes = saved.pop("sizes")
+        whole = all((folder / name).stat().st_size == size for name, size in sizes.items())
+        return Summary(**saved) if whole else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

@@ -1,0 +1,171 @@
+"""A source's documents as tokens, addressed by document and offset."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ..rows.row import NO_DOCUMENT, NO_TARGET, Row
+from .tokenizer import Tokenizer
+
+Ints = NDArray[np.int64]
+
+# One entry per document. `start` and `length` count the tokens stored in its file.
+INDEX = np.dtype(
+    [(name, "<i8") for name in ("start", "length", "targets", "utf8_bytes", "line")]
+    + [("file", "<i4"), ("group", "<i4")]
+)
+_EXCERPT = 200
+
+
+class Role(IntEnum):
+    """What a token of a conversation is to the loss."""
+
+    CONTEXT = 0
+    CLOSING = 1
+    TEXT = 2
+
+
+@dataclass(frozen=True)
+class MappedFile:
+    path: Path
+    dtype: np.dtype[Any]
+    offset: int = 0  # bytes of header
+
+    @cached_property
+    def array(self) -> NDArray[Any]:
+        # Unlike numpy's, Arrow's mapping outlives its descriptor, so open sets hold none.
+        with pa.memory_map(str(self.path)) as file:
+            return np.frombuffer(file.read_buffer(), self.dtype, offset=self.offset)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return MappedFile, (self.path, self.dtype, self.offset)
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """Plain documents are stored without BOS and EOS, and get them as they are read."""
+
+    label: str
+    tokenizer: Tokenizer
+    index: NDArray[np.void] = field(repr=False)
+    files: Sequence[str]
+    shards: Sequence[MappedFile]  # one for all the files, or one for each
+    roles: MappedFile | None  # for conversations: a `Role` for every token
+    groups: Sequence[str]  # the values of `split_by`
+    content: str | None  # a digest of the stored tokens and roles, where it is known already
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def is_chat(self) -> bool:
+        return self.roles is not None
+
+    @cached_property
+    def pairs(self) -> Ints:
+        """Each document's input and target pairs, masked ones included."""
+        return np.asarray(self.index["length"] + (-1 if self.is_chat else 1), np.int64)
+
+    @cached_property
+    def targets(self) -> Ints:
+        return np.array(self.index["targets"], np.int64)
+
+    @cached_property
+    def utf8_bytes(self) -> Ints:
+        return np.array(self.index["utf8_bytes"], np.int64)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256((self.tokenizer.fingerprint + self._content()).encode())
+        digest.update(self.pairs.tobytes())
+        digest.update(self.utf8_bytes.tobytes())
+        return digest.hexdigest()
+
+    def origins(self, documents: NDArray[Any]) -> tuple[list[str | None], list[int | None]]:
+        """Each document's file, and its line or record number there, from 1."""
+        entries = self.index[np.asarray(documents, np.int64)]
+        return [self.files[i] for i in entries["file"].tolist()], entries["line"].tolist()
+
+    def excerpt(self, i: int) -> str:
+        first, stop = (0, self.pairs[i] + 1) if self.is_chat else (1, self.pairs[i])
+        offsets = np.arange(first, min(stop, 4 * _EXCERPT + 1))  # a character has 4 bytes at most
+        return self.tokenizer.decode(self.read(np.full(len(offsets), i), offsets))[:_EXCERPT]
+
+    def split(self) -> dict[str, "Corpus"]:
+        """A corpus for each value of `split_by`, in sorted order."""
+        order = np.argsort(self.index["group"], kind="stable")
+        sizes = np.bincount(self.index["group"], minlength=len(self.groups))
+        members = dict(zip(self.groups, np.split(order, np.cumsum(sizes)[:-1]), strict=False))
+        return {
+            value: replace(
+                self, label=f"{self.label}/{value}", index=self.index[part], groups=(), content=None
+            )
+            for value, part in sorted(members.items())
+            if len(part)
+        }
+
+    def document(self, i: int) -> Ints:
+        """All of a document's tokens, the special ones included."""
+        offsets = np.arange(self.pairs[i] + 1)
+        return self.read(np.full(len(offsets), i), offsets)
+
+    def read(self, documents: Ints, offsets: Ints) -> Ints:
+        """The token at each offset of each document. Offset 0 is a plain document's BOS."""
+        starts = self.index["start"][documents]
+        if self.is_chat:
+            return self._stored(documents, starts + offsets)
+        lengths = self.index["length"][documents]
+        tokens = self._stored(documents, starts + np.minimum(np.maximum(offsets, 1), lengths) - 1)
+        tokens[offsets == 0] = self.tokenizer.bos_id
+        tokens[offsets > lengths] = self.tokenizer.eos_id
+        return tokens
+
+    def row(self, documents: Ints, firsts: Ints, counts: Ints, seq_len: int) -> Row:
+        """`counts[k]` pairs of `documents[k]` from its pair `firsts[k]` on, then padding."""
+        ids = np.repeat(documents, counts)
+        positions = np.arange(len(ids)) - np.repeat(np.cumsum(counts) - counts, counts)
+        offsets = positions + np.repeat(firsts, counts)
+        inputs, targets = self.read(ids, offsets), self.read(ids, offsets + 1)
+        if self.roles is None:
+            is_text = offsets < self.index["length"][ids]
+        else:
+            roles = self.roles.array[self.index["start"][ids] + offsets + 1]
+            targets[roles == Role.CONTEXT] = NO_TARGET
+            is_text = roles == Role.TEXT
+        padding = seq_len - len(ids)
+        return Row(
+            inputs=np.concatenate([inputs, np.zeros(padding, np.int64)]),
+            targets=np.concatenate([targets, np.full(padding, NO_TARGET)]),
+            positions=np.concatenate([positions, np.arange(padding)]),
+            document_ids=np.concatenate([ids, np.full(padding, NO_DOCUMENT)]),
+            is_text=np.concatenate([is_text, np.zeros(padding, np.bool_)]),
+        )
+
+    def _stored(self, documents: Ints, places: Ints) -> Ints:
+        if len(self.shards) == 1:
+            return self.shards[0].array[places].astype(np.int64)
+        files = self.index["file"][documents]
+        tokens = np.empty(len(places), np.int64)
+        for file in np.unique(files):
+            here = files == file
+            tokens[here] = self.shards[file].array[places[here]]
+        return tokens
+
+    def _content(self) -> str:
+        if self.content is not None:
+            return self.content
+        # Only this part's own tokens, so that an edit to one domain leaves the others unchanged.
+        tokens, roles = hashlib.sha256(), hashlib.sha256()
+        for start, length in self.index[["start", "length"]].tolist():
+            tokens.update(self.shards[0].array[start : start + length].data)
+            if self.roles is not None:
+                roles.update(self.roles.array[start : start + length].data)
+        return tokens.hexdigest() + roles.hexdigest()

@@ -1,0 +1,128 @@
+"""From a recipe's source to a corpus, through the token cache."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from ..config import Source
+from ..errors import DataError
+from ..reading.files import find_files
+from .cache import Cache, Summary, stamp
+from .corpus import INDEX, Corpus, MappedFile
+from .token_files import first_id_outside, write_index
+from .tokenising import Tokenising
+from .tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+def open_corpus(
+    source: Source,
+    tokenizer: Tokenizer,
+    *,
+    label: str,
+    cache_dir: Path | None = None,
+    vocab_size: int | None = None,
+    progress: Callable[[int], None] | None = None,
+) -> Corpus:
+    """The source's documents, tokenised first unless the cache has them.
+
+    `label` is the recipe key, and starts every message. `vocab_size` is the model's. `progress`
+    is told the bytes of text that each batch has tokenised.
+    """
+    try:
+        corpus, summary = _open(source, tokenizer, label, Cache(cache_dir), progress)
+        if not len(corpus):
+            cause = f" (all {summary.skipped:,} are null or empty)" if summary.skipped else ""
+            raise DataError(
+                f"no documents in {', '.join(source.path)}{cause}; add some, or remove the source"
+            )
+        _check_ids(corpus, summary, vocab_size or tokenizer.vocab_size)
+    except DataError as error:
+        raise DataError(f"{label}: {error}") from None
+    except OSError as error:
+        raise DataError(f"{label}: cannot read a file: {error}") from None
+    if summary.first_skipped:
+        file, line = summary.first_skipped
+        logger.warning(
+            f"{label}: skipped {summary.skipped:,} null or empty "
+            f"document{'s' * (summary.skipped > 1)} (the first is {corpus.files[file]}:{line})"
+        )
+    return corpus
+
+
+def _open(
+    source: Source,
+    tokenizer: Tokenizer,
+    label: str,
+    cache: Cache,
+    progress: Callable[[int], None] | None,
+) -> tuple[Corpus, Summary]:
+    files = find_files(source, label)
+    paths = [file.path for file in files]
+    paths += [file.path.with_suffix(".idx") for file in files if file.format == "megatron"]
+    stamps = [stamp(path) for path in paths]
+    in_place = files[0].format in ("megatron", "tokens")
+    text = None if in_place else Tokenising(files, source, tokenizer)
+
+    def build(folder: Path) -> Summary:
+        if text:
+            summary = text.write(folder, progress)
+        else:
+            summary = write_index(folder, files, source.dtype, tokenizer)
+            summary.content = "".join(hashes + summary.dtypes)
+        for path, before in zip(paths, stamps, strict=True):
+            if stamp(path) != before:
+                raise DataError(f"{path} changed while it was read; wait until it is complete")
+        return summary
+
+    hashes = [cache.content_hash(path) for path in paths]
+    inputs = {
+        "files": hashes,
+        "formats": [(file.format, file.compression) for file in files],
+        "options": source.reading_options() | {"chat_template": text and text.template_inputs},
+        "tokenizer": tokenizer.fingerprint,
+    }
+    folder, summary = cache.entry(inputs, build)
+
+    token_paths = [folder / "tokens.bin"] if text else [file.path.absolute() for file in files]
+    corpus = Corpus(
+        label=label,
+        tokenizer=tokenizer,
+        index=MappedFile(folder / "index.bin", INDEX).array,
+        files=[str(file.path) for file in files],
+        shards=[
+            MappedFile(path, np.dtype(dtype), offset)
+            for path, dtype, offset in zip(
+                token_paths, summary.dtypes, summary.offsets, strict=True
+            )
+        ],
+        roles=MappedFile(folder / "roles.bin", np.dtype("u1")) if text and text.is_chat else None,
+        groups=summary.groups,
+        content=summary.content,
+    )
+    if len(corpus):
+        # Mapped now, so that a run outlives someone's clearing the cache.
+        for mapped in filter(None, [*corpus.shards, corpus.roles]):
+            _ = mapped.array
+    return corpus, summary
+
+
+def _check_ids(corpus: Corpus, summary: Summary, vocab_size: int) -> None:
+    is_signed = any(shard.dtype.kind == "i" and shard.dtype.itemsize < 4 for shard in corpus.shards)
+    if summary.highest_id < vocab_size and not is_signed:
+        return
+    for number, shard in enumerate(corpus.shards):
+        if (place := first_id_outside(shard.array, vocab_size)) is None:
+            continue
+        index = corpus.index
+        if len(corpus.shards) > 1:
+            index = index[index["file"] == number]
+        entry = index[max(int(np.searchsorted(index["start"], place, "right")) - 1, 0)]
+        raise DataError(
+            f"{corpus.files[entry['file']]}:{entry['line']}: token id {shard.array[place]} is "
+            f"outside the vocabulary of {vocab_size:,}; check that the data and the model have "
+            "the same tokenizer, and a raw file's dtype"
+        )

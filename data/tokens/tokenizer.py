@@ -1,0 +1,174 @@
+"""A `tokenizer.json`, followed to the letter, with the model's BOS and EOS."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from ..errors import DataError
+from ..reading.hub import fetch
+
+_TOKEN_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+
+
+class Tokenizer:
+    def __init__(
+        self, definition: bytes, origin: str | None, bos_id: int | None, eos_id: int | None
+    ) -> None:
+        """`origin` is the folder or hub id that holds the files that go with `definition`."""
+        self.definition = definition
+        self._origin = origin
+        try:
+            self._backend = tokenizers.Tokenizer.from_buffer(definition)
+        except ValueError as error:
+            raise DataError(f'"{origin}" does not hold a valid tokenizer.json: {error}') from None
+        # A tokenizer.json may ask for both, and they would apply silently.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = True
+        self.vocab_size: int = max(self._backend.get_vocab().values(), default=-1) + 1
+
+        if eos_id is None:
+            eos_id = self._own_id("eos")
+            bos_id = self._own_id("bos") if bos_id is None else bos_id
+        if eos_id is None:
+            raise DataError(f'the tokenizer "{origin}" names no EOS token; set model.eos_token_id')
+        self.eos_id: int = eos_id
+        self.bos_id: int = eos_id if bos_id is None else bos_id
+        for role, token in (("eos", self.eos_id), ("bos", self.bos_id)):
+            if not 0 <= token < self.vocab_size:
+                raise DataError(
+                    f"model.{role}_token_id is {token}, but the tokenizer's ids end at "
+                    f"{self.vocab_size - 1}; use the model's own tokenizer, or correct the id"
+                )
+        ids = f"{self.bos_id},{self.eos_id}".encode()
+        self.fingerprint = hashlib.sha256(definition + ids).hexdigest()
+
+    def encode(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], list[int]]:
+        """All the texts' ids end to end, and how many each has. No special token is produced."""
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        lengths = [len(encoding) for encoding in encodings]
+        ids = chain.from_iterable(encoding.ids for encoding in encodings)
+        return np.fromiter(ids, np.uint32, sum(lengths)), lengths
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return str(self._backend.decode([int(i) for i in ids], skip_special_tokens=False))
+
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """`bos_token`, `eos_token` and the like, as chat templates and transformers name them."""
+        from_ids = {
+            "bos_token": self._backend.id_to_token(self.bos_id),
+            "eos_token": self._backend.id_to_token(self.eos_id),
+        }
+        return {name: token for name, token in from_ids.items() if token} | self._named_tokens
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        if self._origin and (path := fetch(self._origin, "chat_template.jinja")):
+            return path.read_text(encoding="utf-8-sig")
+        template = self._config.get("chat_template")
+        if isinstance(template, list):
+            return next((t["template"] for t in template if t["name"] == "default"), None)
+        return template
+
+    def save(self, folder: Path) -> None:
+        """Write the files that `load_tokenizer` and transformers' `AutoTokenizer` read."""
+        # Any other class may rebuild the tokenizer in its own way instead of following the file.
+        config: dict[str, object] = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": False,
+            **self.special_tokens,
+        }
+        if self.chat_template:
+            config["chat_template"] = self.chat_template
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tokenizer.json").write_bytes(self.definition)
+        (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        return self._read("special_tokens_map.json") | self._read("tokenizer_config.json")
+
+    @cached_property
+    def _named_tokens(self) -> dict[str, str]:
+        named = {f"{role}_token": self._config.get(f"{role}_token") for role in _TOKEN_ROLES}
+        return {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in named.items()
+            if token
+        }
+
+    def _own_id(self, role: str) -> int | None:
+        found: int | list[int] | None
+        if token := self._named_tokens.get(f"{role}_token"):
+            found = self._backend.token_to_id(token)
+        else:
+            found = self._read("config.json").get(f"{role}_token_id")
+        return next(iter(found), None) if isinstance(found, list) else found
+
+    def _read(self, filename: str) -> dict[str, Any]:
+        path = fetch(self._origin, filename) if self._origin else None
+        try:
+            return dict(json.loads(path.read_bytes())) if path else {}
+        except (ValueError, TypeError) as error:
+            raise DataError(f"{path} is not a JSON object: {error}") from None
+
+
+class _ByteTokenizer(Tokenizer):
+    def __init__(self, bos_id: int | None, eos_id: int | None) -> None:
+        if eos_id is None:
+            bos_id, eos_id = 256 if bos_id is None else bos_id, 257
+        super().__init__(_byte_definition(), None, bos_id, eos_id)
+
+    def encode(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], list[int]]:
+        encoded = [text.encode() for text in texts]
+        ids = np.frombuffer(b"".join(encoded), np.uint8)
+        return ids.astype(np.uint32), [len(text) for text in encoded]
+
+
+def _byte_definition() -> bytes:
+    """Spelled out, so that the fingerprint does not follow the library's way of writing JSON."""
+    # The byte-level alphabet: a visible Latin-1 character stands for itself, the rest move up.
+    visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    moved = iter(range(256, 512))
+    vocab = {chr(byte if byte in visible else next(moved)): byte for byte in range(256)}
+    off = dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False)
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    definition = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": 256, "content": "<|bos|>", "special": True, **plain},
+            {"id": 257, "content": "<|eos|>", "special": True, **plain},
+        ],
+        "pre_tokenizer": {"type": "ByteLevel", **off},
+        "decoder": {"type": "ByteLevel", **off},
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
+    return json.dumps(definition).encode()
+
+
+def load_tokenizer(spec: str, *, bos_id: int | None = None, eos_id: int | None = None) -> Tokenizer:
+    """`spec` is `bytes`, a hub id, a folder or a tokenizer.json. The ids are the model's."""
+    if spec == "bytes":
+        return _ByteTokenizer(bos_id, eos_id)
+    path = Path(spec).expanduser()
+    if path.is_file():
+        return Tokenizer(path.read_bytes(), str(path.absolute().parent), bos_id, eos_id)
+    if path.suffix == ".json":
+        raise DataError(f'no tokenizer file "{spec}" (looked in {Path.cwd()})')
+    found = fetch(spec, "tokenizer.json")
+    if found is None:
+        raise DataError(
+            f'found no tokenizer.json in "{spec}"; set data.tokenizer to a hub id or a folder '
+            "that has one, or to `bytes`"
+        )
+    origin = str(path.absolute()) if path.is_dir() else spec
+    return Tokenizer(found.read_bytes(), origin, bos_id, eos_id)
