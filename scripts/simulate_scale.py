@@ -25,9 +25,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from heldout.data.rows.batch import Batch
 from heldout.data.rows.crowding import heaviest_batch
 from heldout.trainer import Recipe, devices
-from heldout.trainer.batching.rehearsal import rehearse
 from heldout.trainer.commands.check_memory import RECENT_GPU, Estimator
-from heldout.trainer.engine import Engine
+from heldout.trainer.engine.engine import Engine
+from heldout.trainer.engine.rehearsal import rehearse
 from heldout.trainer.job import Own, plan_job
 from heldout.trainer.machine import throwaway_engine
 from heldout.trainer.model import attention

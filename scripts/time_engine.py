@@ -3,7 +3,7 @@
 import time
 
 from heldout.trainer.cli import main
-from heldout.trainer.engine import Engine
+from heldout.trainer.engine.engine import Engine
 
 accumulate, update = Engine.accumulate, Engine.update
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from heldout.trainer.batching.rehearsal import HEADROOM
 from heldout.trainer.commands.demo import write_demo
+from heldout.trainer.engine.rehearsal import HEADROOM
 from heldout.trainer.recipe_text import read_recipe
 from heldout.trainer.training.step import Stepper
 from tests.runs import changed, records, save, state, tiny, train

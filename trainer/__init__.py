@@ -8,10 +8,10 @@ if TYPE_CHECKING:
     from ..data.errors import DataError
     from ..data.rows.batch import Batch
     from .api import Trainer
-    from .batching.search import find_batch_size
     from .config import Recipe
+    from .engine.loss import Projection
+    from .engine.search import find_batch_size
     from .errors import RunError
-    from .model.loss import Projection
     from .parallel.plan import ParallelPlan
     from .providers import LoaderContext
     from .state import TrainState
@@ -38,13 +38,13 @@ _HOMES = {
     "DataError": "..data.errors",
     "LoaderContext": ".providers",
     "ParallelPlan": ".parallel.plan",
-    "Projection": ".model.loss",
+    "Projection": ".engine.loss",
     "Recipe": ".config",
     "RunError": ".errors",
     "TrainState": ".state",
     "Trainer": ".api",
     "ValidationConfig": ".validation.config",
-    "find_batch_size": ".batching.search",
+    "find_batch_size": ".engine.search",
 }
 
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from ..checkpointing.folders import committed
 from . import build
-from .batching.search import BackoffPolicy
 from .config import Recipe
+from .engine.search import BackoffPolicy
 from .errors import RunError
 from .job import Own
 from .parallel.plan import ParallelPlan

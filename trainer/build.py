@@ -11,10 +11,10 @@ from pathlib import Path
 from ..checkpointing.checkpoint import Checkpoint, open_checkpoint
 from ..checkpointing.lock import lock_run
 from ..checkpointing.store import CheckpointStore
-from .batching.backoff import Backoff
-from .batching.search import policy_of
 from .config import Recipe
-from .engine import Engine
+from .engine.backoff import Backoff
+from .engine.engine import Engine
+from .engine.search import policy_of
 from .errors import RunError
 from .job import Job, Own, plan_job
 from .journal import Journal

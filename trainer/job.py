@@ -16,11 +16,11 @@ from ..data.rows.blend import TrainingRows
 from ..data.rows.crowding import RowShapes
 from ..data.tokens.corpus import Corpus
 from ..data.tokens.sources import open_corpus
-from .batching.plan import BatchPlan, training_plan, validation_plan
-from .batching.search import BackoffPolicy
 from .config import Recipe
 from .devices.base import Defaults
-from .engine import PACKED_PIPELINE
+from .engine.batch_plan import BatchPlan, training_plan, validation_plan
+from .engine.engine import PACKED_PIPELINE
+from .engine.search import BackoffPolicy
 from .errors import RunError
 from .model.blueprint import Blueprint, from_module, from_recipe
 from .model.export import MODEL_FOLDER

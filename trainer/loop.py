@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .engine import Engine
+from .engine.engine import Engine
 from .saving.saver import Saver
 from .state import TrainState
 from .stopping import Stop

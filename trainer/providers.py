@@ -10,7 +10,7 @@ from torch import Tensor
 from ..checkpointing.checkpoint import Checkpoint
 from ..data.rows.batch import Batch
 from ..data.rows.synced_loader import Feed, Replicas
-from .batching.plan import BatchPlan
+from .engine.batch_plan import BatchPlan
 from .errors import RunError
 from .job import Job, Own
 from .parallel.mesh import Mesh

@@ -1,7 +1,7 @@
 import pytest
 
 from heldout.trainer import RunError, TrainState
-from heldout.trainer.tally import Tally
+from heldout.trainer.engine.tally import Tally
 
 
 def test_a_state_without_per_set_counters_loads_as_zeros():

@@ -58,7 +58,7 @@ def test_plain_torchrun_brings_back_a_job_that_ran_out_of_memory(tmp_path):
     command = [
         *("torchrun", "--nproc-per-node=2", "--max-restarts=1"),
         *("--master-addr=127.0.0.1", f"--master-port={free_port()}"),
-        *("-m", "tests.trainer.batching.scarce", "train", save(values, tmp_path / "recipe.yaml")),
+        *("-m", "tests.trainer.engine.scarce", "train", save(values, tmp_path / "recipe.yaml")),
     ]
     with started(command, tmp_path / "log") as torchrun:
         assert torchrun.wait(DEADLINE) == 0

@@ -7,8 +7,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ...data.leaks import find_leaks
-from ..batching.search import policy_of
 from ..config import Recipe
+from ..engine.search import policy_of
 from ..errors import USER_ERRORS
 from ..job import Job, Own, plan_job
 from ..tracking.console import Console, show_warnings

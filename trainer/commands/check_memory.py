@@ -9,10 +9,10 @@ from rich.table import Table
 from torch import nn
 
 from ...data.rows.crowding import heaviest_batch
-from ..batching.estimate import Peak, Sizes, peak_memory
-from ..batching.plan import BatchPlan, training_plan
-from ..batching.rehearsal import HEADROOM
 from ..devices.base import Defaults
+from ..engine.batch_plan import BatchPlan, training_plan
+from ..engine.memory_estimate import Peak, Sizes, peak_memory
+from ..engine.rehearsal import HEADROOM
 from ..errors import RunError
 from ..job import Job
 from ..parallel.blocks import Execution

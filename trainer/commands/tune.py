@@ -10,12 +10,12 @@ import torch
 from rich.table import Table
 
 from ...data.rows.batch import Batch, Share
-from ..batching.plan import BatchPlan
-from ..batching.rehearsal import Headroom
-from ..batching.search import NothingFitsError, find_batch_size, policy_of
 from ..build import connect
 from ..config import Recipe
 from ..devices import release_memory
+from ..engine.batch_plan import BatchPlan
+from ..engine.rehearsal import Headroom
+from ..engine.search import NothingFitsError, find_batch_size, policy_of
 from ..errors import RunError
 from ..job import Job, Own, plan_job
 from ..machine import Rehearser, rehearser, start_engine

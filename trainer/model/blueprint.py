@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from ...data.tokens.tokenizer import Tokenizer, load_tokenizer
+from ..engine.forward import batch_arguments
 from ..errors import RunError
 from ..parallel.copying import copy_model
 from ..parallel.layout import Divisibility
 from ..parallel.plan import ParallelPlan, decoder_plan
-from ..parallel.stage import batch_arguments
 from .architecture import FAMILIES, Architecture, Widths, architecture_of, with_classic_rope
 from .config import ModelConfig
 from .decoder import Decoder, initial_weight

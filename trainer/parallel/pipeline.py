@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
+from ..engine.forward import Pass
 from .sharding import ShardedModel
-from .stage import Pass
 
 
 class Pipeline:

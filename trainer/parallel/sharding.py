@@ -12,13 +12,13 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 
 from ...checkpointing.index import holdings
+from ..engine.forward import Stage
+from ..engine.loss import Kernels
 from ..errors import RunError
-from ..model.loss import Kernels
 from .blocks import Execution, wrap_forward
 from .copying import copy_model
 from .mesh import Mesh
 from .plan import ParallelPlan
-from .stage import Stage
 
 
 def local(tensor: Tensor) -> Tensor:

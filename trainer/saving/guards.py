@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...checkpointing.checkpoint import Checkpoint
-from ..batching.plan import BatchPlan
+from ..engine.batch_plan import BatchPlan
 from ..errors import RunError
 from ..recipe_text import read_recipe
 from .saver import read_run

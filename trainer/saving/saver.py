@@ -11,7 +11,7 @@ import torch
 from ...checkpointing.checkpoint import Checkpoint
 from ...checkpointing.store import CheckpointStore
 from ...data.tokens.tokenizer import Tokenizer
-from ..engine import Engine
+from ..engine.engine import Engine
 from ..model.export import MODEL_FOLDER
 from ..state import TrainState
 from .config import CheckpointConfig

@@ -12,7 +12,7 @@ from ...data.schema import (
     Proportion,
     Section,
 )
-from ..batching.config import BatchConfig
+from ..engine.config import BatchConfig
 
 Precision = Literal["bf16", "fp32", "float64"]
 Recompute = Literal["none", "selective", "full"]

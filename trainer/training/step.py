@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..batching.backoff import Backoff
-from ..batching.plan import BatchPlan
-from ..engine import Engine
-from ..parallel.stage import Pass, row_totals
+from ..engine.backoff import Backoff
+from ..engine.batch_plan import BatchPlan
+from ..engine.engine import Engine
+from ..engine.forward import Pass, row_totals
+from ..engine.tally import Tally
 from ..state import TrainState
-from ..tally import Tally
 from ..tracking.record import Record
 from .config import TrainingConfig
 from .dropout import watching_for_dropout

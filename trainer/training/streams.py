@@ -8,7 +8,7 @@ from ...data.rows.batch import Share
 from ...data.rows.blend import TrainingRows
 from ...data.rows.loader import training_shares
 from ...data.rows.synced_loader import Feed
-from ..batching.plan import BatchPlan
+from ..engine.batch_plan import BatchPlan
 from ..errors import RunError
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from ...data.schema import (
     PositiveInt,
     Section,
 )
-from ..batching.config import MicroBatch
+from ..engine.config import MicroBatch
 
 MAX_SETS = 10_000
 Window = Literal["rolling", "fixed"]

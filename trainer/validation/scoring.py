@@ -13,10 +13,10 @@ from torch import Tensor
 from ...data.rows.batch import Batch, Share
 from ...data.rows.row import NO_TARGET, filler_row
 from .. import devices
-from ..batching.backoff import Backoff
-from ..engine import Engine
+from ..engine.backoff import Backoff
+from ..engine.engine import Engine
+from ..engine.forward import Pass, row_totals
 from ..errors import RunError
-from ..parallel.stage import Pass, row_totals
 from ..tracking.console import Console
 from .sets import AnySet, FileSet, LoaderSet, Score
 from .statistics import DocumentScores

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 from heldout.data.rows.synced_loader import Feed, Replicas
 from heldout.trainer import Recipe, RunError, TrainState, devices
-from heldout.trainer.batching.backoff import Backoff
 from heldout.trainer.devices import cuda
+from heldout.trainer.engine.backoff import Backoff
 from heldout.trainer.job import Own, plan_job
 from heldout.trainer.machine import start_engine
 from heldout.trainer.parallel.mesh import Mesh

@@ -14,7 +14,7 @@ import torch
 
 from heldout.checkpointing import store
 from heldout.trainer import CheckpointError, RunError
-from heldout.trainer.engine import Engine
+from heldout.trainer.engine.engine import Engine
 from tests.ranks import run_ranks, try_ranks
 from tests.runs import assert_same_run, changed, records, state, tensors, tiny, train, write_texts
 from tests.trainer.saving.events import (

@@ -10,7 +10,7 @@ from heldout.trainer import Recipe, RunError
 from heldout.trainer.commands.tune import tune
 from tests.ranks import run_ranks
 from tests.runs import changed, records, tiny, train
-from tests.trainer.batching.scarce import Limit
+from tests.trainer.engine.scarce import Limit
 
 pytestmark = pytest.mark.slow
 

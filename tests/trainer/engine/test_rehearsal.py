@@ -3,8 +3,8 @@ import platform
 import pytest
 import torch
 
-from heldout.trainer.batching.rehearsal import Headroom
 from heldout.trainer.devices.cpu import Cpu, keep_freed_memory
+from heldout.trainer.engine.rehearsal import Headroom
 from tests.memory import data_bytes, limit_to
 from tests.ranks import run_ranks
 

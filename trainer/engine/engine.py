@@ -7,15 +7,15 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from ..data.rows.batch import Batch, Share
-from .batching.plan import BatchPlan, ceil_div
-from .errors import RunError
-from .parallel.blocks import Execution
-from .parallel.pipeline import Pipeline
-from .parallel.sharding import ShardedModel
-from .parallel.stage import Pass
+from ...data.rows.batch import Batch, Share
+from ..errors import RunError
+from ..parallel.blocks import Execution
+from ..parallel.pipeline import Pipeline
+from ..parallel.sharding import ShardedModel
+from .batch_plan import BatchPlan, ceil_div
+from .forward import Pass
+from .optimizer import AdamW
 from .tally import Tally
-from .training.optimizer import AdamW
 
 PACKED_PIPELINE = (
     "under PP, a model that takes no `positions` cannot keep packed documents apart; "

@@ -13,7 +13,7 @@ from ...data.rows.batch import Batch
 from ...data.rows.row import NO_TARGET
 from ..devices import Device
 from ..errors import RunError
-from ..model.loss import Kernels, Projection, cross_entropy
+from .loss import Kernels, Projection, cross_entropy
 
 
 @dataclass

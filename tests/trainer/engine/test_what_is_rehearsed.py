@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from heldout.trainer import ParallelPlan
-from heldout.trainer.parallel.stage import Stage
+from heldout.trainer.engine.forward import Stage
 from tests.ranks import run_ranks
 from tests.runs import changed, records, train
-from tests.trainer.batching.scarce import Limit
+from tests.trainer.engine.scarce import Limit
 from tests.trainer.model.folders import starting_from, write_model
 from tests.trainer.model.test_foreign import SMALL
 from tests.trainer.saving.events import said

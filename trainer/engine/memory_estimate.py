@@ -12,7 +12,7 @@ from ..model.architecture import Widths
 from ..parallel.blocks import Execution
 from ..parallel.layout import Layout
 from ..parallel.plan import layers_of_stage
-from .plan import BatchPlan, ceil_div
+from .batch_plan import BatchPlan, ceil_div
 
 BATCH_BYTES = 4 * 8  # for a token: its input, target, position and document
 

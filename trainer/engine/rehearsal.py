@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 from ...data.rows.batch import Batch, Share
 from ..devices import Device, release_memory
-from ..engine import Engine
-from .plan import BatchPlan
+from .batch_plan import BatchPlan
+from .engine import Engine
 
 HEADROOM = 0.08  # of the device, for fragmentation and NCCL's buffers
 

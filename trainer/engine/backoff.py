@@ -11,7 +11,7 @@ from ..devices import release_memory
 from ..errors import LoneRankError
 from ..files import replacing
 from ..parallel.world import World
-from .plan import BatchPlan
+from .batch_plan import BatchPlan
 from .search import BackoffPolicy, find_batch_size, is_out_of_memory, next_size
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 
 from heldout.trainer.cli import main
-from heldout.trainer.parallel.stage import Stage
+from heldout.trainer.engine.forward import Stage
 from heldout.trainer.training.step import Stepper
 
 

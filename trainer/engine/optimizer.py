@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from ..parallel.sharding import local
-from .config import OptimizerConfig
+from ..training.config import OptimizerConfig
 
 
 class AdamW:

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from heldout.trainer import RunError, find_batch_size
-from heldout.trainer.batching.config import BatchConfig
-from heldout.trainer.batching.search import is_out_of_memory, policy_of
+from heldout.trainer.engine.config import BatchConfig
+from heldout.trainer.engine.search import is_out_of_memory, policy_of
 
 
 def fits_up_to(limit, tried=None):

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from heldout.trainer import RunError
-from heldout.trainer.batching.config import BatchConfig
-from heldout.trainer.batching.plan import BatchPlan, training_plan, validation_plan
+from heldout.trainer.engine.batch_plan import BatchPlan, training_plan, validation_plan
+from heldout.trainer.engine.config import BatchConfig
 from heldout.trainer.parallel.layout import Layout
 
 small = st.integers(1, 6)

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from heldout.trainer import Recipe, RunError, Trainer, build
-from heldout.trainer.batching.rehearsal import HEADROOM
-from heldout.trainer.engine import Engine
+from heldout.trainer.engine.engine import Engine
+from heldout.trainer.engine.rehearsal import HEADROOM
 from tests.memory import data_bytes, limit_to
 from tests.ranks import run_ranks, try_ranks
 from tests.runs import SIZES, assert_same_run, changed, records, tiny, train
-from tests.trainer.batching.scarce import Limit
+from tests.trainer.engine.scarce import Limit
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from heldout.trainer.devices import cpu
-from heldout.trainer.model.loss import Kernels, Projection, cross_entropy
+from heldout.trainer.engine.loss import Kernels, Projection, cross_entropy
 from tests.memory import data_bytes, limit_to
 from tests.ranks import run_ranks
 

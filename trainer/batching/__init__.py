@@ -1,1 +1,0 @@
-"""How a batch is cut to fit in memory, without changing what it computes."""
