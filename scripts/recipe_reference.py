@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from heldout.trainer.config import Recipe
-from heldout.trainer.recipe_text import MAX_BYTES, MAX_DEPTH, MAX_VALUES
+from heldout.trainer.recipe.recipe import Recipe
+from heldout.trainer.recipe.yaml_text import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from heldout.trainer.validation.config import MAX_SETS
 
 Schema = dict[str, Any]

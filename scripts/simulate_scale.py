@@ -28,12 +28,12 @@ from heldout.trainer import Recipe, devices
 from heldout.trainer.commands.check_memory import RECENT_GPU, Estimator
 from heldout.trainer.engine.engine import Engine
 from heldout.trainer.engine.rehearsal import rehearse
-from heldout.trainer.job import Own, plan_job
-from heldout.trainer.machine import throwaway_engine
 from heldout.trainer.model import attention
 from heldout.trainer.parallel.mesh import Mesh
 from heldout.trainer.parallel.sharding import local
 from heldout.trainer.parallel.world import World
+from heldout.trainer.setup.engines import throwaway_engine
+from heldout.trainer.setup.job import Own, plan_job
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))

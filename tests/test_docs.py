@@ -12,10 +12,10 @@ from jsonschema import Draft202012Validator
 from ruamel.yaml import YAML
 
 from heldout.trainer import Recipe
-from heldout.trainer.recipe_text import read_recipe
+from heldout.trainer.recipe.yaml_text import read_recipe
 from tests.runs import save
 from tests.trainer.command import heldout
-from tests.trainer.test_config import BASE, RECIPES
+from tests.trainer.recipe.test_recipe import BASE, RECIPES
 
 
 def blocks(page, language):

@@ -15,7 +15,7 @@ import torch
 
 from heldout.trainer.commands.demo import write_demo
 from heldout.trainer.engine.rehearsal import HEADROOM
-from heldout.trainer.recipe_text import read_recipe
+from heldout.trainer.recipe.yaml_text import read_recipe
 from heldout.trainer.training.step import Stepper
 from tests.runs import changed, records, save, state, tiny, train
 from tests.stand_in.gpu import stand_in_gpu

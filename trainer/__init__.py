@@ -8,12 +8,12 @@ if TYPE_CHECKING:
     from ..data.errors import DataError
     from ..data.rows.batch import Batch
     from .api import Trainer
-    from .config import Recipe
     from .engine.loss import Projection
     from .engine.search import find_batch_size
     from .errors import RunError
     from .parallel.plan import ParallelPlan
-    from .providers import LoaderContext
+    from .recipe.recipe import Recipe
+    from .setup.loaders import LoaderContext
     from .state import TrainState
     from .validation.config import ValidationConfig
 
@@ -36,10 +36,10 @@ _HOMES = {
     "Batch": "..data.rows.batch",
     "CheckpointError": "..checkpointing.errors",
     "DataError": "..data.errors",
-    "LoaderContext": ".providers",
+    "LoaderContext": ".setup.loaders",
     "ParallelPlan": ".parallel.plan",
     "Projection": ".engine.loss",
-    "Recipe": ".config",
+    "Recipe": ".recipe.recipe",
     "RunError": ".errors",
     "TrainState": ".state",
     "Trainer": ".api",

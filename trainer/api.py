@@ -6,14 +6,14 @@ from pathlib import Path
 from torch import nn
 
 from ..checkpointing.folders import committed
-from . import build
-from .config import Recipe
 from .engine.search import BackoffPolicy
 from .errors import RunError
-from .job import Own
 from .parallel.plan import ParallelPlan
-from .providers import Loader, LoaderContext, Loaders
-from .recipe_text import read_recipe
+from .recipe.recipe import Recipe
+from .recipe.yaml_text import read_recipe
+from .setup import run
+from .setup.job import Own
+from .setup.loaders import Loader, LoaderContext, Loaders
 from .state import TrainState
 from .tracking.record import Record
 
@@ -49,7 +49,7 @@ class Trainer:
 
     def train(self) -> dict[str, Record]:
         """Starts or resumes the run. Returns the latest record of each set that it scored."""
-        self.state, records = build.train(self.recipe, self._own)
+        self.state, records = run.train(self.recipe, self._own)
         return _by_name(records)
 
     def evaluate(self, checkpoint: str | Path | None = None) -> dict[str, Record]:
@@ -58,7 +58,7 @@ class Trainer:
         By default it scores the newest checkpoint in `run_dir`, or else the run's first weights.
         """
         path = Path(checkpoint) if checkpoint else default_checkpoint(self.recipe)
-        return _by_name(build.evaluate(self.recipe, self._own, path)[1])
+        return _by_name(run.evaluate(self.recipe, self._own, path)[1])
 
 
 def default_checkpoint(recipe: Recipe) -> Path | None:

@@ -12,8 +12,8 @@ from typing import Annotated, Literal
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from .config import Recipe
 from .errors import USER_ERRORS, LoneRankError, RunError
+from .recipe.recipe import Recipe
 
 # torchrun ends every rank as soon as one exits, so the others leave rank 0 time to speak.
 SECONDS_FOR_FIRST_RANK = 5
@@ -61,10 +61,10 @@ def evaluate(
         recipe = Recipe.load(overrides[0], overrides[1:])
     else:
         recipe = _recipe_of_run(checkpoint, overrides)
-    from . import build
     from .api import default_checkpoint
     from .devices.cpu import keep_freed_memory
-    from .job import Own
+    from .setup import run
+    from .setup.job import Own
 
     keep_freed_memory()
     checkpoint = checkpoint or default_checkpoint(recipe)
@@ -74,7 +74,7 @@ def evaluate(
             "or a run_dir that has a checkpoint"
         )
     with _stdout_to_stderr() if as_json else nullcontext():
-        _, records = build.evaluate(recipe, Own(), checkpoint, stderr=as_json)
+        _, records = run.evaluate(recipe, Own(), checkpoint, stderr=as_json)
     if as_json and _rank("RANK") == 0:
         for record in records:
             print(json.dumps(record))

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from .engine.engine import Engine
 from .saving.saver import Saver
 from .state import TrainState
-from .stopping import Stop
 from .tracking.record import Record
 from .training.meter import Meter
 from .training.profiling import Profiler
 from .training.step import Stepper
+from .training.stopping import Stop
 from .validation.rounds import Validator
 
 

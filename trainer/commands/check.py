@@ -7,10 +7,10 @@ from rich.table import Table
 from rich.text import Text
 
 from ...data.leaks import find_leaks
-from ..config import Recipe
 from ..engine.search import policy_of
 from ..errors import USER_ERRORS
-from ..job import Job, Own, plan_job
+from ..recipe.recipe import Recipe
+from ..setup.job import Job, Own, plan_job
 from ..tracking.console import Console, show_warnings
 from ..training.dropout import declares_dropout, warn_of_dropout
 from .check_memory import show_memory

@@ -14,9 +14,9 @@ from ..engine.batch_plan import BatchPlan, training_plan
 from ..engine.memory_estimate import Peak, Sizes, peak_memory
 from ..engine.rehearsal import HEADROOM
 from ..errors import RunError
-from ..job import Job
 from ..parallel.blocks import Execution
 from ..parallel.layout import Layout, possible_layouts
+from ..setup.job import Job
 from ..tracking.console import Console
 from ..training.config import Recompute, TrainingConfig
 

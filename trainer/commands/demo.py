@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from ..files import replacing
-from ..recipe_text import as_yaml, read_recipe
+from ...checkpointing.atomic import replacing
+from ..recipe.yaml_text import as_yaml, read_recipe
 
 HELD_OUT = 60  # documents of each kind
 LENGTHS = range(200, 1200)  # characters in a document

@@ -8,9 +8,9 @@ from ...data.config import Source
 from ...data.errors import DataError
 from ...data.reading.files import find_files
 from ...data.tokens.sources import open_corpus
-from ..config import Recipe
 from ..errors import RunError
-from ..job import Own, blueprint_of
+from ..recipe.recipe import Recipe
+from ..setup.job import Own, blueprint_of
 from ..tracking.console import Console, show_warnings
 
 

@@ -10,17 +10,17 @@ import torch
 from rich.table import Table
 
 from ...data.rows.batch import Batch, Share
-from ..build import connect
-from ..config import Recipe
 from ..devices import release_memory
 from ..engine.batch_plan import BatchPlan
 from ..engine.rehearsal import Headroom
 from ..engine.search import NothingFitsError, find_batch_size, policy_of
 from ..errors import RunError
-from ..job import Job, Own, plan_job
-from ..machine import Rehearser, rehearser, start_engine
 from ..parallel.blocks import Execution
 from ..parallel.mesh import Mesh
+from ..recipe.recipe import Recipe
+from ..setup.engines import Rehearser, rehearser, start_engine
+from ..setup.job import Job, Own, plan_job
+from ..setup.run import connect
 from ..training.config import Recompute, TrainingConfig
 
 SIZES_PER_MODE = 4

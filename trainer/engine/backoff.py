@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from ...checkpointing.atomic import replacing
 from ..devices import release_memory
 from ..errors import LoneRankError
-from ..files import replacing
 from ..parallel.world import World
 from .batch_plan import BatchPlan
 from .search import BackoffPolicy, find_batch_size, is_out_of_memory, next_size

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from ..files import replacing
+from ...checkpointing.atomic import replacing
 from . import curves
 from .forest import comparison, overview
 from .movers import movers

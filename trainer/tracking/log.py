@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...checkpointing.atomic import replacing
 from ..errors import RunError
-from ..files import replacing
 from .config import LoggingConfig
 from .mirror import Job, Mirror
 from .record import Record, metrics_path, read_lines, require_metrics

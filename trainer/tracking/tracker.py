@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from ..files import replacing
+from ...checkpointing.atomic import replacing
 from .keys import series
 from .mirror import Job
 from .record import Record

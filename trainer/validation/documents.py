@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from ...checkpointing.atomic import replacing
 from ..errors import RunError
-from ..files import replacing
 from .statistics import DocumentScores
 
 SCORES = pa.schema(

@@ -18,10 +18,10 @@ from heldout.data.rows.synced_loader import Feed, Replicas
 from heldout.trainer import Recipe, RunError, TrainState, devices
 from heldout.trainer.devices import cuda
 from heldout.trainer.engine.backoff import Backoff
-from heldout.trainer.job import Own, plan_job
-from heldout.trainer.machine import start_engine
 from heldout.trainer.parallel.mesh import Mesh
 from heldout.trainer.parallel.world import World
+from heldout.trainer.setup.engines import start_engine
+from heldout.trainer.setup.job import Own, plan_job
 from heldout.trainer.tracking.console import Console
 from heldout.trainer.training.meter import Meter
 from heldout.trainer.training.step import Stepper

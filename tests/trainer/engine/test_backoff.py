@@ -8,9 +8,10 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from heldout.trainer import Recipe, RunError, Trainer, build
+from heldout.trainer import Recipe, RunError, Trainer
 from heldout.trainer.engine.engine import Engine
 from heldout.trainer.engine.rehearsal import HEADROOM
+from heldout.trainer.setup import run
 from tests.memory import data_bytes, limit_to
 from tests.ranks import run_ranks, try_ranks
 from tests.runs import SIZES, assert_same_run, changed, records, tiny, train
@@ -62,7 +63,7 @@ def test_a_fraction_alone_trains_on_a_sample_for_each_rank_and_warns(tmp_path):
 
 
 def _warnings_of_planning(values):
-    with patch("heldout.trainer.job.log.warning") as warning:
+    with patch("heldout.trainer.setup.job.log.warning") as warning:
         train(values)
     return "\n".join(call.args[0] % call.args[1:] for call in warning.call_args_list)
 
@@ -183,13 +184,13 @@ def test_a_damaged_record_of_the_size_is_searched_for_again(tmp_path):
 
 def _train_free_then_limited(free, limited, spare_bytes):
     train(free)  # also loads whatever is loaded on first use
-    fit = build.fit_micro_batches
+    fit = run.fit_micro_batches
 
     def fit_under_limit(*args):
         limit_to(int((data_bytes() + spare_bytes) / (1 - HEADROOM)))
         return fit(*args)
 
-    with patch.object(build, "fit_micro_batches", fit_under_limit):
+    with patch.object(run, "fit_micro_batches", fit_under_limit):
         train(limited)
 
 

@@ -12,7 +12,7 @@ from heldout.trainer import Recipe
 from heldout.trainer.commands import check_memory
 from heldout.trainer.commands.check_memory import RECENT_GPU, Estimator
 from heldout.trainer.engine import rehearsal
-from heldout.trainer.job import Own, plan_job
+from heldout.trainer.setup.job import Own, plan_job
 from heldout.trainer.training.step import Stepper
 from tests.ranks import run_ranks, try_ranks
 from tests.runs import records, save, texts, tiny, train, write_texts

@@ -5,7 +5,7 @@ import torch
 
 from heldout.data.rows.batch import Batch
 from heldout.trainer import Recipe
-from heldout.trainer.job import Own, blueprint_of
+from heldout.trainer.setup.job import Own, blueprint_of
 from tests.ranks import run_ranks
 from tests.runs import SIZES, changed, evaluate, tensors, tiny, train
 from tests.trainer.model.folders import (

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from heldout.trainer import Recipe, RunError
-from heldout.trainer.job import Own, blueprint_of
 from heldout.trainer.model.foreign import ISOLATING
+from heldout.trainer.setup.job import Own, blueprint_of
 from tests.runs import SIZES, changed, evaluate, records, train
 from tests.trainer.model.folders import (
     edit_config,

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 
 from heldout.checkpointing.store import CheckpointStore
-from heldout.trainer.journal import Journal
+from heldout.trainer.tracking.journal import Journal
 from heldout.trainer.training.step import Stepper
 from heldout.trainer.validation.documents import DocumentStore
 from heldout.trainer.validation.rounds import Validator

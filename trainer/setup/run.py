@@ -8,40 +8,40 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from ..checkpointing.checkpoint import Checkpoint, open_checkpoint
-from ..checkpointing.lock import lock_run
-from ..checkpointing.store import CheckpointStore
-from .config import Recipe
-from .engine.backoff import Backoff
-from .engine.engine import Engine
-from .engine.search import policy_of
-from .errors import RunError
+from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
+from ...checkpointing.lock import lock_run
+from ...checkpointing.store import CheckpointStore
+from ..engine.backoff import Backoff
+from ..engine.engine import Engine
+from ..engine.search import policy_of
+from ..errors import RunError
+from ..loop import Loop
+from ..model.export import MODEL_FOLDER
+from ..parallel.blocks import Execution
+from ..parallel.copying import refusing_gradients
+from ..parallel.joining import join
+from ..parallel.mesh import Mesh
+from ..parallel.world import World
+from ..recipe.recipe import Recipe
+from ..saving.saver import Description, Saver
+from ..state import TrainState
+from ..tracking.console import Console, show_warnings
+from ..tracking.journal import Journal
+from ..tracking.log import check_dashboards
+from ..tracking.record import Record, read_records
+from ..training.meter import Meter
+from ..training.profiling import Profiler
+from ..training.step import Stepper
+from ..training.stopping import Stop
+from ..training.streams import FileStream, LoaderStream, Stream
+from ..validation.documents import DocumentStore
+from ..validation.rounds import Validator
+from ..validation.scoring import Scorer
+from ..validation.sets import AnySet
+from .engines import fit_micro_batches, start_engine
+from .guards import check_resume, check_same_weights
 from .job import Job, Own, plan_job
-from .journal import Journal
-from .loop import Loop
-from .machine import fit_micro_batches, start_engine
-from .model.export import MODEL_FOLDER
-from .parallel.blocks import Execution
-from .parallel.copying import refusing_gradients
-from .parallel.joining import join
-from .parallel.mesh import Mesh
-from .parallel.world import World
-from .providers import Feeds
-from .saving.guards import check_resume, check_same_weights
-from .saving.saver import Description, Saver
-from .state import TrainState
-from .stopping import Stop
-from .tracking.console import Console, show_warnings
-from .tracking.log import check_dashboards
-from .tracking.record import Record, read_records
-from .training.meter import Meter
-from .training.profiling import Profiler
-from .training.step import Stepper
-from .training.streams import FileStream, LoaderStream, Stream
-from .validation.documents import DocumentStore
-from .validation.rounds import Validator
-from .validation.scoring import Scorer
-from .validation.sets import AnySet
+from .loaders import Feeds
 
 log = logging.getLogger(__name__)
 

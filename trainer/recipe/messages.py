@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from .errors import did_you_mean
+from ..errors import did_you_mean
 
 MAX_PROBLEMS_SHOWN = 10
 

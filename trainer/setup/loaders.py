@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..checkpointing.checkpoint import Checkpoint
-from ..data.rows.batch import Batch
-from ..data.rows.synced_loader import Feed, Replicas
-from .engine.batch_plan import BatchPlan
-from .errors import RunError
+from ...checkpointing.checkpoint import Checkpoint
+from ...data.rows.batch import Batch
+from ...data.rows.synced_loader import Feed, Replicas
+from ..engine.batch_plan import BatchPlan
+from ..errors import RunError
+from ..parallel.mesh import Mesh
+from ..validation.config import SetOptions, ValidationConfig
+from ..validation.schedule import Schedule
+from ..validation.sets import LoaderSet
 from .job import Job, Own
-from .parallel.mesh import Mesh
-from .validation.config import SetOptions, ValidationConfig
-from .validation.schedule import Schedule
-from .validation.sets import LoaderSet
 
 Loader = Iterable[Any]
 Loaders = Loader | Mapping[str, Loader]

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from .config import Recipe
-from .files import replacing
-from .report.page import write_report
-from .state import TrainState
-from .tracking.console import Console
-from .tracking.log import RunLog
-from .tracking.record import Record, read_records
-from .validation.documents import DocumentStore
-from .validation.sets import FileSet
+from ...checkpointing.atomic import replacing
+from ..recipe.recipe import Recipe
+from ..report.page import write_report
+from ..state import TrainState
+from ..validation.documents import DocumentStore
+from ..validation.sets import FileSet
+from .console import Console
+from .log import RunLog
+from .record import Record, read_records
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from .errors import RunError, did_you_mean
+from ..errors import RunError, did_you_mean
 
 MAX_BYTES = 2_000_000
 MAX_VALUES = 200_000  # with aliases expanded

@@ -6,17 +6,17 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, ValidationError, model_validator
 
-from ..data.config import DataConfig, Source
-from ..data.schema import NonNegativeInt, Section, UserPath
-from .errors import RunError
-from .model.config import ModelConfig
-from .parallel.config import ParallelismConfig
-from .recipe_errors import explain
-from .recipe_text import apply_overrides, as_yaml, read_recipe
-from .saving.config import CheckpointConfig
-from .tracking.config import LoggingConfig
-from .training.config import OptimizerConfig, TrainingConfig
-from .validation.config import ValidationConfig
+from ...data.config import DataConfig, Source
+from ...data.schema import NonNegativeInt, Section, UserPath
+from ..errors import RunError
+from ..model.config import ModelConfig
+from ..parallel.config import ParallelismConfig
+from ..saving.config import CheckpointConfig
+from ..tracking.config import LoggingConfig
+from ..training.config import OptimizerConfig, TrainingConfig
+from ..validation.config import ValidationConfig
+from .messages import explain
+from .yaml_text import apply_overrides, as_yaml, read_recipe
 
 _NEEDED_TO_TRAIN = {
     "run_dir": "the folder for its checkpoints and metrics",

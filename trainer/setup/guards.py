@@ -7,8 +7,8 @@ from typing import Any
 from ...checkpointing.checkpoint import Checkpoint
 from ..engine.batch_plan import BatchPlan
 from ..errors import RunError
-from ..recipe_text import read_recipe
-from .saver import read_run
+from ..recipe.yaml_text import read_recipe
+from ..saving.saver import read_run
 
 _NEW_RUN = "To start from its weights, use a new run_dir with checkpoint.finetune_from"
 

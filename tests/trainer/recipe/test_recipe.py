@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from heldout.trainer import Recipe, RunError
-from heldout.trainer.recipe_errors import SYNONYMS
+from heldout.trainer.recipe.messages import SYNONYMS
 
 BASE = "data: {seq_len: 8}\n"
 SPELLINGS = [

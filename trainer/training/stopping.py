@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .parallel.world import World
-from .state import TrainState
-from .training.config import TrainingConfig
-from .validation.decisions import Decisions
+from ..parallel.world import World
+from ..state import TrainState
+from ..validation.decisions import Decisions
+from .config import TrainingConfig
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _OUT_OF_TIME = 1_000  # no signal has this number

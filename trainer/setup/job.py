@@ -10,25 +10,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpointing.checkpoint import open_checkpoint
-from ..data.config import Source
-from ..data.rows.blend import TrainingRows
-from ..data.rows.crowding import RowShapes
-from ..data.tokens.corpus import Corpus
-from ..data.tokens.sources import open_corpus
-from .config import Recipe
-from .devices.base import Defaults
-from .engine.batch_plan import BatchPlan, training_plan, validation_plan
-from .engine.engine import PACKED_PIPELINE
-from .engine.search import BackoffPolicy
-from .errors import RunError
-from .model.blueprint import Blueprint, from_module, from_recipe
-from .model.export import MODEL_FOLDER
-from .parallel.blocks import Execution
-from .parallel.layout import Layout, choose_layout
-from .parallel.plan import ParallelPlan
-from .validation.decisions import Decisions
-from .validation.sets import AnySet, FileSet, file_sets, held_back_set
+from ...checkpointing.checkpoint import open_checkpoint
+from ...data.config import Source
+from ...data.rows.blend import TrainingRows
+from ...data.rows.crowding import RowShapes
+from ...data.tokens.corpus import Corpus
+from ...data.tokens.sources import open_corpus
+from ..devices.base import Defaults
+from ..engine.batch_plan import BatchPlan, training_plan, validation_plan
+from ..engine.engine import PACKED_PIPELINE
+from ..engine.search import BackoffPolicy
+from ..errors import RunError
+from ..model.blueprint import Blueprint, from_module, from_recipe
+from ..model.export import MODEL_FOLDER
+from ..parallel.blocks import Execution
+from ..parallel.layout import Layout, choose_layout
+from ..parallel.plan import ParallelPlan
+from ..recipe.recipe import Recipe
+from ..validation.decisions import Decisions
+from ..validation.sets import AnySet, FileSet, file_sets, held_back_set
 
 DEFAULT_EVAL_BATCH = 16
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "float64": torch.float64}

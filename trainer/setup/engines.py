@@ -10,19 +10,19 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..data.rows.crowding import heaviest_batch
-from .engine.backoff import Backoff
-from .engine.batch_plan import BatchPlan
-from .engine.engine import Engine
-from .engine.optimizer import AdamW
-from .engine.rehearsal import Headroom, rehearse
-from .engine.search import BackoffPolicy
+from ...data.rows.crowding import heaviest_batch
+from ..engine.backoff import Backoff
+from ..engine.batch_plan import BatchPlan
+from ..engine.engine import Engine
+from ..engine.optimizer import AdamW
+from ..engine.rehearsal import Headroom, rehearse
+from ..engine.search import BackoffPolicy
+from ..parallel.blocks import Execution
+from ..parallel.mesh import Mesh
+from ..parallel.sharding import ShardedModel
+from ..parallel.world import World
+from ..training.streams import derived_seed
 from .job import Job
-from .parallel.blocks import Execution
-from .parallel.mesh import Mesh
-from .parallel.sharding import ShardedModel
-from .parallel.world import World
-from .training.streams import derived_seed
 
 Rehearser = Callable[[BatchPlan, bool, Execution], None]
 

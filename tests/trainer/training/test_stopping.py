@@ -8,8 +8,8 @@ from unittest.mock import patch
 
 import pytest
 
-from heldout.trainer import stopping
 from heldout.trainer.engine.engine import Engine
+from heldout.trainer.training import stopping
 from tests.ranks import run_ranks, try_ranks
 from tests.runs import assert_same_run, changed, records, state, tiny, train
 from tests.trainer.saving.events import before_step, my_rank, said, train_signalled

@@ -1,0 +1,1 @@
+"""YAML and `key=value` overrides in, one checked `Recipe` out. Nothing here imports torch."""
