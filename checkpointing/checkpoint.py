@@ -16,8 +16,8 @@ from .errors import CheckpointError
 from .index import DTYPES
 from .index_file import INDEX, parse_index
 from .manifest import MANIFEST, Damage, Manifest, verify
+from .rank_group import Team
 from .shards import read_into
-from .team import Team
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

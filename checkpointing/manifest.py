@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from .errors import CheckpointError
-from .team import Team
+from .rank_group import Team
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -18,10 +18,10 @@ from .errors import CheckpointError
 from .index import Holding, holdings
 from .index_file import INDEX, dump_index
 from .manifest import Digest, Manifest, read_digest, sync, write_file, write_manifest
+from .rank_group import Team
 from .save_plan import Inventory, inventory, plan_save
 from .shards import local_part, serialize, shard_file
 from .staging import HOST, Staging, copy_to_host
-from .team import Team
 
 logger = logging.getLogger(__name__)
 

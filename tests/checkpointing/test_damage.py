@@ -9,7 +9,7 @@ import pytest
 from heldout.checkpointing import manifest
 from heldout.checkpointing.checkpoint import open_checkpoint
 from heldout.checkpointing.errors import CheckpointError
-from heldout.checkpointing.team import Team
+from heldout.checkpointing.rank_group import Team
 from tests.checkpointing.saving import check, flip_bit, make_store, my_rank, names, save, tensors_at
 from tests.ranks import run_ranks
 

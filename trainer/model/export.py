@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from ...checkpointing.checkpoint import Checkpoint
 from ..errors import RunError
 from .architecture import FAMILIES
-from .foreign import MARK, build_foreign, foreign_config
 from .pretrained import INDEX, read_config, stored_name
+from .transformers_model import MARK, build_foreign, foreign_config
 
 MODEL_FOLDER = "model"  # in a checkpoint: config.json and the tokenizer
 SHARD_BYTES = 4 * 2**30

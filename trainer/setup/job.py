@@ -21,8 +21,8 @@ from ..engine.batch_plan import BatchPlan, training_plan, validation_plan
 from ..engine.engine import PACKED_PIPELINE
 from ..engine.search import BackoffPolicy
 from ..errors import RunError
-from ..model.blueprint import Blueprint, from_module, from_recipe
 from ..model.export import MODEL_FOLDER
+from ..model.spec import Blueprint, from_module, from_recipe
 from ..parallel.blocks import Execution
 from ..parallel.layout import Layout, choose_layout
 from ..parallel.plan import ParallelPlan

@@ -13,7 +13,7 @@ from tests.ranks import run_ranks
 from tests.runs import changed, records, train
 from tests.trainer.engine.scarce import Limit
 from tests.trainer.model.folders import starting_from, write_model
-from tests.trainer.model.test_foreign import SMALL
+from tests.trainer.model.test_transformers_model import SMALL
 from tests.trainer.saving.events import said
 from tests.trainer.test_own_model import recipe, trainer
 

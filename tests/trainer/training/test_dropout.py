@@ -8,7 +8,7 @@ from tests.ranks import run_ranks
 from tests.runs import changed, evaluate, save, train
 from tests.trainer.command import heldout
 from tests.trainer.model.folders import starting_from, write_model
-from tests.trainer.model.test_foreign import NO_DROPOUT
+from tests.trainer.model.test_transformers_model import NO_DROPOUT
 from tests.trainer.saving.events import said
 from tests.trainer.test_own_model import recipe, seeded_model, trainer
 

@@ -22,8 +22,15 @@ from ..parallel.plan import ParallelPlan, decoder_plan
 from .architecture import FAMILIES, Architecture, Widths, architecture_of, with_classic_rope
 from .config import ModelConfig
 from .decoder import Decoder, initial_weight
-from .foreign import MARK, build_foreign, describe, foreign_config, isolates_documents, widths_of
 from .pretrained import PretrainedWeights, read_config
+from .transformers_model import (
+    MARK,
+    build_foreign,
+    describe,
+    foreign_config,
+    isolates_documents,
+    widths_of,
+)
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from heldout.checkpointing.errors import CheckpointError
-from heldout.checkpointing.team import Team
+from heldout.checkpointing.rank_group import Team
 from tests.checkpointing.saving import my_rank, world
 from tests.ranks import run_ranks
 

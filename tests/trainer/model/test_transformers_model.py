@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from heldout.trainer import Recipe, RunError
-from heldout.trainer.model.foreign import ISOLATING
+from heldout.trainer.model.transformers_model import ISOLATING
 from heldout.trainer.setup.job import Own, blueprint_of
 from tests.runs import SIZES, changed, evaluate, records, train
 from tests.trainer.model.folders import (
@@ -44,7 +44,7 @@ def test_a_family_that_cannot_is_scored_and_trained_one_document_to_a_row(tmp_pa
     packed = starting_from(folder, training={"train_iters": 2})
     unpacked = changed(packed, run_dir=tmp_path / "unpacked")
     train(packed)
-    monkeypatch.setattr("heldout.trainer.model.foreign.ISOLATING", set())
+    monkeypatch.setattr("heldout.trainer.model.transformers_model.ISOLATING", set())
     train(unpacked)
     assert records(unpacked, "validation")[0]["loss"] == loss_on_set_a(reference)
     assert records(unpacked, "validation")[0]["samples"] > records(packed)[0]["samples"]
