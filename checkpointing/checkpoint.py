@@ -16,7 +16,7 @@ from .errors import CheckpointError
 from .index import DTYPES
 from .index_file import INDEX, parse_index
 from .manifest import MANIFEST, Damage, Manifest, verify
-from .rank_group import Team
+from .rank_group import RankGroup
 from .shards import read_into
 
 logger = logging.getLogger(__name__)
@@ -49,8 +49,8 @@ class Checkpoint:
 
     def load(self, tensors: Mapping[str, Tensor], group: ProcessGroup | None) -> None:
         """Fills the given tensors in place, whatever layout and dtype saved them. Collective."""
-        team = Team(group, f"cannot load {self.path}")
-        team.each(lambda: read_into(tensors, self.path, self._index, self._files))
+        ranks = RankGroup(group, f"cannot load {self.path}")
+        ranks.each(lambda: read_into(tensors, self.path, self._index, self._files))
 
     def _read(self, name: str, parse: Callable[[bytes], T]) -> T:
         if name not in self._files:
@@ -64,32 +64,32 @@ class Checkpoint:
 
 def open_checkpoint(path: Path, group: ProcessGroup | None = None) -> Checkpoint:
     """The checkpoint at `path`, or the newest whole one of a run or its checkpoints folder."""
-    team = Team(group, f"cannot open {path}")
-    checkpoint, skipped = first_whole(team.first(lambda: _candidates(path)), team)
+    ranks = RankGroup(group, f"cannot open {path}")
+    checkpoint, skipped = first_whole(ranks.first(lambda: _candidates(path)), ranks)
     for folder, reason in skipped.items():
         logger.warning("%s is damaged: %s. Using %s.", folder, reason, checkpoint.path.name)
     return checkpoint
 
 
-def first_whole(candidates: list[Path], team: Team) -> tuple[Checkpoint, dict[Path, str]]:
+def first_whole(candidates: list[Path], ranks: RankGroup) -> tuple[Checkpoint, dict[Path, str]]:
     """The first candidate that is whole, and what is wrong with each one before it."""
     skipped: dict[Path, str] = {}
     for folder in candidates:
-        verdict = verify(folder, team)
+        verdict = verify(folder, ranks)
         if not isinstance(verdict, Damage):
-            return _open(folder, verdict, team), skipped
+            return _open(folder, verdict, ranks), skipped
         skipped[folder] = verdict.reason
     reasons = "; ".join(f"{folder.name}: {reason}" for folder, reason in skipped.items())
-    raise CheckpointError(f"{team.failure}: {none_whole(reasons)}")
+    raise CheckpointError(f"{ranks.failure}: {none_whole(reasons)}")
 
 
 def none_whole(reasons: str) -> str:
     return f"no checkpoint is whole ({reasons}); restore one from a copy, or use another folder"
 
 
-def _open(folder: Path, manifest: Manifest, team: Team) -> Checkpoint:
+def _open(folder: Path, manifest: Manifest, ranks: RankGroup) -> Checkpoint:
     opened = []
-    team.each(lambda: opened.append(Checkpoint(folder, manifest)))
+    ranks.each(lambda: opened.append(Checkpoint(folder, manifest)))
     return opened[0]
 
 

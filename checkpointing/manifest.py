@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from .errors import CheckpointError
-from .rank_group import Team
+from .rank_group import RankGroup
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -68,20 +68,20 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     write_file(folder / MANIFEST, [_sealed(_SCHEMA.dump_python(manifest))])
 
 
-def verify(folder: Path, team: Team) -> Manifest | Damage:
+def verify(folder: Path, ranks: RankGroup) -> Manifest | Damage:
     """Checks every byte of a checkpoint, each rank taking a share of the files."""
-    manifest = team.first(lambda: _read_manifest(folder))
+    manifest = ranks.first(lambda: _read_manifest(folder))
     if isinstance(manifest, Damage):
         return manifest
     files = manifest.files
-    share = sorted(files, key=lambda name: files[name].size)[team.rank :: team.size]
+    share = sorted(files, key=lambda name: files[name].size)[ranks.rank :: ranks.size]
 
     def check_share() -> list[str]:
         with ThreadPoolExecutor(max_workers=4) as pool:
             faults = pool.map(lambda name: _fault(folder, name, files[name]), share)
             return [fault for fault in faults if fault]
 
-    faults = sorted(fault for found in team.each(check_share) for fault in found)
+    faults = sorted(fault for found in ranks.each(check_share) for fault in found)
     if not faults:
         return manifest
     return Damage(faults[0] + (f", and {len(faults) - 1} more" if len(faults) > 1 else ""))

@@ -14,7 +14,7 @@ R = TypeVar("R")
 
 
 @dataclass(frozen=True)
-class Team:
+class RankGroup:
     group: dist.ProcessGroup | None  # None: one process
     failure: str  # how the message of any failure begins
 

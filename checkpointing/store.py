@@ -18,7 +18,7 @@ from .errors import CheckpointError
 from .index import Holding, holdings
 from .index_file import INDEX, dump_index
 from .manifest import Digest, Manifest, read_digest, sync, write_file, write_manifest
-from .rank_group import Team
+from .rank_group import RankGroup
 from .save_plan import Inventory, inventory, plan_save
 from .shards import local_part, serialize, shard_file
 from .staging import HOST, Staging, copy_to_host
@@ -63,13 +63,13 @@ class CheckpointStore:
     def newest(self) -> Checkpoint | None:
         """The newest whole checkpoint; None only if none was ever committed."""
         self.wait()
-        team = Team(self._group, f"cannot resume from {self.root}")
-        candidates = team.first(self._recover)
+        ranks = RankGroup(self._group, f"cannot resume from {self.root}")
+        candidates = ranks.first(self._recover)
         if not candidates:
             return None
         # This raises before anything is renamed, so a rerun stops in the same way.
-        checkpoint, skipped = first_whole(candidates, team)
-        team.first(lambda: _set_aside(skipped, checkpoint))
+        checkpoint, skipped = first_whole(candidates, ranks)
+        ranks.first(lambda: _set_aside(skipped, checkpoint))
         return checkpoint
 
     def save(
@@ -88,26 +88,26 @@ class CheckpointStore:
         background thread if there is one.
         """
         self.wait()
-        team = Team(self._group, f"cannot save {folders.step_folder(self.root, step)}")
+        ranks = RankGroup(self._group, f"cannot save {folders.step_folder(self.root, step)}")
         save = _Save(step, frozenset({step, *protect}), write_extra)
 
         def snapshot() -> None:
             save.shards = {key: local_part(tensors[key]) for key in self._keys_to_write}
             if rank_state is not None:
-                save.texts[rank_state_file(team.rank)] = tagged.dumps(rank_state)
-            if team.rank == 0:
+                save.texts[rank_state_file(ranks.rank)] = tagged.dumps(rank_state)
+            if ranks.rank == 0:
                 save.texts[STATE] = json.dumps(state, indent=2).encode() + b"\n"
                 save.texts[INDEX] = self._index_text
             if self._writer:
                 copy_to_host(save.shards, self._buffers, self._device)
                 save.shards = self._buffers
 
-        self._plan(tensors, team)
-        team.each(snapshot)
+        self._plan(tensors, ranks)
+        ranks.each(snapshot)
         if self._writer:
-            self._pending = self._writer.submit(self._write, save, team)
+            self._pending = self._writer.submit(self._write, save, ranks)
         else:
-            self._write(save, team)
+            self._write(save, ranks)
 
     def failed(self) -> bool:
         """Whether the background save has failed. Never blocks; `wait` raises the failure."""
@@ -132,7 +132,7 @@ class CheckpointStore:
             raise CheckpointError(none_whole(f"{damaged[-1].name} was set aside earlier"))
         return found
 
-    def _plan(self, tensors: Mapping[str, Tensor], team: Team) -> None:
+    def _plan(self, tensors: Mapping[str, Tensor], ranks: RankGroup) -> None:
         """Shares out the writing. Its cost grows with the ranks, so a plan is kept while valid."""
         held: dict[str, Holding] = {}
 
@@ -145,19 +145,19 @@ class CheckpointStore:
             self._index_text = dump_index(index)
             return keys_to_write
 
-        if any(team.each(changed)):
-            self._keys_to_write = team.ask_first(inventory(held), share_out)
+        if any(ranks.each(changed)):
+            self._keys_to_write = ranks.ask_first(inventory(held), share_out)
             self._holdings = held
 
-    def _write(self, save: _Save, team: Team) -> None:
+    def _write(self, save: _Save, ranks: RankGroup) -> None:
         partial = folders.step_folder(self.root, save.step).with_suffix(".partial")
         try:
-            team.first(lambda: folders.begin(partial))
-            parts = team.each(lambda: _write_part(partial, save, team.rank))
+            ranks.first(lambda: folders.begin(partial))
+            parts = ranks.each(lambda: _write_part(partial, save, ranks.rank))
             files = {name: digest for part in parts for name, digest in part.items()}
-            team.first(lambda: self._commit(partial, save, files))
+            ranks.first(lambda: self._commit(partial, save, files))
         except CheckpointError:
-            if team.rank == 0:  # gives a full disk its space back
+            if ranks.rank == 0:  # gives a full disk its space back
                 shutil.rmtree(partial, ignore_errors=True)
             raise
 

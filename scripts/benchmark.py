@@ -24,7 +24,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from heldout.data.tokens.tokenizer import load_tokenizer
 from heldout.trainer import Recipe, devices
-from heldout.trainer.setup.job import Own, plan_job
+from heldout.trainer.setup.job import UserParts, plan_job
 
 HERE = Path(__file__).parent
 WARM_UP_STEPS = 2
@@ -131,7 +131,7 @@ class Bench:
             "optimizer": {"schedule": "constant"},
         }
         self.speeds = {}  # heldout's in training, by precision
-        self.job = plan_job(Recipe.model_validate(self.recipe), 1, Own(), training=True)
+        self.job = plan_job(Recipe.model_validate(self.recipe), 1, UserParts(), training=True)
 
     def heldout(self, *overrides, launcher=None, **sections):
         """The run's output and its records."""
@@ -190,7 +190,7 @@ class Bench:
                 )
 
         self.speeds[precision] = statistics.median(speeds["heldout"])
-        peak, flops = max(peaks), self.job.blueprint.arch.flops_per_token(work.seq_len)
+        peak, flops = max(peaks), self.job.model_spec.arch.flops_per_token(work.seq_len)
         print(f"\nTraining in {precision}; the peak is {peak / 1e9:,.0f} GFLOP/s")
         print("| | tokens/s | heldout's speed-up | share of the peak | peak GB | last loss |")
         for name, speed in speeds.items():

@@ -30,10 +30,10 @@ from heldout.trainer.engine.engine import Engine
 from heldout.trainer.engine.rehearsal import rehearse
 from heldout.trainer.model import attention
 from heldout.trainer.parallel.mesh import Mesh
-from heldout.trainer.parallel.sharding import local
+from heldout.trainer.parallel.sharding import local_shard
 from heldout.trainer.parallel.world import World
 from heldout.trainer.setup.engines import throwaway_engine
-from heldout.trainer.setup.job import Own, plan_job
+from heldout.trainer.setup.job import UserParts, plan_job
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
@@ -62,14 +62,14 @@ def with_values(function):
 
 def job_of(path, ranks):
     """With bytes for tokens, which needs no download and leaves the model's sizes as they are."""
-    return plan_job(Recipe.load(path, ["data.tokenizer=bytes"]), ranks, Own(), training=True)
+    return plan_job(Recipe.load(path, ["data.tokenizer=bytes"]), ranks, UserParts(), training=True)
 
 
 def simulate(path, ranks, rank):
     """The rank's parameters, the seconds to build it, and its peak bytes at a micro-batch of 1."""
     job = job_of(path, ranks)
     layout, plan = job.layout, job.train_plan.with_size(1)
-    how = replace(job.execution(RECENT_GPU), compile=False)
+    execution = replace(job.execution(RECENT_GPU), compile=False)
     rows = heaviest_batch(job.row_shapes(True), 1, job.recipe.data.seq_len, unpacked=False)
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     with ExitStack() as stack:
@@ -82,7 +82,7 @@ def simulate(path, ranks, rank):
         for patched in (
             patch.object(Module, "to_empty", within(lambda: fake, Module.to_empty)),
             patch.object(StandIn, "upload", lambda _, tensor: fake.from_tensor(tensor)),
-            patch.object(Engine, "_passes", with_values(Engine._passes)),
+            patch.object(Engine, "_micro_batches", with_values(Engine._micro_batches)),
             patch.object(attention, "_launches", with_values(attention._launches)),
             patch.object(Batch, "concatenate", with_values(Batch.concatenate)),
             # DTensor tries each operator on unsharded tensors, which another mode keeps uncounted.
@@ -90,9 +90,9 @@ def simulate(path, ranks, rank):
         ):
             stack.enter_context(patched)
         with Allocations(counts=lambda x: getattr(x, "fake_mode", None) is fake) as tracked:
-            engine = throwaway_engine(job, mesh, how)
+            engine = throwaway_engine(job, mesh, execution)
             seconds = time.process_time() - started
-            parameters = sum(local(p).numel() for p in engine.model.parameters.values())
+            parameters = sum(local_shard(p).numel() for p in engine.model.parameters.values())
             within(lambda: fake, rehearse)(engine, plan, True, rows)
         return parameters, seconds, tracked.peak
 
@@ -100,10 +100,10 @@ def simulate(path, ranks, rank):
 def rows_of(path, ranks):
     """A row of the table for each of three ranks."""
     job = job_of(path, ranks)
-    layout, how = job.layout, job.execution(RECENT_GPU)
-    estimator = Estimator(job, job.blueprint.build_unloaded())
+    layout, execution = job.layout, job.execution(RECENT_GPU)
+    estimator = Estimator(job, job.model_spec.build_unloaded())
     eager, compiled = (
-        estimator.at(layout, replace(how, compile=setting), job.train_plan.with_size(1)).peaks
+        estimator.at(layout, replace(execution, compile=setting), job.train_plan.with_size(1)).peaks
         for setting in (False, True)
     )
     for rank in (0, layout.world_size // 2, layout.world_size - 1):

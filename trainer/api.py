@@ -12,7 +12,7 @@ from .parallel.plan import ParallelPlan
 from .recipe.recipe import Recipe
 from .recipe.yaml_text import read_recipe
 from .setup import run
-from .setup.job import Own
+from .setup.job import UserParts
 from .setup.loaders import Loader, LoaderContext, Loaders
 from .state import TrainState
 from .tracking.record import Record
@@ -45,11 +45,11 @@ class Trainer:
         self.recipe = recipe
         self.state = TrainState()
         """Where the run stood when `train` last returned."""
-        self._own = Own(model, plan, train_loader, validation_loaders, backoff_policy)
+        self._user = UserParts(model, plan, train_loader, validation_loaders, backoff_policy)
 
     def train(self) -> dict[str, Record]:
         """Starts or resumes the run. Returns the latest record of each set that it scored."""
-        self.state, records = run.train(self.recipe, self._own)
+        self.state, records = run.train(self.recipe, self._user)
         return _by_name(records)
 
     def evaluate(self, checkpoint: str | Path | None = None) -> dict[str, Record]:
@@ -58,7 +58,7 @@ class Trainer:
         By default it scores the newest checkpoint in `run_dir`, or else the run's first weights.
         """
         path = Path(checkpoint) if checkpoint else default_checkpoint(self.recipe)
-        return _by_name(run.evaluate(self.recipe, self._own, path)[1])
+        return _by_name(run.evaluate(self.recipe, self._user, path)[1])
 
 
 def default_checkpoint(recipe: Recipe) -> Path | None:

@@ -64,7 +64,7 @@ def evaluate(
     from .api import default_checkpoint
     from .devices.cpu import keep_freed_memory
     from .setup import run
-    from .setup.job import Own
+    from .setup.job import UserParts
 
     keep_freed_memory()
     checkpoint = checkpoint or default_checkpoint(recipe)
@@ -74,7 +74,7 @@ def evaluate(
             "or a run_dir that has a checkpoint"
         )
     with _stdout_to_stderr() if as_json else nullcontext():
-        _, records = run.evaluate(recipe, Own(), checkpoint, stderr=as_json)
+        _, records = run.evaluate(recipe, UserParts(), checkpoint, stderr=as_json)
     if as_json and _rank("RANK") == 0:
         for record in records:
             print(json.dumps(record))

@@ -13,7 +13,7 @@ _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "ass
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 
 
-class Layout(NamedTuple):
+class Fields(NamedTuple):
     """The fields in use: one of `text` and `messages`, or both `prompt` and `completion`."""
 
     text: str = ""
@@ -22,27 +22,27 @@ class Layout(NamedTuple):
     completion: str = ""
 
 
-def candidate_layouts(source: Source) -> list[Layout]:
-    pair = Layout("", "", source.prompt_field or "prompt", source.completion_field or "completion")
+def candidate_fields(source: Source) -> list[Fields]:
+    pair = Fields("", "", source.prompt_field or "prompt", source.completion_field or "completion")
     if source.text_field:
-        return [Layout(text=source.text_field)]
+        return [Fields(text=source.text_field)]
     if source.messages_field:
-        return [Layout(messages=source.messages_field)]
+        return [Fields(messages=source.messages_field)]
     if source.prompt_field or source.completion_field or source.chat_template is False:
         return [pair]
-    chats = [Layout(messages="messages"), Layout(messages="conversations"), pair]
-    return chats if source.chat_template else [Layout(text="text"), *chats]
+    chats = [Fields(messages="messages"), Fields(messages="conversations"), pair]
+    return chats if source.chat_template else [Fields(text="text"), *chats]
 
 
-def choose_layout(record: Any, source: Source) -> Layout:
+def choose_fields(record: Any, source: Source) -> Fields:
     """The layout of a source, from its first record."""
-    layouts = candidate_layouts(source)
+    candidates = candidate_fields(source)
     if not isinstance(record, dict):
-        return layouts[0]
+        return candidates[0]
     present = [
-        layout
-        for layout in layouts
-        if all(_find(record, name) is not _MISSING for name in layout if name)
+        fields
+        for fields in candidates
+        if all(_find(record, name) is not _MISSING for name in fields if name)
     ]
     if len(present) > 1 and present[0].text:
         other = present[1]
@@ -52,7 +52,7 @@ def choose_layout(record: Any, source: Source) -> Layout:
             f'has both "text" and "{name}"; set text_field: text to score all of the text, '
             f"or {option}: {name} to score only the replies"
         )
-    return (present or layouts)[0]
+    return (present or candidates)[0]
 
 
 def _find(record: Any, name: str) -> Any:
@@ -103,16 +103,16 @@ def _show(value: Any) -> str:
     return f"{type(value).__name__} {str(value)[:60]!r}"
 
 
-def text_of(record: Any, layout: Layout, source: Source) -> str | None:
+def text_of(record: Any, fields: Fields, source: Source) -> str | None:
     if record is None or (isinstance(record, str) and not source.text_field):
         return record
-    value = field(record, layout.text, "text_field")
+    value = field(record, fields.text, "text_field")
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
     if value is None or isinstance(value, str):
         return value
     raise RecordError(
-        f'field "{layout.text}" holds {_show(value)}, not text; set text_field to one that '
+        f'field "{fields.text}" holds {_show(value)}, not text; set text_field to one that '
         "holds text, or messages_field for conversations"
     )
 
@@ -128,15 +128,15 @@ def group_of(record: Any, name: str) -> str:
     return text
 
 
-def messages_of(record: Any, layout: Layout) -> list[Message]:
+def messages_of(record: Any, fields: Fields) -> list[Message]:
     """Empty for a null or empty record. In a prompt, even the assistant's turns are context."""
     if record is None:
         return []
-    if layout.messages:
-        value = _parsed(field(record, layout.messages, "messages_field"))
-        return _messages(value, layout.messages) if value else []
-    prompt = field(record, layout.prompt, "prompt_field")
-    completion = field(record, layout.completion, "completion_field")
+    if fields.messages:
+        value = _parsed(field(record, fields.messages, "messages_field"))
+        return _messages(value, fields.messages) if value else []
+    prompt = field(record, fields.prompt, "prompt_field")
+    completion = field(record, fields.completion, "completion_field")
     if completion in (None, "", []):
         return []
     if prompt is None or isinstance(prompt, str):
@@ -145,9 +145,9 @@ def messages_of(record: Any, layout: Layout) -> list[Message]:
         completion = [{"role": "assistant", "content": completion}]
     context = [
         message | {"weight": 0} if message["role"] == "assistant" else message
-        for message in _messages(prompt, layout.prompt)
+        for message in _messages(prompt, fields.prompt)
     ]
-    return context + _messages(completion, layout.completion)
+    return context + _messages(completion, fields.completion)
 
 
 def tools_of(record: dict[str, Any]) -> Any:

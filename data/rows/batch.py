@@ -138,7 +138,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Share:
+class LocalBatch:
     """One replica's part of a global batch."""
 
     batch: Batch

@@ -5,21 +5,23 @@ from itertools import count
 
 from torchdata import nodes
 
-from .batch import Batch, Share
+from .batch import Batch, LocalBatch
 from .blend import TrainingRows
 
 STEPS_AHEAD = 2
 
 
-def training_shares(
+def local_batches(
     rows: TrainingRows, start: int, sizes: list[int], replica: int
-) -> Iterator[Share]:
+) -> Iterator[LocalBatch]:
     global_batch_size, replicas = sum(sizes), len(sizes)
 
-    def shares() -> Iterator[Share]:
+    def batches() -> Iterator[LocalBatch]:
         for first in count(start, global_batch_size):
             mine = range(first + replica, first + global_batch_size, replicas)
-            yield Share(Batch.stack([rows[index] for index in mine], rows.seq_len), sizes)
+            yield LocalBatch(Batch.stack([rows[index] for index in mine], rows.seq_len), sizes)
 
-    prefetcher: Iterator[Share] = nodes.Prefetcher(nodes.IterableWrapper(shares()), STEPS_AHEAD)
+    prefetcher: Iterator[LocalBatch] = nodes.Prefetcher(
+        nodes.IterableWrapper(batches()), STEPS_AHEAD
+    )
     return prefetcher

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import DataError
-from .batch import Batch, Share
+from .batch import Batch, LocalBatch
 from .row import NO_TARGET
 
 _FAILED = 2**62  # in place of a replica's count of rows
@@ -39,7 +39,7 @@ def deal(available: list[int], wanted: int, most: int) -> list[int]:
     return sizes
 
 
-class Feed:
+class SyncedLoader:
     """Re-cuts a loader's batches into shares of a global batch. Every method is collective.
 
     Replicas read one share ahead and post their row counts, which tell who has run out, to go with
@@ -51,14 +51,18 @@ class Feed:
         loader: Iterable[Any],
         label: str,
         replicas: Replicas,
-        share: int,
+        local_batch_size: int,
         seq_len: int,
         vocab_size: int | None = None,
     ) -> None:
         if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
             raise DataError(f"{label}: a loader must be iterable; got {type(loader).__name__}")
         self._loader, self._label, self._replicas = loader, label, replicas
-        self._share, self._seq_len, self._vocab_size = share, seq_len, vocab_size
+        self._local_batch_size, self._seq_len, self._vocab_size = (
+            local_batch_size,
+            seq_len,
+            vocab_size,
+        )
         self._iterator: Iterator[Any] | None = None
         self._buffer: deque[Batch] = deque()
         self._counting: Callable[[], torch.Tensor] | None = None
@@ -82,7 +86,7 @@ class Feed:
         self._buffer.clear()
         self._seed, self.passes, self.taken = seed, self.passes + 1, [0] * len(self.taken)
 
-    def take(self, wanted: int, limits: list[int] | None = None) -> Share | None:
+    def take(self, wanted: int, limits: list[int] | None = None) -> LocalBatch | None:
         """Up to `wanted` rows over all replicas, or None when all have run out.
 
         `limits` ends a replica's pass early, at that many rows.
@@ -93,7 +97,7 @@ class Feed:
         if limits is not None:
             left = (limit - taken for limit, taken in zip(limits, self.taken, strict=True))
             available = list(map(min, available, left))
-        sizes = deal(available, wanted, self._share)
+        sizes = deal(available, wanted, self._local_batch_size)
         if not any(sizes):
             return None
         self.taken = [taken + size for taken, size in zip(self.taken, sizes, strict=True)]
@@ -102,7 +106,7 @@ class Feed:
             dist.broadcast_object_list(batch, group=self._replicas.mine, group_src=0)
         self._read_ahead()
         assert batch[0] is not None
-        return Share(batch[0], sizes)
+        return LocalBatch(batch[0], sizes)
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"seed": self._seed, "epoch": self._epoch}
@@ -157,7 +161,7 @@ class Feed:
             self._iterator = self._iterate()
         if self._rng is not None:
             torch.set_rng_state(self._rng)
-        while sum(map(len, self._buffer)) < self._share:
+        while sum(map(len, self._buffer)) < self._local_batch_size:
             try:
                 batch = Batch.of(next(self._iterator))
             except StopIteration:

@@ -18,9 +18,9 @@ from ..reading.files import DataFile
 from ..reading.limits import MAX_DOCUMENT_CHARACTERS, MAX_SPLIT_VALUES
 from ..reading.readers import RecordError, read_records
 from ..reading.records import (
-    Layout,
-    candidate_layouts,
-    choose_layout,
+    Fields,
+    candidate_fields,
+    choose_fields,
     group_of,
     messages_of,
     text_of,
@@ -58,11 +58,11 @@ class Tokenising:
 
     def __init__(self, files: Sequence[DataFile], source: Source, tokenizer: Tokenizer) -> None:
         self._files, self._source, self._tokenizer = files, source, tokenizer
-        self._fields = [name for layout in candidate_layouts(source) for name in layout if name]
-        self._fields += [source.split_by] if source.split_by else []
-        self._layout = self._first_layout()
-        self._template = None if self._layout.text else find_template(source, tokenizer)
-        if self._layout.messages and self._template is None:
+        self._columns = [name for fields in candidate_fields(source) for name in fields if name]
+        self._columns += [source.split_by] if source.split_by else []
+        self._fields = self._first_fields()
+        self._template = None if self._fields.text else find_template(source, tokenizer)
+        if self._fields.messages and self._template is None:
             raise DataError(
                 "holds conversations, but the tokenizer has no chat template; set chat_template "
                 "to a Jinja file, or use an instruction-tuned model's tokenizer"
@@ -74,7 +74,7 @@ class Tokenising:
 
     @property
     def is_chat(self) -> bool:
-        return not self._layout.text
+        return not self._fields.text
 
     @property
     def template_inputs(self) -> object:
@@ -84,7 +84,7 @@ class Tokenising:
     def write(self, folder: Path, progress: Callable[[int], None] | None) -> Summary:
         if self.is_chat:
             self._chat = _chat_encoder(self._tokenizer, self._template)
-            self._fields.append("tools")
+            self._columns.append("tools")
         summary, written = self._summary, 0
         token_digest, role_digest = hashlib.sha256(), hashlib.sha256()
         with (
@@ -112,17 +112,17 @@ class Tokenising:
         summary.groups = list(self._groups)
         return summary
 
-    def _first_layout(self) -> Layout:
+    def _first_fields(self) -> Fields:
         for file in self._files:
             if file.format == "text":
                 break
-            for line, record in read_records(file, self._source, self._fields):
+            for line, record in read_records(file, self._source, self._columns):
                 try:
                     if record is not None:
-                        return choose_layout(record, self._source)
+                        return choose_fields(record, self._source)
                 except RecordError as error:
                     raise DataError(f"{file.path}:{line}: {error}") from None
-        return Layout(text="text")
+        return Fields(text="text")
 
     def _encoded(self) -> Iterator[tuple[int, _Encoded]]:
         # Several batches at once, so that no core waits for a batch's longest document.
@@ -139,7 +139,7 @@ class Tokenising:
     def _batches(self) -> Iterator[_Batch]:
         batch = _Batch()
         for number, file in enumerate(self._files):
-            for line, record in read_records(file, self._source, self._fields):
+            for line, record in read_records(file, self._source, self._columns):
                 try:
                     self._add(batch, record, number, line)
                 except RecordError as error:
@@ -153,8 +153,8 @@ class Tokenising:
     def _add(self, batch: _Batch, record: Any, file: int, line: int) -> None:
         conversation = None
         if self._chat is None:
-            text = text_of(record, self._layout, self._source)
-        elif messages := messages_of(record, self._layout):
+            text = text_of(record, self._fields, self._source)
+        elif messages := messages_of(record, self._fields):
             conversation = self._chat.render(messages, tools_of(record))
             text = conversation.text
         else:

@@ -9,7 +9,7 @@ import pytest
 from heldout.checkpointing import manifest
 from heldout.checkpointing.checkpoint import open_checkpoint
 from heldout.checkpointing.errors import CheckpointError
-from heldout.checkpointing.rank_group import Team
+from heldout.checkpointing.rank_group import RankGroup
 from tests.checkpointing.saving import check, flip_bit, make_store, my_rank, names, save, tensors_at
 from tests.ranks import run_ranks
 
@@ -75,7 +75,7 @@ def test_any_flipped_bit_of_the_manifest_is_damage_and_never_a_newer_format(tmp_
     path = tmp_path / "step-00000001" / "manifest.json"
     for bit in range(path.stat().st_size * 8):
         flip_bit(path, bit)
-        assert isinstance(manifest.verify(path.parent, Team(None, "")), manifest.Damage), bit
+        assert isinstance(manifest.verify(path.parent, RankGroup(None, "")), manifest.Damage), bit
         flip_bit(path, bit)
     assert open_checkpoint(tmp_path).step == 1
 

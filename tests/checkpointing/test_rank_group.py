@@ -1,7 +1,7 @@
 import pytest
 
 from heldout.checkpointing.errors import CheckpointError
-from heldout.checkpointing.rank_group import Team
+from heldout.checkpointing.rank_group import RankGroup
 from tests.checkpointing.saving import my_rank, world
 from tests.ranks import run_ranks
 
@@ -11,18 +11,18 @@ def refuse(*_):
 
 
 def talk():
-    team, asked, errors = Team(world(), "cannot talk"), [], []
+    ranks, asked, errors = RankGroup(world(), "cannot talk"), [], []
 
     def answer(questions):
         asked.extend(questions)
         return [question.upper() for question in questions]
 
-    for attempt in (lambda: team.first(refuse), lambda: team.ask_first(0, refuse)):
+    for attempt in (lambda: ranks.first(refuse), lambda: ranks.ask_first(0, refuse)):
         with pytest.raises(CheckpointError) as caught:
             attempt()
         errors.append(str(caught.value))
-    reply = team.ask_first("x" * my_rank(), answer)
-    return team.first(lambda: f"from {my_rank()}"), reply, asked, errors
+    reply = ranks.ask_first("x" * my_rank(), answer)
+    return ranks.first(lambda: f"from {my_rank()}"), reply, asked, errors
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from ...data.leaks import find_leaks
 from ..engine.search import policy_of
 from ..errors import USER_ERRORS
 from ..recipe.recipe import Recipe
-from ..setup.job import Job, Own, plan_job
+from ..setup.job import Job, UserParts, plan_job
 from ..tracking.console import Console, show_warnings
 from ..training.dropout import declares_dropout, warn_of_dropout
 from .check_memory import show_memory
@@ -28,15 +28,15 @@ def check(recipe: Recipe, world_size: int, gpu_bytes: int | None = None) -> None
         recipe.check_for_training()
     with show_warnings(console):
         policy_of(recipe.training)
-        job = plan_job(recipe, world_size, Own(), training=training)
+        job = plan_job(recipe, world_size, UserParts(), training=training)
         job.decisions(job.sets)
         _check_local_weights(job)
-        model = job.blueprint.build_unloaded()  # on the meta device
+        model = job.model_spec.build_unloaded()  # on the meta device
         if training and declares_dropout(model):
             warn_of_dropout()
         console.say(f"Layout: {job.layout.describe()}")
         size = f"{sum(p.numel() for p in model.parameters()):,} parameters"
-        if arch := job.blueprint.arch:
+        if arch := job.model_spec.arch:
             size += f", {arch.flops_per_token(recipe.data.seq_len):.3g} FLOPs per trained token"
         console.say(f"Model: {size}")
         if job.train_plan:
@@ -52,7 +52,7 @@ def _check_local_weights(job: Job) -> None:
     """Only a warning, and no download: a run can be planned before its weights arrive."""
     if (origin := job.recipe.model.from_pretrained) and Path(origin).expanduser().is_dir():
         try:
-            job.blueprint.check_weights()
+            job.model_spec.check_weights()
         except USER_ERRORS as error:
             log.warning("A new run would stop: %s", error)
 

@@ -27,9 +27,9 @@ MOST_DOUBLINGS = 6  # of the rank count, in looking for one that fits
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MemoryEstimate:
     layout: Layout
-    how: Execution
+    execution: Execution
     plan: BatchPlan
     peaks: list[Peak]  # by pipeline rank
 
@@ -42,41 +42,47 @@ class Estimator:
     def __init__(self, job: Job, model: nn.Module) -> None:
         """`model` may be on the meta device."""
         self._job, self._shapes = job, job.row_shapes(training=True)
-        self.widths = job.blueprint.widths(model)
-        blocks = list(job.blueprint.plan.blocks(model))
+        self.widths = job.model_spec.widths(model)
+        blocks = list(job.model_spec.plan.blocks(model))
         self._layers = max(1, len(blocks))
         self._in_blocks = sum(p.numel() for block in blocks for p in block.parameters())
         self._others = sum(p.numel() for p in model.parameters()) - self._in_blocks
 
-    def at(self, layout: Layout, how: Execution, plan: BatchPlan) -> Estimate:
-        blueprint, seq_len = self._job.blueprint, self._job.recipe.data.seq_len
-        unpacked = not blueprint.isolates_documents
+    def at(self, layout: Layout, execution: Execution, plan: BatchPlan) -> MemoryEstimate:
+        model_spec, seq_len = self._job.model_spec, self._job.recipe.data.seq_len
+        unpacked = not model_spec.isolates_documents
         batch = heaviest_batch(self._shapes, plan.micro_batch_size, seq_len, unpacked=unpacked)
         if unpacked and (rows := batch.unpacked()):
             batch = rows[0]
         assert self.widths is not None
         model = self.widths, self._layers, self._in_blocks / self._layers, self._others
         sizes = Sizes(*model, len(batch), batch.width, len(batch.offsets()) - 1)
-        peaks = [peak_memory(sizes, layout, plan, how, rank) for rank in range(layout.pp)]
-        return Estimate(layout, how, plan, peaks)
+        peaks = [peak_memory(sizes, layout, plan, execution, rank) for rank in range(layout.pp)]
+        return MemoryEstimate(layout, execution, plan, peaks)
 
-    def within(self, room: float, layout: Layout, how: Execution, plan: BatchPlan) -> Estimate:
+    def within(
+        self, room: float, layout: Layout, execution: Execution, plan: BatchPlan
+    ) -> MemoryEstimate:
         """With an `auto` size, at the largest that fits, or at 1 if none does."""
         if plan.auto:
             sizes = range(1, plan.micro_batch_size + 1)
             cap = bisect_right(
-                sizes, room, key=lambda size: self.at(layout, how, plan.with_size(size)).highest
+                sizes,
+                room,
+                key=lambda size: self.at(layout, execution, plan.with_size(size)).highest,
             )
             plan = plan.capped(max(1, cap))
-        return self.at(layout, how, plan)
+        return self.at(layout, execution, plan)
 
-    def alternatives(self, room: float, how: Execution, ranks: int) -> Iterator[Estimate]:
+    def alternatives(
+        self, room: float, execution: Execution, ranks: int
+    ) -> Iterator[MemoryEstimate]:
         """Those that fit, with an `auto` micro-batch.
 
         The recipe's own layout comes first, with its own recomputation or more. Then come those
         with no idle replica, by least PP, TP and recomputation.
         """
-        job, model = self._job, self._job.blueprint.divisibility
+        job, model = self._job, self._job.model_spec.divisibility
         assert job.train_plan is not None
         batch = job.train_plan.global_batch_size
         layouts = [o for o in possible_layouts(ranks, model) if o.tp <= GPUS_IN_A_NODE]
@@ -84,41 +90,43 @@ class Estimator:
         for layout in [job.layout] * (ranks == job.layout.world_size) + layouts:
             plan = training_plan(TrainingConfig(global_batch_size=batch), layout)
             modes = get_args(Recompute)
-            for recompute in modes[modes.index(how.recompute) if layout is job.layout else 0 :]:
-                variant = replace(how, recompute=recompute)
+            for recompute in modes[
+                modes.index(execution.recompute) if layout is job.layout else 0 :
+            ]:
+                variant = replace(execution, recompute=recompute)
                 if self.at(layout, variant, plan.with_size(1)).highest <= room:
                     yield self.within(room, layout, variant, plan)
 
 
 def show_memory(job: Job, model: nn.Module, capacity: int, console: Console) -> None:
     """Raises `RunError`, with what would fit, if the recipe does not."""
-    estimator, how = Estimator(job, model), job.execution(RECENT_GPU)
+    estimator, execution = Estimator(job, model), job.execution(RECENT_GPU)
     if job.train_plan is None or estimator.widths is None:
         reason = "the model's config has unusual names" if job.train_plan else "nothing is trained"
         console.say(f"Memory: no estimate, because {reason}.")
         return
     room = max(0, (1 - HEADROOM) * capacity - OUTSIDE_TORCH)
-    estimate = estimator.within(room, job.layout, how, job.train_plan)
+    estimate = estimator.within(room, job.layout, execution, job.train_plan)
     precision: str = job.recipe.training.precision
     if precision == "auto":
         precision = f"{RECENT_GPU.precision} (for a T4 or V100, add training.precision=fp32)"
     console.say(
         f"Memory in training, {'' if estimator.widths.native else 'roughly '}estimated for "
-        f"{precision}, {'compiled' if how.compile else 'not compiled'}, at "
+        f"{precision}, {'compiled' if execution.compile else 'not compiled'}, at "
         f"{'the auto' if estimate.plan.auto else 'a'} micro-batch of "
         f"{estimate.plan.micro_batch_size}:"
     )
     console.table(_by_rank(estimate))
     card = f"the {room / 1e9:.1f} GB that tensors can have of {capacity / 1e9:.1f} GB"
     if estimate.highest > room:
-        raise RunError(f"that does not fit in {card}. {_remedy(job, estimator, room, how)}")
+        raise RunError(f"that does not fit in {card}. {_remedy(job, estimator, room, execution)}")
     console.say(f"That fits in {card}.")
 
 
-def _remedy(job: Job, estimator: Estimator, room: float, how: Execution) -> str:
+def _remedy(job: Job, estimator: Estimator, room: float, execution: Execution) -> str:
     ranks = job.layout.world_size
     for count in (ranks << doublings for doublings in range(MOST_DOUBLINGS + 1)):
-        if other := next(estimator.alternatives(room, how, count), None):
+        if other := next(estimator.alternatives(room, execution, count), None):
             more = [f"--world-size {count}"] * (count > ranks)
             return (
                 f"{f'Nothing fits on {ranks} rank(s). ' if more else ''}This does, with "
@@ -128,7 +136,7 @@ def _remedy(job: Job, estimator: Estimator, room: float, how: Execution) -> str:
     return f"Nothing fits on up to {count} ranks. Try larger cards, or a shorter data.seq_len"
 
 
-def _by_rank(estimate: Estimate) -> Table:
+def _by_rank(estimate: MemoryEstimate) -> Table:
     table, each = Table("ranks", box=None), estimate.layout.world_size // estimate.layout.pp
     for heading in ("weights and optimizer", "activations", "gradients and buffers", "peak GB"):
         table.add_column(heading, justify="right")
@@ -138,7 +146,7 @@ def _by_rank(estimate: Estimate) -> Table:
     return table
 
 
-def _overrides(job: Job, other: Estimate) -> list[str]:
+def _overrides(job: Job, other: MemoryEstimate) -> list[str]:
     """What turns the recipe into `other`, with the same global batch."""
     same_layout = other.layout == job.layout
     wanted: dict[str, dict[str, object]] = {
@@ -150,7 +158,7 @@ def _overrides(job: Job, other: Estimate) -> list[str]:
             "pp_schedule": job.recipe.parallelism.pp_schedule if same_layout else None,
         },
         "training": {
-            "activation_checkpointing": other.how.recompute,
+            "activation_checkpointing": other.execution.recompute,
             "global_batch_size": other.plan.global_batch_size,
             "micro_batch_size": "auto",
             "per_device_batch_size": None,

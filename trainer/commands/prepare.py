@@ -10,24 +10,24 @@ from ...data.reading.files import find_files
 from ...data.tokens.sources import open_corpus
 from ..errors import RunError
 from ..recipe.recipe import Recipe
-from ..setup.job import Own, blueprint_of
+from ..setup.job import UserParts, model_spec_of
 from ..tracking.console import Console, show_warnings
 
 
 def prepare(recipe: Recipe) -> None:
     if not (sources := recipe.sources()):
         raise RunError("there is nothing to tokenise: give data.train or validation.sets")
-    blueprint = blueprint_of(recipe, Own())
-    assert blueprint.tokenizer is not None
+    model_spec = model_spec_of(recipe, UserParts())
+    assert model_spec.tokenizer is not None
     sizes = {label: _most_text(source, label) for label, source in sources.items()}
     with closing(Console()) as console, show_warnings(console):
         for label, source in sources.items():
             corpus = open_corpus(
                 source,
-                blueprint.tokenizer,
+                model_spec.tokenizer,
                 label=label,
                 cache_dir=recipe.data.cache_dir,
-                vocab_size=blueprint.vocab_size,
+                vocab_size=model_spec.vocab_size,
                 progress=_progress(console, label, sizes[label]),
             )
             console.say(f"{label}: {len(corpus):,} documents, {corpus.targets.sum():,} tokens")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from rich.table import Table
 
-from ...data.rows.batch import Batch, Share
+from ...data.rows.batch import Batch, LocalBatch
 from ..devices import release_memory
 from ..engine.batch_plan import BatchPlan
 from ..engine.rehearsal import Headroom
@@ -19,7 +19,7 @@ from ..parallel.blocks import Execution
 from ..parallel.mesh import Mesh
 from ..recipe.recipe import Recipe
 from ..setup.engines import Rehearser, rehearser, start_engine
-from ..setup.job import Job, Own, plan_job
+from ..setup.job import Job, UserParts, plan_job
 from ..setup.run import connect
 from ..training.config import Recompute, TrainingConfig
 
@@ -40,12 +40,12 @@ def tune(recipe: Recipe) -> None:
         world, console = session.world, session.console
         with world.together():
             policy = policy_of(recipe.training)
-        planning = partial(plan_job, recipe, world.size, Own(), training=True)
+        planning = partial(plan_job, recipe, world.size, UserParts(), training=True)
         job = world.first_then_others("preparing the data", planning)
         assert job.train_plan is not None
         headroom = Headroom(world.device)
         mesh, attempt, trials = Mesh(world, job.layout), rehearser(job, world, headroom), []
-        widest = job.train_plan.capped(job.train_plan.share)
+        widest = job.train_plan.capped(job.train_plan.local_batch_size)
         modes: list[Recompute] = ["none", "selective", "full"]
         for mode in modes:
             training = recipe.training.model_copy(update={"activation_checkpointing": mode})
@@ -74,8 +74,8 @@ def tune(recipe: Recipe) -> None:
         console.say(_lines_to_keep(recipe.training, widest, max(trials)))
 
 
-def _try_size(attempt: Rehearser, plan: BatchPlan, how: Execution, size: int) -> None:
-    attempt(plan.with_size(size), True, how)
+def _try_size(attempt: Rehearser, plan: BatchPlan, execution: Execution, size: int) -> None:
+    attempt(plan.with_size(size), True, execution)
 
 
 def _lines_to_keep(config: TrainingConfig, plan: BatchPlan, fastest: Trial) -> str:
@@ -100,10 +100,10 @@ def _time(job: Job, mesh: Mesh, plan: BatchPlan) -> Trial:
     rows = Batch.of({key: torch.zeros(len(mine), seq_len).long() for key in ("inputs", "targets")})
     if job.train_rows:
         rows = Batch.stack([job.train_rows[index] for index in mine], seq_len)
-    share, seconds = Share(rows, plan.sizes(plan.global_batch_size)), []
+    local_batch, seconds = LocalBatch(rows, plan.sizes(plan.global_batch_size)), []
     for step in range(1, TIMED_STEPS + 2):
         started = time.perf_counter()
-        engine.update(engine.accumulate(share, plan), step, lr=0.0)
+        engine.update(engine.accumulate(local_batch, plan), step, lr=0.0)
         mesh.device.synchronize()
         seconds.append(time.perf_counter() - started)
     everyone = mesh.world.gather((min(seconds[1:]), mesh.device.peak_memory() / 1e9))

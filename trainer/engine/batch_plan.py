@@ -7,7 +7,7 @@ from typing import Self
 
 from ..errors import RunError
 from ..parallel.layout import Layout
-from .config import BatchConfig, MicroBatch
+from .config import BatchConfig, MicroBatchSize
 
 # With n micro-batches, p stages idle for (p - 1) / (n + p - 1) of a step: under a fifth at n = 4p.
 MICRO_STEPS_PER_STAGE = 4
@@ -33,7 +33,7 @@ class BatchPlan:
     interleaved: bool = False
 
     @property
-    def share(self) -> int:
+    def local_batch_size(self) -> int:
         """The most samples that any replica gets of one global batch."""
         return ceil_div(self.global_batch_size, self.replicas)
 
@@ -73,10 +73,10 @@ class BatchPlan:
 
     def capped(self, cap: int) -> Self:
         """The plan that splits a share evenly into micro-batches of at most `cap`."""
-        steps = ceil_div(self.share, cap)
+        steps = ceil_div(self.local_batch_size, cap)
         if self.pipeline_ranks > 1:
             steps = max(steps, MICRO_STEPS_PER_STAGE * self.pipeline_ranks)
-        return self.with_size(ceil_div(self.share, steps))
+        return self.with_size(ceil_div(self.local_batch_size, steps))
 
     def limited_to(self, samples: int) -> Self:
         """The plan whose passes are no wider than is needed when there are only `samples`."""
@@ -123,19 +123,19 @@ def training_plan(config: BatchConfig, layout: Layout) -> BatchPlan:
     plan = BatchPlan(
         total, layout.replicas, forward or total, not forward, layout.pp, layout.interleaved
     )
-    return plan.capped(plan.share) if plan.auto else plan.limited_to(total)
+    return plan.capped(plan.local_batch_size) if plan.auto else plan.limited_to(total)
 
 
 def validation_plan(
-    global_batch_size: int, micro: MicroBatch, per_device: float | None, layout: Layout
+    global_batch_size: int, micro: MicroBatchSize, per_device: float | None, layout: Layout
 ) -> BatchPlan:
     forward = _forward_size(micro, per_device, layout, "validation.eval_")
     plan = BatchPlan(global_batch_size, layout.replicas, forward or global_batch_size, not forward)
-    return plan.capped(plan.share) if plan.auto else plan
+    return plan.capped(plan.local_batch_size) if plan.auto else plan
 
 
 def _forward_size(
-    micro: MicroBatch, per_device: float | None, layout: Layout, prefix: str
+    micro: MicroBatchSize, per_device: float | None, layout: Layout, prefix: str
 ) -> int | None:
     if per_device is None:
         return None if micro == "auto" else micro * layout.replicas

@@ -6,13 +6,13 @@ from pydantic import Field
 
 from ...data.schema import PositiveFloat, PositiveInt, Section
 
-MicroBatch = Literal["auto"] | PositiveInt
+MicroBatchSize = Literal["auto"] | PositiveInt
 
 
 class BatchConfig(Section):
     global_batch_size: PositiveInt | None = None
     """Samples in one update. This is the experiment; the other sizes only set memory use."""
-    micro_batch_size: MicroBatch = "auto"
+    micro_batch_size: MicroBatchSize = "auto"
     """Samples in one replica's forward pass. `auto` finds the largest that fits."""
     per_device_batch_size: PositiveFloat | None = None
     """Samples in one forward pass of the whole job, divided by its ranks. May be a fraction."""

@@ -7,13 +7,13 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from ...data.rows.batch import Batch, Share
+from ...data.rows.batch import Batch, LocalBatch
 from ..errors import RunError
 from ..parallel.blocks import Execution
 from ..parallel.pipeline import Pipeline
 from ..parallel.sharding import ShardedModel
 from .batch_plan import BatchPlan, ceil_div
-from .forward import Pass
+from .forward import MicroBatch
 from .optimizer import AdamW
 from .tally import Tally
 
@@ -27,12 +27,12 @@ class Engine:
     """Nothing here waits for the device, except `check_finite` and `auxiliary`."""
 
     def __init__(
-        self, model: ShardedModel, optimizer: AdamW | None, how: Execution, seq_len: int
+        self, model: ShardedModel, optimizer: AdamW | None, execution: Execution, seq_len: int
     ) -> None:
         self.model, self.mesh, self._optimizer = model, model.mesh, optimizer
         self._pipeline = Pipeline(model) if self.mesh.layout.pp > 1 else None
         self._seq_len = seq_len
-        self._fixed_shapes = how.compile or self._pipeline is not None
+        self._fixed_shapes = execution.compile or self._pipeline is not None
         self._first_bad_step = torch.zeros((), dtype=torch.int64, device=self.mesh.device.location)
 
     @property
@@ -45,12 +45,12 @@ class Engine:
         """True on one rank of each replica."""
         return self.model.stages[-1].last and self.mesh.tp_rank == 0
 
-    def _passes(self, share: Share, plan: BatchPlan) -> list[Pass]:
+    def _micro_batches(self, local_batch: LocalBatch, plan: BatchPlan) -> list[MicroBatch]:
         """This replica's share as micro-batches on the device, with filler."""
-        parts = plan.split(share.sizes, self.mesh.replica)
-        return [self._pass(share.batch[part], plan.micro_batch_size) for part in parts]
+        parts = plan.split(local_batch.sizes, self.mesh.replica)
+        return [self._micro_batch(local_batch.batch[part], plan.micro_batch_size) for part in parts]
 
-    def _pass(self, batch: Batch, micro_batch_size: int) -> Pass:
+    def _micro_batch(self, batch: Batch, micro_batch_size: int) -> MicroBatch:
         counts, repack, tp = batch.targets_per_row().tolist(), None, self.mesh.layout.tp
         if not self.model.stages[0].arguments and (unpacked := batch.unpacked()):
             if self._pipeline:
@@ -64,23 +64,23 @@ class Engine:
         width = ceil_div(shape[1], tp) * tp  # sequence parallelism splits it evenly
         if repack is not None:
             repack += (repack // batch.width).clamp(min=0) * (width - batch.width)
-        return Pass.of(batch.padded(shape[0], width), counts, self.mesh.device, repack)
+        return MicroBatch.of(batch.padded(shape[0], width), counts, self.mesh.device, repack)
 
-    def accumulate(self, share: Share, plan: BatchPlan) -> list[Pass]:
+    def accumulate(self, local_batch: LocalBatch, plan: BatchPlan) -> list[MicroBatch]:
         """Leaves the gradient of the summed loss, over all replicas, on the parameters."""
         self.optimizer.clear_gradients()
-        passes = self._passes(share, plan)
+        micro_batches = self._micro_batches(local_batch, plan)
         if self._pipeline:
-            self._pipeline.train(passes)
+            self._pipeline.train(micro_batches)
             self.model.sum_tied_gradients()
-            return passes
-        for current in passes:
+            return micro_batches
+        for micro_batch in micro_batches:
             for unit in self.model.fsdp_units:  # copies of the model meet only once in a step
-                unit.set_requires_all_reduce(current is passes[-1], recurse=False)
-            self.model.stages[0].run(current).backward()
-        return passes
+                unit.set_requires_all_reduce(micro_batch is micro_batches[-1], recurse=False)
+            self.model.stages[0].run(micro_batch).backward()
+        return micro_batches
 
-    def update(self, passes: Sequence[Pass], step: int, lr: float) -> Tensor:
+    def update(self, micro_batches: Sequence[MicroBatch], step: int, lr: float) -> Tensor:
         """Divides by the global count of targets, clips and steps. Returns the gradient's norm."""
         totals = torch.zeros(3, dtype=torch.float64, device=self.mesh.device.location)
         squares, loss, targets = totals
@@ -89,9 +89,11 @@ class Engine:
             by_copies[self.model.copies(name)].append(gradient)
         for copies, gradients in by_copies.items():
             squares += self.mesh.device.sum_of_squares(gradients) / copies
-        for current in passes:
-            loss += sum(current.aux.values()) + (0 if current.nats is None else current.nats.sum())
-        targets += sum(current.targets for current in passes) * self.reports_loss
+        for micro_batch in micro_batches:
+            loss += sum(micro_batch.aux.values()) + (
+                0 if micro_batch.nats is None else micro_batch.nats.sum()
+            )
+        targets += sum(micro_batch.targets for micro_batch in micro_batches) * self.reports_loss
         self.mesh.world.sum_on_device(totals)
 
         divisor = targets.clamp(min=1)
@@ -127,22 +129,22 @@ class Engine:
         for module, training in modes:
             module.training = training
 
-    def score(self, share: Share, plan: BatchPlan) -> list[Pass]:
-        passes = self._passes(share, plan)
-        for current in passes:
+    def score(self, local_batch: LocalBatch, plan: BatchPlan) -> list[MicroBatch]:
+        micro_batches = self._micro_batches(local_batch, plan)
+        for micro_batch in micro_batches:
             if self._pipeline:
-                self._pipeline.score(current)
+                self._pipeline.score(micro_batch)
             else:
-                self.model.stages[0].run(current)
-        return passes
+                self.model.stages[0].run(micro_batch)
+        return micro_batches
 
-    def rehearse(self, share: Share, plan: BatchPlan, training: bool) -> None:
+    def rehearse(self, local_batch: LocalBatch, plan: BatchPlan, training: bool) -> None:
         """Takes the memory that `accumulate` or `score` would, with no other pipeline rank."""
         with nullcontext() if training else self.scoring():
             if self._pipeline:
-                self._pipeline.rehearse(self._passes(share, plan))
+                self._pipeline.rehearse(self._micro_batches(local_batch, plan))
             else:
-                (self.accumulate if training else self.score)(share, plan)
+                (self.accumulate if training else self.score)(local_batch, plan)
 
     def auxiliary(self, sums: Iterable[Mapping[str, Tensor]], targets: int) -> dict[str, float]:
         """Each auxiliary loss per target, from every stage's and replica's sums. Collective."""

@@ -17,7 +17,7 @@ from .loss import Kernels, Projection, cross_entropy
 
 
 @dataclass
-class Pass:
+class MicroBatch:
     """One micro-batch on the device, and what this rank's stages made of it."""
 
     batch: Batch
@@ -29,7 +29,9 @@ class Pass:
     aux: dict[str, Tensor] = field(default_factory=dict)  # each summed over the targets
 
     @classmethod
-    def of(cls, batch: Batch, counts: list[int], device: Device, repack: Tensor | None) -> "Pass":
+    def of(
+        cls, batch: Batch, counts: list[int], device: Device, repack: Tensor | None
+    ) -> "MicroBatch":
         offsets = batch.offsets()
         return cls(
             batch.map(device.upload),
@@ -48,10 +50,10 @@ class Pass:
         return sum(self.targets_per_row)
 
 
-def row_totals(passes: Sequence[Pass]) -> tuple[Tensor, list[int]]:
+def row_totals(micro_batches: Sequence[MicroBatch]) -> tuple[Tensor, list[int]]:
     """On the last stage: each row's nats, in float64 and still on the device, and its targets."""
-    sums = [p.nats.sum(1, dtype=torch.float64) for p in passes if p.nats is not None]
-    return torch.cat(sums), [count for p in passes for count in p.targets_per_row]
+    sums = [m.nats.sum(1, dtype=torch.float64) for m in micro_batches if m.nats is not None]
+    return torch.cat(sums), [count for m in micro_batches for count in m.targets_per_row]
 
 
 def batch_arguments(model: nn.Module) -> set[str]:
@@ -61,42 +63,42 @@ def batch_arguments(model: nn.Module) -> set[str]:
 
 
 class Stage(nn.Module):
-    """Each call takes the next `Pass` from `queue`, because schedules pass on only activations."""
+    """Each call takes the next `MicroBatch` from `queue`: schedules pass on only activations."""
 
     def __init__(self, model: nn.Module, last: bool, dtype: torch.dtype, kernels: Kernels) -> None:
         super().__init__()
         self.model, self.last, self.dtype, self.kernels = model, last, dtype, kernels
-        self.queue: deque[Pass] = deque()
+        self.queue: deque[MicroBatch] = deque()
         self.arguments = batch_arguments(model)
 
-    def run(self, current: Pass, activations: Tensor | None = None) -> Tensor:
-        self.queue.append(current)
-        output: Tensor = self(current.batch.inputs if activations is None else activations)
+    def run(self, micro_batch: MicroBatch, activations: Tensor | None = None) -> Tensor:
+        self.queue.append(micro_batch)
+        output: Tensor = self(micro_batch.batch.inputs if activations is None else activations)
         return output
 
     def forward(self, x: Tensor) -> Tensor:
         """The activations for the next stage, or on the last stage the summed loss."""
-        current = self.queue.popleft()
-        batch = current.batch
-        offsets = {"offsets": current.offsets, "host_offsets": current.host_offsets}
+        micro_batch = self.queue.popleft()
+        batch = micro_batch.batch
+        offsets = {"offsets": micro_batch.offsets, "host_offsets": micro_batch.host_offsets}
         available = vars(batch) | offsets
         with torch.autocast(x.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             result = self.model(x, **{name: available[name] for name in self.arguments})
         output, aux = _unpack(result)
         if self.last:
             output, nats = cross_entropy(output, batch.targets, self.kernels)
-            if current.repack is not None:
-                nats = torch.where(current.repack >= 0, nats.flatten()[current.repack], 0)
-            current.nats = nats[: current.rows]
+            if micro_batch.repack is not None:
+                nats = torch.where(micro_batch.repack >= 0, nats.flatten()[micro_batch.repack], 0)
+            micro_batch.nats = nats[: micro_batch.rows]
         else:
             assert isinstance(output, Tensor)
             output = output.to(self.dtype).contiguous()
         for name, value in aux.items():
             if value.ndim == 0:
-                total = value.double() * current.targets
+                total = value.double() * micro_batch.targets
             else:
                 total = torch.where(batch.targets != NO_TARGET, value, 0).sum(dtype=torch.float64)
-            current.aux[name] = current.aux.get(name, 0) + total.detach()
+            micro_batch.aux[name] = micro_batch.aux.get(name, 0) + total.detach()
             output = _AlsoMinimise.apply(output, total)  # type: ignore[no-untyped-call]
         assert isinstance(output, Tensor)
         return output

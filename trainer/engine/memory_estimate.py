@@ -43,10 +43,10 @@ class Peak(NamedTuple):
 
 
 def peak_memory(
-    sizes: Sizes, layout: Layout, plan: BatchPlan, how: Execution, pipeline_rank: int
+    sizes: Sizes, layout: Layout, plan: BatchPlan, execution: Execution, pipeline_rank: int
 ) -> Peak:
     widths, stages = sizes.widths, layout.stages_on(pipeline_rank)
-    size, exact = how.dtype.itemsize, how.master_dtype.itemsize  # bytes in a value
+    size, exact = execution.dtype.itemsize, execution.master_dtype.itemsize  # bytes in a value
     has_first, has_last = 0 in stages, layout.stages - 1 in stages
     pipelined, under_fsdp = layout.pp > 1, layout.world_size > 1
     layers = sum(len(layers_of_stage(sizes.layers, stage, layout.stages)) for stage in stages)
@@ -58,21 +58,23 @@ def peak_memory(
     parameters = block * layers + ends
 
     # Activations, when the most forward passes await their backward pass.
-    kept, remade = _kept_per_token(widths, sizes.row_length, layout.tp, how)
+    kept, remade = _kept_per_token(widths, sizes.row_length, layout.tp, execution)
     in_flight = _stages_in_flight(layout, steps, pipeline_rank)
     # A schedule keeps all that it receives in a step; an interleaved one, also all that it sends.
     messages = steps * (2 * len(stages) - has_first - has_last) * (1 + layout.interleaved)
     buffers = messages * size * tokens * widths.hidden / layout.tp
-    activations = in_flight * layers / len(stages) * tokens * kept + buffers + _mask(sizes, how)
+    activations = (
+        in_flight * layers / len(stages) * tokens * kept + buffers + _mask(sizes, execution)
+    )
     activations += tokens * (BATCH_BYTES * steps + exact * widths.head_dim)  # and RoPE's table
-    backward = tokens * remade + _backward_of_block(sizes, layout.tp, how)
+    backward = tokens * remade + _backward_of_block(sizes, layout.tp, execution)
 
     # Weights in the type that they are used in: gathered by FSDP, or else cast by autocast.
     shard = exact * parameters / layout.dp_shard
     resharded = layout.dp_shard > 1 and not pipelined  # so only the block in use is gathered
     gathered = size * (ends + block if resharded else parameters) if under_fsdp else 0
     cast = 0 if under_fsdp or size == exact else size * block
-    cast *= layers if how.recompute == "none" else 1
+    cast *= layers if execution.recompute == "none" else 1
 
     # Gradients. A pipeline holds them whole, and reduces them once at the end of the step.
     gradients = exact * parameters if pipelined else shard
@@ -83,7 +85,10 @@ def peak_memory(
 
     held = gathered + cast + earlier
     moments = [  # each as activations and working memory
-        *((activations + a, held + w) for a, w in (_loss(sizes, layout, how) if has_last else [])),
+        *(
+            (activations + a, held + w)
+            for a, w in (_loss(sizes, layout, execution) if has_last else [])
+        ),
         # The backward pass through the last block, and through the first.
         (activations + backward, held + reducing + of_head),
         (buffers + tokens * kept + backward, gathered + of_blocks + reducing + of_head),
@@ -99,41 +104,51 @@ def peak_memory(
     return Peak(3 * shard, *max(moments, key=sum))
 
 
-def _kept_per_token(widths: Widths, length: int, tp: int, how: Execution) -> tuple[float, float]:
+def _kept_per_token(
+    widths: Widths, length: int, tp: int, execution: Execution
+) -> tuple[float, float]:
     """The bytes that a block keeps for its backward pass, and those that it then makes again."""
-    size, exact, hidden = how.dtype.itemsize, how.master_dtype.itemsize, widths.hidden
+    size, exact, hidden = execution.dtype.itemsize, execution.master_dtype.itemsize, widths.hidden
     queries, keys, mlp = widths.queries / tp, widths.keys / tp, widths.mlp / tp
-    attention = 2 * queries + 2 * (keys if _flash(widths, how) else queries)
+    attention = 2 * queries + 2 * (keys if _flash(widths, execution) else queries)
     # A norm's input is this rank's part of the sequence. Its output is gathered under TP.
     normed = 2 * hidden / tp + (queries + keys) * widths.head_norms
-    if how.compile:  # which makes elementwise results again rather than keep them
+    if execution.compile:  # which makes elementwise results again rather than keep them
         everything = size * (normed + 2 * hidden + attention + 3 * mlp)
     else:
         everything = (exact + size) * normed + size * (2 * hidden + attention + 4 * mlp)
     if widths.whole_scores:  # and their softmax
         everything += (2 * size + exact) * length * widths.queries / widths.head_dim
     block_input = size * hidden / tp
-    if how.recompute == "selective":
+    if execution.recompute == "selective":
         inner = size * 2 * (queries + keys + mlp)
         # Also the outputs of attention and, unless compiled, of the MLP: whole ones under TP.
-        return block_input + inner + size * hidden * (1 if how.compile else 2), everything - inner
-    return (everything, 0) if how.recompute == "none" else (block_input, everything - block_input)
+        return block_input + inner + size * hidden * (
+            1 if execution.compile else 2
+        ), everything - inner
+    return (
+        (everything, 0)
+        if execution.recompute == "none"
+        else (block_input, everything - block_input)
+    )
 
 
-def _backward_of_block(sizes: Sizes, tp: int, how: Execution) -> float:
-    widths, size, tokens = sizes.widths, how.dtype.itemsize, sizes.rows * sizes.row_length
-    whole = 4 if tp > 1 and how.compile else 2  # gradients of the whole sequence's hidden states
+def _backward_of_block(sizes: Sizes, tp: int, execution: Execution) -> float:
+    widths, size, tokens = sizes.widths, execution.dtype.itemsize, sizes.rows * sizes.row_length
+    whole = (
+        4 if tp > 1 and execution.compile else 2
+    )  # gradients of the whole sequence's hidden states
     through_mlp = size * tokens * (2 * widths.mlp / tp + whole * widths.hidden)
-    if not _flash(widths, how):
+    if not _flash(widths, execution):
         return through_mlp
     # FlashAttention sums the queries' gradient in fp32, with 128 spare tokens for each document.
     through_attention = (4 * (tokens + 128 * sizes.documents) + size * tokens) * widths.queries / tp
     return max(through_mlp, through_attention - 3 * size * tokens * widths.mlp / tp)
 
 
-def _loss(sizes: Sizes, layout: Layout, how: Execution) -> list[tuple[float, float]]:
+def _loss(sizes: Sizes, layout: Layout, execution: Execution) -> list[tuple[float, float]]:
     """At each of the loss's high points: the bytes of activations, and of the head's copies."""
-    widths, size, exact = sizes.widths, how.dtype.itemsize, how.master_dtype.itemsize
+    widths, size, exact = sizes.widths, execution.dtype.itemsize, execution.master_dtype.itemsize
     tokens, vocabulary = sizes.rows * sizes.row_length, ceil_div(widths.vocabulary, layout.tp)
     logits, head = tokens * vocabulary, vocabulary * widths.hidden
     hidden = tokens * widths.hidden * (2 * size + (exact + size) / layout.tp)
@@ -141,7 +156,7 @@ def _loss(sizes: Sizes, layout: Layout, how: Execution) -> list[tuple[float, flo
     if not widths.native:  # the log-softmax, its gradient and that of the logits
         return [(hidden + 3 * exact * logits, cast)]
     chunk = logits / ceil_div(logits, Cuda.logits_per_chunk)
-    softmax = size if how.compile else size + 1 + 3 * exact
+    softmax = size if execution.compile else size + 1 + 3 * exact
     product = size * head if size < exact else 0
     weights = cast + exact * head
     return [(hidden + softmax * chunk, weights), (hidden + size * chunk, weights + product)]
@@ -157,9 +172,13 @@ def _stages_in_flight(layout: Layout, steps: int, pipeline_rank: int) -> int:
     return min(steps * layout.virtual_stages, warm_up + 1)
 
 
-def _flash(widths: Widths, how: Execution) -> bool:
-    return widths.native and flash_attention_takes(how.dtype, widths.head_dim)
+def _flash(widths: Widths, execution: Execution) -> bool:
+    return widths.native and flash_attention_takes(execution.dtype, widths.head_dim)
 
 
-def _mask(sizes: Sizes, how: Execution) -> float:
-    return 0 if _flash(sizes.widths, how) else how.dtype.itemsize * sizes.rows * sizes.row_length**2
+def _mask(sizes: Sizes, execution: Execution) -> float:
+    return (
+        0
+        if _flash(sizes.widths, execution)
+        else execution.dtype.itemsize * sizes.rows * sizes.row_length**2
+    )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from ..parallel.sharding import local
+from ..parallel.sharding import local_shard
 from ..training.config import OptimizerConfig
 
 
@@ -25,7 +25,7 @@ class AdamW:
     @torch.no_grad()
     def gradients(self) -> dict[str, Tensor]:
         """This rank's shards. A parameter smaller than the mesh leaves some ranks without one."""
-        shards = {n: local(p.grad) for n, p in self._parameters.items() if p.grad is not None}
+        shards = {n: local_shard(p.grad) for n, p in self._parameters.items() if p.grad is not None}
         return {name: shard for name, shard in shards.items() if shard.numel()}
 
     def clear_gradients(self) -> None:
@@ -42,10 +42,10 @@ class AdamW:
         for decayed in (True, False):
             names = [name for name, shard in gradients.items() if (shard.ndim > 1) == decayed]
             adamw(
-                [local(self._parameters[name]) for name in names],
+                [local_shard(self._parameters[name]) for name in names],
                 [gradients[name] for name in names],
-                [local(self.moments[f"exp_avg.{name}"]) for name in names],
-                [local(self.moments[f"exp_avg_sq.{name}"]) for name in names],
+                [local_shard(self.moments[f"exp_avg.{name}"]) for name in names],
+                [local_shard(self.moments[f"exp_avg_sq.{name}"]) for name in names],
                 [],
                 list(divisor.new_full((len(names),), step - 1, dtype=torch.float32)),
                 fused=True,

@@ -5,7 +5,7 @@ Its collectives reach no other rank, so a rank that runs out of memory leaves no
 
 from contextlib import ExitStack
 
-from ...data.rows.batch import Batch, Share
+from ...data.rows.batch import Batch, LocalBatch
 from ..devices import Device, release_memory
 from .batch_plan import BatchPlan
 from .engine import Engine
@@ -38,4 +38,4 @@ def rehearse(engine: Engine, plan: BatchPlan, training: bool, micro_batch: Batch
     steps = plan.micro_steps(plan.global_batch_size) if training else 1
     steps = steps if plan.pipeline_ranks > 1 else min(steps, 2)
     rows = Batch.concatenate([micro_batch] * steps)
-    engine.rehearse(Share(rows, [len(rows)] * plan.replicas), plan, training)
+    engine.rehearse(LocalBatch(rows, [len(rows)] * plan.replicas), plan, training)

@@ -29,7 +29,7 @@ class Launch(NamedTuple):
     longest: Tensor
 
 
-class Span(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """What every layer needs to know of a batch's layout, worked out once per forward pass."""
 
     cos: Tensor  # [rows, seq_len, 1, head_dim / 2]
@@ -40,22 +40,22 @@ class Span(NamedTuple):
     window: int | None
 
 
-def span_of(
+def attention_metadata(
     positions: Tensor,
     host_offsets: Tensor,
     rope: Rope,
     head_dim: int,
     window: int | None,
     dtype: torch.dtype,
-) -> Span:
+) -> AttentionMetadata:
     device, exact = devices.of(positions.device), torch.promote_types(dtype, torch.float32)
     angles = positions[..., None, None] * _frequencies(rope, head_dim, exact, positions.device)
     kernel = device.attention_kernel(dtype, head_dim)
     if kernel == "varlen":
         launches = _launches(host_offsets, device)
-        return Span(angles.cos(), angles.sin(), kernel, None, launches, window)
+        return AttentionMetadata(angles.cos(), angles.sin(), kernel, None, launches, window)
     mask = _mask(positions, window, exact if kernel == "blocks" else dtype)
-    return Span(angles.cos(), angles.sin(), kernel, mask, [], window)
+    return AttentionMetadata(angles.cos(), angles.sin(), kernel, mask, [], window)
 
 
 def _launches(host_offsets: Tensor, device: devices.Device) -> list[Launch]:
@@ -71,19 +71,19 @@ def _launches(host_offsets: Tensor, device: devices.Device) -> list[Launch]:
     return launches
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, span: Span) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, metadata: AttentionMetadata) -> Tensor:
     """All are `[rows, seq_len, heads, head_dim]`; `key` and `value` may have fewer heads."""
-    query, key = _rotate(query, span), _rotate(key, span)
-    if span.kernel == "varlen":
-        return _attend_varlen(query, key, value, span.launches, span.window)
-    assert span.mask is not None
-    if span.kernel == "blocks":
-        return _attend_in_blocks(query, key, value, span.mask)
+    query, key = _rotate(query, metadata), _rotate(key, metadata)
+    if metadata.kernel == "varlen":
+        return _attend_varlen(query, key, value, metadata.launches, metadata.window)
+    assert metadata.mask is not None
+    if metadata.kernel == "blocks":
+        return _attend_in_blocks(query, key, value, metadata.mask)
     # With a mask, the memory-efficient kernel cannot group queries.
     by_head = [x.transpose(1, 2) for x in (query, _ungroup(key, query), _ungroup(value, query))]
-    return F.scaled_dot_product_attention(by_head[0], by_head[1], by_head[2], span.mask).transpose(
-        1, 2
-    )
+    return F.scaled_dot_product_attention(
+        by_head[0], by_head[1], by_head[2], metadata.mask
+    ).transpose(1, 2)
 
 
 def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
@@ -142,9 +142,12 @@ def _mask(positions: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf)
 
 
-def _rotate(x: Tensor, span: Span) -> Tensor:
+def _rotate(x: Tensor, metadata: AttentionMetadata) -> Tensor:
     first, second = x.chunk(2, dim=-1)
-    halves = (first * span.cos - second * span.sin, second * span.cos + first * span.sin)
+    halves = (
+        first * metadata.cos - second * metadata.sin,
+        second * metadata.cos + first * metadata.sin,
+    )
     return torch.cat([half.to(x.dtype) for half in halves], dim=-1)
 
 

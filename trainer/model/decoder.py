@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..engine.loss import Projection
 from .architecture import Architecture
-from .attention import Span, attend, span_of
+from .attention import AttentionMetadata, attend, attention_metadata
 
 
 class RMSNorm(nn.Module):
@@ -35,12 +35,12 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, *, span: Span) -> Tensor:
+    def forward(self, x: Tensor, *, metadata: AttentionMetadata) -> Tensor:
         heads = (-1, self.head_dim)  # under TP, only this rank's
         query = self.q_norm(self.q_proj(x).unflatten(-1, heads))
         key = self.k_norm(self.k_proj(x).unflatten(-1, heads))
         value = self.v_proj(x).unflatten(-1, heads)
-        output: Tensor = self.o_proj(attend(query, key, value, span).flatten(2))
+        output: Tensor = self.o_proj(attend(query, key, value, metadata).flatten(2))
         return output
 
 
@@ -64,8 +64,8 @@ class Block(nn.Module):
         self.post_attention_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps)
         self.mlp = MLP(arch)
 
-    def forward(self, x: Tensor, span: Span) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), span=span)
+    def forward(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), metadata=metadata)
         output: Tensor = x + self.mlp(self.post_attention_layernorm(x))
         return output
 
@@ -92,9 +92,11 @@ class Decoder(nn.Module):
         if torch.is_autocast_enabled(device):  # autocast leaves an embedding in fp32
             x = x.to(torch.get_autocast_dtype(device))
         window = arch.sliding_window
-        span = span_of(positions, host_offsets, arch.rope, arch.head_dim, window, x.dtype)
+        metadata = attention_metadata(
+            positions, host_offsets, arch.rope, arch.head_dim, window, x.dtype
+        )
         for block in self.layers.values():
-            x = block(x, span)
+            x = block(x, metadata)
         if self.norm is None or self.lm_head is None:
             return x
         return Projection(self.norm(x), self.lm_head.weight)

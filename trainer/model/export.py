@@ -13,7 +13,11 @@ from ...checkpointing.checkpoint import Checkpoint
 from ..errors import RunError
 from .architecture import FAMILIES
 from .pretrained import INDEX, read_config, stored_name
-from .transformers_model import MARK, build_foreign, foreign_config
+from .transformers_model import (
+    USES_TRANSFORMERS,
+    build_transformers_model,
+    load_transformers_config,
+)
 
 MODEL_FOLDER = "model"  # in a checkpoint: config.json and the tokenizer
 SHARD_BYTES = 4 * 2**30
@@ -39,9 +43,9 @@ def export_checkpoint(
     shutil.copytree(described, partial, copy_function=shutil.copyfile)
     if not (described / "config.json").exists():
         _write_shards(checkpoint, stored, {name: name for name in stored}, partial)
-    elif read_config(str(described)).get(MARK):
-        config = foreign_config(str(described), {}, trust_remote_code)
-        model = build_foreign(config, None, trust_remote_code).to(dtype)
+    elif read_config(str(described)).get(USES_TRANSFORMERS):
+        config = load_transformers_config(str(described), {}, trust_remote_code)
+        model = build_transformers_model(config, None, trust_remote_code).to(dtype)
         weights = model.state_dict()
         checkpoint.load({f"model.{name}": weights[name] for name in stored}, None)
         model.lm.save_pretrained(partial)  # type: ignore[operator]

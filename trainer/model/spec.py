@@ -24,11 +24,11 @@ from .config import ModelConfig
 from .decoder import Decoder, initial_weight
 from .pretrained import PretrainedWeights, read_config
 from .transformers_model import (
-    MARK,
-    build_foreign,
+    USES_TRANSFORMERS,
+    build_transformers_model,
     describe,
-    foreign_config,
     isolates_documents,
+    load_transformers_config,
     widths_of,
 )
 
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     build: Callable[[], nn.Module]  # a new instance at each call
     build_unloaded: Callable[[], nn.Module]  # the same, without reading any weights from files
     plan: ParallelPlan
@@ -53,7 +53,7 @@ class Blueprint:
 
 def from_recipe(
     section: ModelConfig, tokenizer_spec: str | None, seq_len: int, seed: int, saved: Path | None
-) -> Blueprint:
+) -> ModelSpec:
     """`saved` is a checkpoint's description of its model, for when the recipe gives none."""
     settings = section.settings()
     origin = section.from_pretrained
@@ -67,31 +67,29 @@ def from_recipe(
 
     native = config.get("model_type") in FAMILIES and section.implementation == "auto"
     remote = config.get("auto_map") and section.trust_remote_code
-    if origin and (remote or not native or config.get(MARK)):
-        blueprint = _foreign(section, origin, tokenizer_spec)
+    if origin and (remote or not native or config.get(USES_TRANSFORMERS)):
+        spec = _from_transformers(section, origin, tokenizer_spec)
     else:
         tokenizer = _tokenizer(tokenizer_spec or origin, config)
         if not origin:
             ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
             config = {"vocab_size": tokenizer.vocab_size} | ids | config
-        blueprint = _native(config, tokenizer, section.from_pretrained, seed)
+        spec = _native(config, tokenizer, section.from_pretrained, seed)
 
-    assert blueprint.tokenizer and blueprint.vocab_size
-    tokens = blueprint.tokenizer
-    if (
-        needed := max(tokens.vocab_size, tokens.bos_id + 1, tokens.eos_id + 1)
-    ) > blueprint.vocab_size:
+    assert spec.tokenizer and spec.vocab_size
+    tokens = spec.tokenizer
+    if (needed := max(tokens.vocab_size, tokens.bos_id + 1, tokens.eos_id + 1)) > spec.vocab_size:
         raise RunError(
             f"data.tokenizer has {needed:,} tokens, but the model's vocabulary has "
-            f"{blueprint.vocab_size:,}; use the model's own tokenizer, or a larger model.vocab_size"
+            f"{spec.vocab_size:,}; use the model's own tokenizer, or a larger model.vocab_size"
         )
     context = config.get("max_position_embeddings") or config.get("n_positions")
     if context and seq_len > context:
         raise RunError(
             f"data.seq_len {seq_len} is past the model's context of {context}; shorten it"
-            + (", or extend model.max_position_embeddings" if blueprint.arch else "")
+            + (", or extend model.max_position_embeddings" if spec.arch else "")
         )
-    return blueprint
+    return spec
 
 
 def from_module(
@@ -100,7 +98,7 @@ def from_module(
     section: ModelConfig,
     tokenizer_spec: str | None,
     seed: int,
-) -> Blueprint:
+) -> ModelSpec:
     settings = section.settings()
     if section.from_pretrained or settings.keys() - {"bos_token_id", "eos_token_id", "vocab_size"}:
         raise RunError("model: the recipe describes a model and Trainer was given one; keep one")
@@ -109,7 +107,7 @@ def from_module(
     if plan.initialize:
         plan = replace(plan, initialize=partial(_seeded_value, plan.initialize, seed, set()))
     no_stages = "give Trainer a ParallelPlan with `keep_stage` and `hidden_size`"
-    return Blueprint(
+    return ModelSpec(
         partial(copy_model, model),
         partial(copy_model, model),
         plan,
@@ -148,7 +146,7 @@ def _seeded_value(
 
 def _native(
     config: dict[str, Any], tokenizer: Tokenizer, pretrained: str | None, seed: int
-) -> Blueprint:
+) -> ModelSpec:
     arch = architecture_of(config)
 
     def build() -> Decoder:
@@ -167,7 +165,7 @@ def _native(
     del identity["init_std"]
     # Spelt out, because each family has defaults of its own.
     explicit = {"num_key_value_heads": arch.kv_heads, "head_dim": arch.head_dim}
-    return Blueprint(
+    return ModelSpec(
         build,
         build,
         decoder_plan(arch.hidden_size, lambda name, like: source()(name, like)),
@@ -183,20 +181,20 @@ def _native(
     )
 
 
-def _foreign(section: ModelConfig, origin: str, tokenizer_spec: str | None) -> Blueprint:
+def _from_transformers(section: ModelConfig, origin: str, tokenizer_spec: str | None) -> ModelSpec:
     trusted = section.trust_remote_code
-    config = foreign_config(origin, section.settings(), trusted)
+    config = load_transformers_config(origin, section.settings(), trusted)
     text = config.get_text_config()
     ids = {key: getattr(text, key, None) for key in ("bos_token_id", "eos_token_id")}
     sizes = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
     reason = f"{config.model_type} runs through transformers, under data parallelism only"
 
     def build_unloaded() -> nn.Module:
-        with torch.device("meta"):
-            return build_foreign(copy.deepcopy(config), None, trusted)  # building changes it
+        with torch.device("meta"):  # from a copy of the config, because building changes it
+            return build_transformers_model(copy.deepcopy(config), None, trusted)
 
-    return Blueprint(
-        lambda: build_foreign(config, section.from_pretrained, trusted),
+    return ModelSpec(
+        lambda: build_transformers_model(config, section.from_pretrained, trusted),
         build_unloaded,
         ParallelPlan(),
         Divisibility(no_tp_reason=reason, no_pp_reason=reason),

@@ -11,13 +11,15 @@ from torch import Tensor, nn
 from ..errors import RunError
 from .architecture import Widths
 
-MARK = "heldout_uses_transformers"  # in a checkpoint's config.json, even of a native family
+USES_TRANSFORMERS = (
+    "heldout_uses_transformers"  # in a checkpoint's config.json, even of a native family
+)
 
 # Families that transformers keeps from attending across documents, given their positions.
 ISOLATING = {"gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3"}
 
 
-class ForeignModel(nn.Module):
+class TransformersModel(nn.Module):
     def __init__(self, lm: nn.Module) -> None:
         super().__init__()
         self.lm = lm
@@ -27,12 +29,14 @@ class ForeignModel(nn.Module):
         return logits
 
 
-class IsolatingForeignModel(ForeignModel):
+class IsolatingTransformersModel(TransformersModel):
     def forward(self, inputs: Tensor, positions: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(inputs, position_ids=positions)
 
 
-def foreign_config(model: str, settings: Mapping[str, Any], trust_remote_code: bool) -> Any:
+def load_transformers_config(
+    model: str, settings: Mapping[str, Any], trust_remote_code: bool
+) -> Any:
     try:
         import transformers
     except ImportError as error:
@@ -55,7 +59,7 @@ def foreign_config(model: str, settings: Mapping[str, Any], trust_remote_code: b
     if unusable := sorted(settings.keys() - {"bos_token_id", "eos_token_id"}):
         raise RunError(f"model.{unusable[0]} can be overridden only for the native decoder")
     config.update(dict(settings))
-    vars(config).pop(MARK, None)
+    vars(config).pop(USES_TRANSFORMERS, None)
     return config
 
 
@@ -97,10 +101,12 @@ def describe(config: Any, model: str) -> dict[str, Any]:
     for role, reference in values.get("auto_map", {}).items():
         if isinstance(reference, str) and "--" not in reference:
             values["auto_map"][role] = f"{home}--{reference}"
-    return {**values, MARK: True}
+    return {**values, USES_TRANSFORMERS: True}
 
 
-def build_foreign(config: Any, weights: str | None, trust_remote_code: bool) -> ForeignModel:
+def build_transformers_model(
+    config: Any, weights: str | None, trust_remote_code: bool
+) -> TransformersModel:
     """With `weights` None the model is random, for a checkpoint to fill."""
     from transformers import AutoModelForCausalLM
     from transformers.utils.logging import disable_progress_bar
@@ -130,4 +136,4 @@ def build_foreign(config: Any, weights: str | None, trust_remote_code: bool) -> 
                 raise RunError(
                     f'model.from_pretrained: "{weights}" has {problem} tensors: {names[:5]}'
                 )
-    return (IsolatingForeignModel if isolates_documents(config) else ForeignModel)(lm)
+    return (IsolatingTransformersModel if isolates_documents(config) else TransformersModel)(lm)

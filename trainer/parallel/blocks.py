@@ -39,20 +39,20 @@ class Execution:
         return torch.promote_types(self.dtype, torch.float32)
 
 
-def wrap_forward(block: nn.Module, how: Execution) -> None:
+def wrap_forward(block: nn.Module, execution: Execution) -> None:
     # Only `forward` is wrapped: parameters keep their names, and FSDP's hooks stay uncompiled.
     if isinstance(block.forward, _WrappedForward):  # by an earlier run of the same model
         block.forward = block.forward.__wrapped__
-    if how.compile or how.recompute != "none":
-        block.forward = _WrappedForward(block.forward, how)
+    if execution.compile or execution.recompute != "none":
+        block.forward = _WrappedForward(block.forward, execution)
 
 
 class _WrappedForward:
-    def __init__(self, forward: Callable[..., Any], how: Execution) -> None:
+    def __init__(self, forward: Callable[..., Any], execution: Execution) -> None:
         self.__wrapped__ = forward  # the class's, or one that was patched onto the instance
-        if how.recompute != "none":
-            forward = _recomputed(forward, how.recompute == "selective")
-        self._run = _compiled(forward) if how.compile else forward
+        if execution.recompute != "none":
+            forward = _recomputed(forward, execution.recompute == "selective")
+        self._run = _compiled(forward) if execution.compile else forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(*args, **kwargs)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
-from ..engine.forward import Pass
+from ..engine.forward import MicroBatch
 from .sharding import ShardedModel
 
 
@@ -20,30 +20,32 @@ class Pipeline:
         self._schedule: Any = None
         self._shape: tuple[int, ...] = ()
 
-    def train(self, passes: Sequence[Pass]) -> None:
-        inputs = [current.batch.inputs for current in passes]
+    def train(self, micro_batches: Sequence[MicroBatch]) -> None:
+        inputs = [micro_batch.batch.inputs for micro_batch in micro_batches]
         # A schedule's shapes are fixed when it is built.
-        if (shape := (len(passes), *inputs[0].shape)) != self._shape:
-            self._schedule, self._shape = self._new_schedule(len(passes), inputs[0]), shape
+        if (shape := (len(micro_batches), *inputs[0].shape)) != self._shape:
+            self._schedule, self._shape = self._new_schedule(len(micro_batches), inputs[0]), shape
         for stage in self._stages.values():
-            stage.queue.extend(passes)
+            stage.queue.extend(micro_batches)
         arguments = [torch.cat(inputs)] if 0 in self._stages else []
         # The last stage returns the loss itself, so the schedule's target is a placeholder.
-        self._schedule.step(*arguments, target=torch.empty(len(passes)), return_outputs=False)
+        self._schedule.step(
+            *arguments, target=torch.empty(len(micro_batches)), return_outputs=False
+        )
 
-    def score(self, current: Pass) -> None:
+    def score(self, micro_batch: MicroBatch) -> None:
         """A plain relay, which unlike a schedule takes any shape and keeps no outputs."""
         group, ranks = self._mesh.pipeline, self._mesh.layout.pp
         for index, stage in self._stages.items():
             x = None
             if index > 0:
-                x = self._activations(current.batch.inputs)
+                x = self._activations(micro_batch.batch.inputs)
                 dist.recv(x, group=group, group_src=(index - 1) % ranks)
-            output = stage.run(current, x)
+            output = stage.run(micro_batch, x)
             if not stage.last:
                 dist.send(output, group=group, group_dst=(index + 1) % ranks)
 
-    def rehearse(self, passes: Sequence[Pass]) -> None:
+    def rehearse(self, micro_batches: Sequence[MicroBatch]) -> None:
         """Uses the memory of `train`, or without gradients of `score`, with no other rank."""
         layout, training = self._mesh.layout, torch.is_grad_enabled()
         for unit in self._model.fsdp_units:
@@ -53,19 +55,21 @@ class Pipeline:
         # A schedule keeps all that it receives; an interleaved one, also all that it sends.
         copies = 2 if training and layout.interleaved else 1
         buffers = [
-            self._activations(current.batch.inputs).zero_()
+            self._activations(micro_batch.batch.inputs).zero_()
             for index, stage in self._stages.items()
-            for current in passes
+            for micro_batch in micro_batches
             for _ in range(copies * ((index > 0) + (not stage.last)))
         ]
-        turns = [passes[:waiting] if training else passes]
-        if training and (len(passes) > waiting or layout.interleaved):
-            turns.insert(0, passes[:1])  # its gradients are there when the most are in flight
+        turns = [micro_batches[:waiting] if training else micro_batches]
+        if training and (len(micro_batches) > waiting or layout.interleaved):
+            turns.insert(
+                0, micro_batches[:1]
+            )  # its gradients are there when the most are in flight
         for together in turns:
             outputs = [
-                stage.run(current, buffers[0].detach().requires_grad_() if index else None)
+                stage.run(micro_batch, buffers[0].detach().requires_grad_() if index else None)
                 for index, stage in self._stages.items()
-                for current in together
+                for micro_batch in together
             ]
             while training and outputs:
                 output = outputs.pop()

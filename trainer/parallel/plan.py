@@ -32,7 +32,8 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     return [
         block
         for block in _callable_members(largest)
-        if (own := _uses(block)) and all(uses[weight] == count for weight, count in own.items())
+        if (inside := _uses(block))
+        and all(uses[weight] == count for weight, count in inside.items())
     ]
 
 

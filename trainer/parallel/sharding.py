@@ -21,24 +21,28 @@ from .mesh import Mesh
 from .plan import ParallelPlan
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 class ShardedModel:
     """Consumes `model`. A tied weight goes by its first name, on every stage that has it."""
 
-    def __init__(self, model: nn.Module, plan: ParallelPlan, mesh: Mesh, how: Execution) -> None:
+    def __init__(
+        self, model: nn.Module, plan: ParallelPlan, mesh: Mesh, execution: Execution
+    ) -> None:
         self.mesh, self.plan = mesh, plan
         layout = mesh.layout
         self._first_name = _first_names(model)
         self.size = sum(parameter.numel() for parameter in model.parameters())
-        model.to(how.master_dtype)
+        model.to(execution.master_dtype)
         parts = [model] if layout.pp == 1 else _split(model, plan, layout.stages)
         self._holders = self._pipeline_ranks_by_weight(parts)
-        kernels = Kernels().compiled() if how.compile else Kernels()
+        kernels = Kernels().compiled() if execution.compile else Kernels()
         self.stages = [
-            self._shard(Stage(parts[index], index == layout.stages - 1, how.dtype, kernels), how)
+            self._shard(
+                Stage(parts[index], index == layout.stages - 1, execution.dtype, kernels), execution
+            )
             for index in layout.stages_on(mesh.pipeline_rank)
         ]
         self.parameters = {
@@ -60,7 +64,7 @@ class ShardedModel:
     def zero(self) -> None:
         for stage in self.stages:
             for tensor in chain(stage.parameters(), stage.buffers()):
-                local(tensor).zero_()
+                local_shard(tensor).zero_()
 
     @torch.no_grad()
     def fill(self, initialize: Callable[[str, Tensor], Tensor], *, weights: bool) -> None:
@@ -78,7 +82,7 @@ class ShardedModel:
                 spans = zip(block.offsets, block.sizes, strict=True)
                 value = value[tuple(slice(start, start + size) for start, size in spans)]
             if value.numel():
-                local(tensor).copy_(value)
+                local_shard(tensor).copy_(value)
 
     def copies(self, name: str) -> int:
         """How many ranks hold each element of this parameter."""
@@ -99,7 +103,7 @@ class ShardedModel:
                 continue
             if (gradient := self.parameters[name].grad) is None:
                 continue
-            mine, me, group = local(gradient), self.mesh.pipeline_rank, self.mesh.pipeline
+            mine, me, group = local_shard(gradient), self.mesh.pipeline_rank, self.mesh.pipeline
             parts = {rank: mine if rank == me else torch.empty_like(mine) for rank in ranks}
             exchange = [
                 dist.P2POp(operation, tensor, group=group, group_peer=rank)
@@ -126,7 +130,7 @@ class ShardedModel:
                 raise RunError(f"{name} is shared by two stages on one rank; use virtual_stages: 1")
         return holders
 
-    def _shard(self, stage: Stage, how: Execution) -> Stage:
+    def _shard(self, stage: Stage, execution: Execution) -> Stage:
         model, mesh = stage.model, self.mesh
         on_meta = any(parameter.is_meta for parameter in model.parameters())
         ties = [(name, first) for name, first in _first_names(model).items() if name != first]
@@ -137,9 +141,9 @@ class ShardedModel:
             _tie(model, ties)
         blocks = list(self.plan.blocks(model))
         for block in blocks:
-            wrap_forward(block, how)
+            wrap_forward(block, execution)
         if mesh.world.size > 1:
-            _apply_fsdp(stage, blocks, mesh, how.dtype)
+            _apply_fsdp(stage, blocks, mesh, execution.dtype)
         if on_meta:
             model.to_empty(device=mesh.device.location)
             _tie(model, ties)

@@ -27,40 +27,40 @@ from .job import Job
 Rehearser = Callable[[BatchPlan, bool, Execution], None]
 
 
-def new_engine(job: Job, mesh: Mesh, how: Execution, model: nn.Module) -> Engine:
+def new_engine(job: Job, mesh: Mesh, execution: Execution, model: nn.Module) -> Engine:
     """A model that starts on the meta device has no values in its weights yet."""
-    sharded = ShardedModel(model, job.blueprint.plan, mesh, how)
+    sharded = ShardedModel(model, job.model_spec.plan, mesh, execution)
     optimizer = AdamW(sharded.parameters, job.recipe.optimizer) if job.train_plan else None
-    return Engine(sharded, optimizer, how, job.recipe.data.seq_len)
+    return Engine(sharded, optimizer, execution, job.recipe.data.seq_len)
 
 
-def start_engine(job: Job, mesh: Mesh, own_model: nn.Module | None, initialize: bool) -> Engine:
+def start_engine(job: Job, mesh: Mesh, user_model: nn.Module | None, initialize: bool) -> Engine:
     """Without `initialize`, the caller loads the weights from a checkpoint."""
     world = mesh.world
     torch.manual_seed(derived_seed(job.recipe.seed))
     with world.together("loading the model"):
         # One process trains the user's own object. Sharding would take it apart, so gets a copy.
-        model = own_model if own_model is not None and world.size == 1 else job.blueprint.build()
+        model = user_model if user_model is not None and world.size == 1 else job.model_spec.build()
     on_meta = any(parameter.is_meta for parameter in model.parameters())
-    if own_model is not None and world.host and not on_meta:
+    if user_model is not None and world.host and not on_meta:
         for tensor in chain(model.parameters(), model.buffers()):  # ranks may differ in their seeds
             dist.broadcast(tensor.detach(), src=0, group=world.host)
     with world.together("filling in the weights"):
         engine = new_engine(job, mesh, job.execution(mesh.device.defaults), model.train())
-        if on_meta and (fill := job.blueprint.plan.initialize):
+        if on_meta and (fill := job.model_spec.plan.initialize):
             # No checkpoint holds a buffer that is not persistent, so those are always filled.
             engine.model.fill(fill, weights=initialize)
     return engine
 
 
-def throwaway_engine(job: Job, mesh: Mesh, how: Execution) -> Engine:
+def throwaway_engine(job: Job, mesh: Mesh, execution: Execution) -> Engine:
     """An engine that takes the real one's memory, for which no weights are read or drawn."""
-    model = job.blueprint.build_unloaded()
+    model = job.model_spec.build_unloaded()
     on_meta = any(parameter.is_meta for parameter in model.parameters())
-    engine = new_engine(job, mesh, how, model.train())
+    engine = new_engine(job, mesh, execution, model.train())
     if on_meta:
         engine.model.zero()
-        if fill := job.blueprint.plan.initialize:
+        if fill := job.model_spec.plan.initialize:
             engine.model.fill(fill, weights=False)  # a forward pass may index with the others
     return engine
 
@@ -68,13 +68,13 @@ def throwaway_engine(job: Job, mesh: Mesh, how: Execution) -> Engine:
 def rehearser(job: Job, world: World, headroom: Headroom) -> Rehearser:
     """A function that tries a plan, for training or not, on this rank alone. Collective."""
     mesh, seq_len = Mesh(world, job.layout, rehearsal=True), job.recipe.data.seq_len
-    shapes, unpacked = cache(job.row_shapes), not job.blueprint.isolates_documents
+    shapes, unpacked = cache(job.row_shapes), not job.model_spec.isolates_documents
 
-    def attempt(plan: BatchPlan, training: bool, how: Execution) -> None:
+    def attempt(plan: BatchPlan, training: bool, execution: Execution) -> None:
         headroom.hold()
         rows = heaviest_batch(shapes(training), plan.micro_batch_size, seq_len, unpacked=unpacked)
         # A new engine each time, as a failure leaves FSDP half-way through a step.
-        rehearse(throwaway_engine(job, mesh, how), plan, training, rows)
+        rehearse(throwaway_engine(job, mesh, execution), plan, training, rows)
 
     return attempt
 
@@ -83,9 +83,9 @@ def fit_micro_batches(
     job: Job, world: World, eval_plan: BatchPlan, policy: BackoffPolicy, folder: Path | None
 ) -> tuple[Backoff | None, Backoff]:
     """Training's and validation's, found before the real model takes up its memory."""
-    device, how = world.device, job.execution(world.device.defaults)
+    device, execution = world.device, job.execution(world.device.defaults)
     devices = sorted(set(world.gather(f"{device.name} with {device.capacity} bytes")))
-    setting = f"{devices}, {job.layout}, {how}, seq_len {job.recipe.data.seq_len}"
+    setting = f"{devices}, {job.layout}, {execution}, seq_len {job.recipe.data.seq_len}"
 
     training = None
     validation = Backoff("validation.eval_micro_batch_size", eval_plan, policy, world, folder)
@@ -93,9 +93,9 @@ def fit_micro_batches(
         attempt = rehearser(job, world, headroom)
         if job.train_plan:
             training = Backoff("training.micro_batch_size", job.train_plan, policy, world, folder)
-            training.search(lambda plan: attempt(plan, True, how), setting)
-        validation.search(lambda plan: attempt(plan, False, how), setting)
-    if how.compile:
+            training.search(lambda plan: attempt(plan, True, execution), setting)
+        validation.search(lambda plan: attempt(plan, False, execution), setting)
+    if execution.compile:
         torch.compiler.reset()  # having seen several sizes, it would compile for any size
     device.reset_peak_memory()  # the search's is not the run's
     return training, validation

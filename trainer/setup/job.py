@@ -22,7 +22,7 @@ from ..engine.engine import PACKED_PIPELINE
 from ..engine.search import BackoffPolicy
 from ..errors import RunError
 from ..model.export import MODEL_FOLDER
-from ..model.spec import Blueprint, from_module, from_recipe
+from ..model.spec import ModelSpec, from_module, from_recipe
 from ..parallel.blocks import Execution
 from ..parallel.layout import Layout, choose_layout
 from ..parallel.plan import ParallelPlan
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Own:
+class UserParts:
     """What a user gave `Trainer` besides the recipe."""
 
     model: nn.Module | None = None
@@ -50,7 +50,7 @@ class Own:
 @dataclass(frozen=True)
 class Job:
     recipe: Recipe
-    blueprint: Blueprint
+    model_spec: ModelSpec
     layout: Layout
     train_plan: BatchPlan | None  # None when nothing is trained
     eval_plan: BatchPlan
@@ -67,7 +67,7 @@ class Job:
         """No wider than a round, because a compiled model pads every pass to one shape."""
         samples = sum(entry.schedule.samples(len(entry.rows)) for entry in self.file_sets)
         plan = self.eval_plan.limited_to(max(1, samples))
-        return plan.capped(plan.share) if plan.auto else plan
+        return plan.capped(plan.local_batch_size) if plan.auto else plan
 
     def row_shapes(self, training: bool) -> RowShapes:
         """Of the rows that come from files. Nothing is known of a user's loader in advance."""
@@ -80,9 +80,9 @@ class Job:
 
     def identity(self) -> dict[str, Any]:
         """What decides the run's past, by the recipe key that sets it."""
-        tokenizer, recipe = self.blueprint.tokenizer, self.recipe
+        tokenizer, recipe = self.model_spec.tokenizer, self.recipe
         identity = {
-            "model": self.blueprint.identity,
+            "model": self.model_spec.identity,
             "data.tokenizer": tokenizer and tokenizer.fingerprint[:16],
             "data.seq_len": recipe.data.seq_len,
             "seed": recipe.seed,
@@ -115,31 +115,31 @@ class Job:
 def plan_job(
     recipe: Recipe,
     world_size: int,
-    own: Own,
+    user: UserParts,
     *,
     training: bool,
     saved_model: Path | None = None,
 ) -> Job:
     """Cheap checks come first, and the corpora, which may need tokenising, last."""
     data, validation = recipe.data, recipe.validation
-    blueprint = blueprint_of(recipe, own, saved_model)
-    layout = choose_layout(recipe.parallelism, world_size, blueprint.divisibility)
+    model_spec = model_spec_of(recipe, user, saved_model)
+    layout = choose_layout(recipe.parallelism, world_size, model_spec.divisibility)
     train_plan, eval_plan = _batch_plans(recipe, layout, training)
     for warning in recipe.idle_training_options() if training else ():
         log.warning(warning)
-    pack = blueprint.isolates_documents
+    pack = model_spec.isolates_documents
     if training and data.train and data.mask_documents and layout.pp > 1 and not pack:
         raise RunError(PACKED_PIPELINE)
 
     def opener(source: Source, label: str) -> Corpus:
-        if blueprint.tokenizer is None:
+        if model_spec.tokenizer is None:
             raise RunError(f"{label} needs data.tokenizer")
         return open_corpus(
             source,
-            blueprint.tokenizer,
+            model_spec.tokenizer,
             label=label,
             cache_dir=data.cache_dir,
-            vocab_size=blueprint.vocab_size,
+            vocab_size=model_spec.vocab_size,
         )
 
     sets = file_sets(validation, opener, data.seq_len, pack, eval_plan.global_batch_size)
@@ -158,16 +158,16 @@ def plan_job(
             mask_documents=data.mask_documents,
         )
     return Job(
-        recipe, blueprint, layout, train_plan, eval_plan, corpora, train_rows, sets, test_set
+        recipe, model_spec, layout, train_plan, eval_plan, corpora, train_rows, sets, test_set
     )
 
 
-def blueprint_of(recipe: Recipe, own: Own, saved_model: Path | None = None) -> Blueprint:
+def model_spec_of(recipe: Recipe, user: UserParts, saved_model: Path | None = None) -> ModelSpec:
     data, section = recipe.data, recipe.model
-    if own.model is not None:
-        plan = own.plan or ParallelPlan()
-        return from_module(own.model, plan, section, data.tokenizer, recipe.seed)
-    if own.plan is not None:
+    if user.model is not None:
+        plan = user.plan or ParallelPlan()
+        return from_module(user.model, plan, section, data.tokenizer, recipe.seed)
+    if user.plan is not None:
         raise RunError("a plan is for your own model; give Trainer both, or neither")
     if saved_model is None and (start := recipe.checkpoint.finetune_from):
         saved_model = open_checkpoint(start).path / MODEL_FOLDER

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from ...checkpointing.checkpoint import Checkpoint
 from ...data.rows.batch import Batch
-from ...data.rows.synced_loader import Feed, Replicas
+from ...data.rows.synced_loader import Replicas, SyncedLoader
 from ..engine.batch_plan import BatchPlan
 from ..errors import RunError
 from ..parallel.mesh import Mesh
 from ..validation.config import SetOptions, ValidationConfig
 from ..validation.schedule import Schedule
 from ..validation.sets import LoaderSet
-from .job import Job, Own
+from .job import Job, UserParts
 
 Loader = Iterable[Any]
 Loaders = Loader | Mapping[str, Loader]
@@ -73,12 +73,12 @@ def _is_batch(value: Any) -> bool:
     return pair or isinstance(value, arrays | Batch | Mapping)
 
 
-class Feeds:
+class UserLoaders:
     """The users' loaders of a run, and the part of a checkpoint that is theirs."""
 
-    def __init__(self, mesh: Mesh, job: Job, own: Own) -> None:
+    def __init__(self, mesh: Mesh, job: Job, user: UserParts) -> None:
         self._mesh, self._seq_len = mesh, job.recipe.data.seq_len
-        self._vocab_size = job.blueprint.vocab_size
+        self._vocab_size = job.model_spec.vocab_size
         config, plan = job.recipe.validation, job.train_plan
         iters = job.recipe.training.train_iters if plan else 0
 
@@ -92,28 +92,33 @@ class Feeds:
         context = LoaderContext(
             mesh.replica, mesh.layout.replicas, self._seq_len, samples, schedule, iters
         )
-        self.train: Feed | None = None
-        if plan and own.train_loader is not None:
-            self.train = self._feed(_provided(own.train_loader, context), "train_loader", plan)
+        self.train: SyncedLoader | None = None
+        if plan and user.train_loader is not None:
+            self.train = self._synced(_provided(user.train_loader, context), "train_loader", plan)
         loaders = {}
-        if own.validation_loaders is not None:
-            loaders = name_loaders(_provided(own.validation_loaders, context), config)
+        if user.validation_loaders is not None:
+            loaders = name_loaders(_provided(user.validation_loaders, context), config)
         if unknown := config.loader_options.keys() - loaders.keys():
             raise RunError(f"validation.loader_options: no loader is named {min(unknown)}")
         self.sets: list[LoaderSet] = []
         for name, loader in loaders.items():
-            feed, due = self._feed(loader, f"validation set {name}", job.eval_plan), schedule(name)
-            if feed.single_pass and due.limit and not due.rolling:
+            synced, due = (
+                self._synced(loader, f"validation set {name}", job.eval_plan),
+                schedule(name),
+            )
+            if synced.single_pass and due.limit and not due.rolling:
                 raise RunError(
                     f"validation set {name}: a fixed window needs a loader that restarts"
                 )
-            self.sets.append(LoaderSet(name, due, options(name).max_regression, feed))
+            self.sets.append(LoaderSet(name, due, options(name).max_regression, synced))
 
-    def _feed(self, loader: Loader, label: str, plan: BatchPlan) -> Feed:
+    def _synced(self, loader: Loader, label: str, plan: BatchPlan) -> SyncedLoader:
         mesh = self._mesh
         links = mesh.world.host, mesh.replica_host, mesh.world.exchange.post
         replicas = Replicas(mesh.replica, plan.replicas, mesh.leads_replica, *links)
-        return Feed(loader, label, replicas, plan.share, self._seq_len, self._vocab_size)
+        return SyncedLoader(
+            loader, label, replicas, plan.local_batch_size, self._seq_len, self._vocab_size
+        )
 
     def state(self) -> dict[str, Any] | None:
         sets = {entry.name: entry.committed for entry in self.sets if entry.committed}
@@ -138,7 +143,7 @@ class Feeds:
         for entry in self.sets:
             if entry.schedule.rolling and entry.name in saved["sets"]:
                 entry.committed = saved["sets"][entry.name]
-                entry.feed.load_state_dict(saved["sets"][entry.name])
+                entry.loader.load_state_dict(saved["sets"][entry.name])
 
     def _layout(self) -> str:
         layout = self._mesh.layout

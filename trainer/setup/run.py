@@ -40,8 +40,8 @@ from ..validation.scoring import Scorer
 from ..validation.sets import AnySet
 from .engines import fit_micro_batches, start_engine
 from .guards import check_resume, check_same_weights
-from .job import Job, Own, plan_job
-from .loaders import Feeds
+from .job import Job, UserParts, plan_job
+from .loaders import UserLoaders
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Parts:
 
     job: Job
     state: TrainState
-    feeds: Feeds
+    loaders: UserLoaders
     engine: Engine
     stop: Stop
     validator: Validator
@@ -79,14 +79,20 @@ def connect(recipe: Recipe, stack: ExitStack, *, stderr: bool = False) -> Sessio
     return Session(world, console, started)
 
 
-def evaluate(recipe: Recipe, own: Own, path: Path | None, *, stderr: bool = False) -> Outcome:
+def evaluate(
+    recipe: Recipe, user: UserParts, path: Path | None, *, stderr: bool = False
+) -> Outcome:
     """Scores a checkpoint, or else the model as it is given. Writes nothing."""
-    if not (recipe.validation.sets or recipe.validation.test or own.validation_loaders is not None):
+    if not (
+        recipe.validation.sets or recipe.validation.test or user.validation_loaders is not None
+    ):
         raise RunError("validation.sets: name at least one set to score")
     with ExitStack() as stack:
         session = connect(recipe, stack, stderr=stderr)
         weights = open_checkpoint(path, session.world.host) if path else None
-        parts = _assemble(recipe, own, session, weights, training=False, resume=False, run_dir=None)
+        parts = _assemble(
+            recipe, user, session, weights, training=False, resume=False, run_dir=None
+        )
         state, validator, journal = parts.state, parts.validator, Journal(session.console)
         source = weights.path if weights else recipe.model.from_pretrained
         log.info("Scoring %s", source or "the model's first weights")
@@ -99,8 +105,8 @@ def evaluate(recipe: Recipe, own: Own, path: Path | None, *, stderr: bool = Fals
     return state, journal.results
 
 
-def train(recipe: Recipe, own: Own) -> Outcome:
-    recipe.check_for_training(own_loader=own.train_loader is not None)
+def train(recipe: Recipe, user: UserParts) -> Outcome:
+    recipe.check_for_training(own_loader=user.train_loader is not None)
     run_dir, training = recipe.run_dir, not recipe.validation.skip_train
     assert run_dir is not None
     with ExitStack() as stack:
@@ -111,7 +117,7 @@ def train(recipe: Recipe, own: Own) -> Outcome:
         store = stack.enter_context(_store(recipe, run_dir, world))
         resumed, start = store.newest(), recipe.checkpoint.finetune_from
         weights = resumed or (open_checkpoint(start, world.host) if start else None)
-        parts = _assemble(recipe, own, session, weights, training, resumed is not None, run_dir)
+        parts = _assemble(recipe, user, session, weights, training, resumed is not None, run_dir)
 
         state, validator = parts.state, parts.validator
         saved = state.model_copy(deep=True) if resumed else None
@@ -123,8 +129,8 @@ def train(recipe: Recipe, own: Own) -> Outcome:
             log.warning("%s has no step-zero scores, so no set has a baseline", run_dir)
         if resumed and (not training or parts.stop.ended(state)):
             journal.recall(world.from_first(lambda: read_records(run_dir)), state)
-        if own.model is not None and world.size > 1:
-            stack.enter_context(refusing_gradients(own.model))
+        if user.model is not None and world.size > 1:
+            stack.enter_context(refusing_gradients(user.model))
         with parts.stop.on_signals():
             if training:
                 _loop(parts, session, journal, store, saved).run()
@@ -137,7 +143,7 @@ def train(recipe: Recipe, own: Own) -> Outcome:
 
 def _assemble(
     recipe: Recipe,
-    own: Own,
+    user: UserParts,
     session: Session,
     weights: Checkpoint | None,
     training: bool,
@@ -149,13 +155,13 @@ def _assemble(
     saved_model = weights.path / MODEL_FOLDER if weights else None
 
     def plan() -> Job:
-        job = plan_job(recipe, world.size, own, training=training, saved_model=saved_model)
+        job = plan_job(recipe, world.size, user, training=training, saved_model=saved_model)
         if weights is None:
-            job.blueprint.check_weights()
+            job.model_spec.check_weights()
         return job
 
     with world.together():
-        policy = own.backoff_policy or policy_of(recipe.training)
+        policy = user.backoff_policy or policy_of(recipe.training)
     job = world.first_then_others("preparing the data and the model's files", plan)
     with world.together():
         if weights and resume:
@@ -163,14 +169,14 @@ def _assemble(
             check_resume(weights, job.identity(), recipe.resolved(), job.train_plan)
         elif weights:
             check_same_weights(weights, job.identity())
-    how = job.execution(world.device.defaults)
-    world.agree("the run", _shared_settings(job, how))
-    for limitation in world.device.limitations(how.dtype, how.compile):
+    execution = job.execution(world.device.defaults)
+    world.agree("the run", _shared_settings(job, execution))
+    for limitation in world.device.limitations(execution.dtype, execution.compile):
         log.warning(limitation)
     mesh = Mesh(world, job.layout)
     with world.together("making its loaders"):
-        feeds = Feeds(mesh, job, own)
-    sets: list[AnySet] = [*job.sets, *feeds.sets]
+        loaders = UserLoaders(mesh, job, user)
+    sets: list[AnySet] = [*job.sets, *loaders.sets]
     fingerprints = {entry.name: entry.fingerprint for entry in sets}
     test = {"validation.test": job.test_set.fingerprint} if job.test_set else {}
     world.agree("the validation sets", fingerprints | test)
@@ -178,28 +184,28 @@ def _assemble(
     decisions = job.decisions(sets, watching=run_dir is not None)
     decisions.forget_changed(state, state.match_sets(fingerprints, warn=resume))
     if weights and resume:
-        feeds.restore(weights)
+        loaders.restore(weights)
         log.info("Resuming from %s", weights.path)
 
-    eval_plan = job.eval_plan if feeds.sets else job.eval_plan_for_files()
+    eval_plan = job.eval_plan if loaders.sets else job.eval_plan_for_files()
     memory = run_dir / "memory" if run_dir else None
     train_backoff, eval_backoff = fit_micro_batches(job, world, eval_plan, policy, memory)
-    engine = start_engine(job, mesh, own.model, initialize=weights is None)
+    engine = start_engine(job, mesh, user.model, initialize=weights is None)
     if weights:
         weights.load(engine.tensors() if resume else engine.weights(), world.host)
     stop = Stop(recipe.training, decisions, world, state.step, session.started)
-    scorer = Scorer(engine, eval_backoff, session.console, stop.interrupted, own.model is None)
+    scorer = Scorer(engine, eval_backoff, session.console, stop.interrupted, user.model is None)
     validator = Validator(recipe.validation, sets, job.test_set, scorer, decisions, world, run_dir)
-    return Parts(job, state, feeds, engine, stop, validator, train_backoff)
+    return Parts(job, state, loaders, engine, stop, validator, train_backoff)
 
 
-def _shared_settings(job: Job, how: Execution) -> dict[str, str]:
+def _shared_settings(job: Job, execution: Execution) -> dict[str, str]:
     """What would hang or skew a job if ranks differed on it. Paths of data may differ by node."""
     recipe, settings = job.recipe.resolved(), job.identity()
     for section in ("training", "optimizer", "validation", "parallelism", "checkpoint"):
         settings |= {f"{section}.{key}": value for key, value in recipe[section].items()}
     # As resolved, because `auto` means different things on different cards.
-    settings |= {"training.precision": how.dtype, "training.compile": how.compile}
+    settings |= {"training.precision": execution.dtype, "training.compile": execution.compile}
     for key in ("sets", "validation_set_names", "test"):  # compared by content, later
         settings.pop(f"validation.{key}", None)
     return {key: str(value) for key, value in settings.items()}
@@ -232,7 +238,7 @@ def _loop(
     saved: TrainState | None,
 ) -> Loop:
     job, state, engine, world = parts.job, parts.state, parts.engine, session.world
-    recipe, blueprint, backoff = job.recipe, job.blueprint, parts.train_backoff
+    recipe, model_spec, backoff = job.recipe, job.model_spec, parts.train_backoff
     assert backoff is not None and recipe.run_dir is not None
     config, plan = recipe.training, backoff.plan
 
@@ -240,10 +246,10 @@ def _loop(
     if job.train_rows:
         stream = FileStream(job.train_rows, state.consumed_train_samples, plan, engine.mesh.replica)
     else:
-        assert parts.feeds.train is not None
+        assert parts.loaders.train is not None
         repeat = config.train_iters is not None
-        stream = LoaderStream(parts.feeds.train, plan.global_batch_size, recipe.seed, repeat)
-    arch = blueprint.arch
+        stream = LoaderStream(parts.loaders.train, plan.global_batch_size, recipe.seed, repeat)
+    arch = model_spec.arch
     meter = Meter(
         arch.flops_per_token(recipe.data.seq_len) if arch else 6 * engine.model.size,
         sum(world.gather(world.device.peak_flops(job.execution(world.device.defaults).dtype))),
@@ -252,8 +258,8 @@ def _loop(
         recipe.to_yaml(),
         job.identity(),
         plan.global_batch_size,
-        blueprint.config,
-        blueprint.tokenizer,
+        model_spec.config,
+        model_spec.tokenizer,
     )
     log.info("%s on %s; %s", job.layout.describe(), world.device.name, plan.describe())
     session.console.start_training(state.step, config.train_iters)
@@ -267,7 +273,7 @@ def _loop(
             store,
             engine,
             description,
-            parts.feeds.state,
+            parts.loaders.state,
             journal.make_durable,
             saved,
         ),

@@ -7,17 +7,17 @@ from comet_ml.config.config_api import get_config
 
 from ..errors import RunError
 from .keys import flat_params, points
-from .mirror import Job
+from .mirror import MirrorSpec
 from .record import Record
 from .tracker import Ledger, folder, run_name
 
 
 class CometTracker:
-    def __init__(self, job: Job) -> None:
-        assert job.config.comet
-        config, archives = job.config.comet, folder(job) / "comet"
-        self._online = _is_online(job)
-        self._ledger = Ledger(job, self._online, config.workspace, config.project)
+    def __init__(self, spec: MirrorSpec) -> None:
+        assert spec.config.comet
+        config, archives = spec.config.comet, folder(spec) / "comet"
+        self._online = _is_online(spec)
+        self._ledger = Ledger(spec, self._online, config.workspace, config.project)
         self._experiment = comet_ml.start(
             experiment_key=self._ledger.run_id,
             mode="get_or_create",
@@ -25,7 +25,7 @@ class CometTracker:
             project_name=config.project,
             workspace=config.workspace,
             experiment_config=comet_ml.ExperimentConfig(
-                name=config.name or run_name(job),
+                name=config.name or run_name(spec),
                 offline_directory=str(archives),
                 # These would describe this process, not the trainer.
                 auto_output_logging=False,  # type: ignore[arg-type]
@@ -38,11 +38,11 @@ class CometTracker:
         if not self._experiment.alive:  # Comet's own report is a log line
             raise RunError("could not start the experiment; check the API key and the service")
         self.location = self._experiment.url if self._online else f"offline in {archives}"
-        self._experiment.log_parameters(flat_params(job.params))
+        self._experiment.log_parameters(flat_params(spec.params))
 
     @staticmethod
-    def check(job: Job) -> None:
-        if _is_online(job) and not get_config("comet.api_key"):
+    def check(spec: MirrorSpec) -> None:
+        if _is_online(spec) and not get_config("comet.api_key"):
             raise RunError(
                 "no API key; run `comet login`, set COMET_API_KEY or set `offline: true`"
             )
@@ -61,7 +61,7 @@ class CometTracker:
         self._ledger.save()  # offline, nothing exists until the archive is written
 
 
-def _is_online(job: Job) -> bool:
-    assert job.config.comet
+def _is_online(spec: MirrorSpec) -> bool:
+    assert spec.config.comet
     by_default = get_config().get_bool(None, "comet.start.online", True, None)
-    return not job.config.comet.offline and bool(by_default)
+    return not spec.config.comet.offline and bool(by_default)

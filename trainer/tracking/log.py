@@ -10,7 +10,7 @@ from typing import Any
 from ...checkpointing.atomic import replacing
 from ..errors import RunError
 from .config import LoggingConfig
-from .mirror import Job, Mirror
+from .mirror import Mirror, MirrorSpec
 from .record import Record, metrics_path, read_lines, require_metrics
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,9 @@ class RunLog:
         self._file = path.open("ab")
         self._mirrors = [
             Mirror(
-                Job(name, config, "follow", run_dir, dict(params), from_scratch, closing_seconds),
+                MirrorSpec(
+                    name, config, "follow", run_dir, dict(params), from_scratch, closing_seconds
+                ),
                 on_problem=lambda problem: logger.warning(
                     "%s. The run is not affected; `heldout sync %s` fills any gap", problem, run_dir
                 ),
@@ -67,7 +69,7 @@ def check_dashboards(config: LoggingConfig) -> None:
     """Refuses a dashboard whose library or credentials are missing. One that is down passes."""
     services = [name for name in config.dashboards if name != "tensorboard"]
     _run_to_the_end(
-        [Job(name, config, "check", closing_seconds=_CHECK_SECONDS) for name in services]
+        [MirrorSpec(name, config, "check", closing_seconds=_CHECK_SECONDS) for name in services]
     )
 
 
@@ -75,13 +77,13 @@ def sync(run_dir: Path, config: LoggingConfig, params: Mapping[str, Any]) -> Non
     """Sends each dashboard the records that it lacks."""
     require_metrics(run_dir)
     _run_to_the_end(
-        [Job(name, config, "sync", run_dir, dict(params)) for name in config.dashboards]
+        [MirrorSpec(name, config, "sync", run_dir, dict(params)) for name in config.dashboards]
     )
 
 
-def _run_to_the_end(jobs: Sequence[Job]) -> None:
+def _run_to_the_end(specs: Sequence[MirrorSpec]) -> None:
     problems: list[str] = []
-    mirrors = [Mirror(job, on_problem=problems.append) for job in jobs]
+    mirrors = [Mirror(spec, on_problem=problems.append) for spec in specs]
     for mirror in mirrors:
         mirror.finish()
     for mirror in mirrors:

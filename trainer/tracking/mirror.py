@@ -39,7 +39,7 @@ _DEFAULTS = {
 
 
 @dataclass(frozen=True)
-class Job:
+class MirrorSpec:
     dashboard: str
     config: LoggingConfig
     task: Literal["check", "follow", "sync"]
@@ -50,8 +50,8 @@ class Job:
 
 
 class Mirror:
-    def __init__(self, job: Job, on_problem: Callable[[str], None]) -> None:
-        self._job, self._on_problem = job, on_problem
+    def __init__(self, spec: MirrorSpec, on_problem: Callable[[str], None]) -> None:
+        self._spec, self._on_problem = spec, on_problem
         self._complained = False
         self._deadline: float | None = None
         self._process = subprocess.Popen(
@@ -65,11 +65,11 @@ class Mirror:
         )
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
-        self._tell(pickle.dumps(job))
+        self._tell(pickle.dumps(spec))
 
     def finish(self, *, failed: bool = False) -> None:
-        if self._job.closing_seconds is not None:
-            self._deadline = time.monotonic() + self._job.closing_seconds
+        if self._spec.closing_seconds is not None:
+            self._deadline = time.monotonic() + self._spec.closing_seconds
         self._tell(FAILED if failed else FINISHED)
         assert self._process.stdin
         with suppress(BrokenPipeError):
@@ -79,8 +79,8 @@ class Mirror:
         try:
             self._process.wait(self._deadline and max(0, self._deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
-            if self._job.task != "check":
-                self._complain(f"gave up waiting after {self._job.closing_seconds:g} s")
+            if self._spec.task != "check":
+                self._complain(f"gave up waiting after {self._spec.closing_seconds:g} s")
             self._complained = True
         finally:
             if self._process.poll() is None:
@@ -101,11 +101,11 @@ class Mirror:
                 if kind == "problem":
                     self._complain(text)
                 else:
-                    logger.info("%s: %s", self._job.dashboard, text)
+                    logger.info("%s: %s", self._spec.dashboard, text)
         if status := self._process.wait():
             self._complain(f"its process ended with status {status}")
 
     def _complain(self, problem: str) -> None:
         if not self._complained:
             self._complained = True
-            self._on_problem(f"logging.{self._job.dashboard}: {problem}")
+            self._on_problem(f"logging.{self._spec.dashboard}: {problem}")

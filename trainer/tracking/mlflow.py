@@ -12,7 +12,7 @@ from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
 from ..errors import RunError
 from .config import without_credentials
 from .keys import flat_params, points
-from .mirror import Job
+from .mirror import MirrorSpec
 from .record import Record
 from .tracker import Ledger, run_name
 
@@ -22,24 +22,24 @@ _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
 class MlflowTracker:
-    def __init__(self, job: Job) -> None:
-        assert job.config.mlflow
-        config, uri = job.config.mlflow, _uri(job)
+    def __init__(self, spec: MirrorSpec) -> None:
+        assert spec.config.mlflow
+        config, uri = spec.config.mlflow, _uri(spec)
         self._client = mlflow.MlflowClient(uri)
-        run = self._find_or_create(config.experiment, config.name or run_name(job), Ledger(job))
+        run = self._find_or_create(config.experiment, config.name or run_name(spec), Ledger(spec))
         self._run_id = run.info.run_id
         self.location: str | None = f"run {self._run_id} at {without_credentials(uri)}"
         latest = run.data.to_proto().metrics
         self._last_x: dict[str, int] = {metric.key: metric.step for metric in latest}
         self._client.update_run(self._run_id, status="RUNNING")
-        self._log_params(job, run)
+        self._log_params(spec, run)
 
     @staticmethod
-    def check(job: Job) -> None:
-        if _uri(job).startswith(_DATABASES):
+    def check(spec: MirrorSpec) -> None:
+        if _uri(spec).startswith(_DATABASES):
             return  # connecting migrates a new one, which the check's time limit could cut short
         try:
-            client = mlflow.MlflowClient(_uri(job))
+            client = mlflow.MlflowClient(_uri(spec))
         except UnsupportedModelRegistryStoreURIException as error:
             raise RunError("tracking_uri is neither a server nor a database") from error
         try:
@@ -73,9 +73,9 @@ class MlflowTracker:
             return self._client.get_run(runs[0].info.run_id)
         return self._client.create_run(where, tags={_ID_TAG: ledger.run_id}, run_name=name)
 
-    def _log_params(self, job: Job, run: Run) -> None:
+    def _log_params(self, spec: MirrorSpec, run: Run) -> None:
         params, tags = [], []
-        for key, value in flat_params(job.params).items():
+        for key, value in flat_params(spec.params).items():
             text = (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]
             edited = f"edited.{key}"
             if key not in run.data.params:
@@ -85,7 +85,7 @@ class MlflowTracker:
         self._client.log_batch(self._run_id, params=params, tags=tags, synchronous=True)
 
 
-def _uri(job: Job) -> str:
-    assert job.config.mlflow
-    uri = job.config.mlflow.tracking_uri
+def _uri(spec: MirrorSpec) -> str:
+    assert spec.config.mlflow
+    uri = spec.config.mlflow.tracking_uri
     return uri.get_secret_value() if uri else mlflow.get_tracking_uri()

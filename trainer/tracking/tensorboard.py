@@ -11,7 +11,7 @@ from tensorboard.plugins.custom_scalar import layout_pb2, metadata
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from .keys import BY_SAMPLES, points
-from .mirror import Job
+from .mirror import MirrorSpec
 from .record import Record
 
 _OVERLAYS = {
@@ -24,8 +24,8 @@ _OVERLAYS = {
 class TensorboardTracker:
     location: str | None = None
 
-    def __init__(self, job: Job) -> None:
-        folder = job.run_dir / "tensorboard"
+    def __init__(self, spec: MirrorSpec) -> None:
+        folder = spec.run_dir / "tensorboard"
         folder.mkdir(exist_ok=True)
         for stale in folder.glob("events.out.tfevents.*.heldout"):
             stale.unlink()
@@ -35,7 +35,7 @@ class TensorboardTracker:
         self._write([Event(file_version="brain.Event:2"), Event(summary=_overlays())])
 
     @staticmethod
-    def check(job: Job) -> None:
+    def check(spec: MirrorSpec) -> None:
         """It needs no credentials."""
 
     def send(self, records: Sequence[Record]) -> None:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from ...checkpointing.atomic import replacing
 from .keys import series
-from .mirror import Job
+from .mirror import MirrorSpec
 from .record import Record
 
 
@@ -19,10 +19,10 @@ class Tracker(Protocol):
     location: str | None
     """Where the user finds the run, if that is worth saying."""
 
-    def __init__(self, job: Job) -> None: ...
+    def __init__(self, spec: MirrorSpec) -> None: ...
 
     @staticmethod
-    def check(job: Job) -> None:
+    def check(spec: MirrorSpec) -> None:
         """Raises RunError if waiting cannot help, as with a missing key."""
 
     def send(self, records: Sequence[Record]) -> None:
@@ -31,23 +31,23 @@ class Tracker(Protocol):
     def close(self, *, failed: bool) -> None: ...
 
 
-def folder(job: Job) -> Path:
-    return job.run_dir.absolute() / "dashboards"
+def folder(spec: MirrorSpec) -> Path:
+    return spec.run_dir.absolute() / "dashboards"
 
 
-def run_name(job: Job) -> str:
-    return job.run_dir.resolve().name
+def run_name(spec: MirrorSpec) -> str:
+    return spec.run_dir.resolve().name
 
 
 class Ledger:
     """The run's id at one destination, and the last step that each series has sent there."""
 
-    def __init__(self, job: Job, *destination: object) -> None:
-        self._path = folder(job) / f"{job.dashboard}-{_digest(destination)}.json"
-        self._recipe = _digest(job.params)
+    def __init__(self, spec: MirrorSpec, *destination: object) -> None:
+        self._path = folder(spec) / f"{spec.dashboard}-{_digest(destination)}.json"
+        self._recipe = _digest(spec.params)
         saved = json.loads(self._path.read_bytes()) if self._path.exists() else None
         # Another recipe started from nothing is another run, though the folder is the same.
-        if saved is None or (job.from_scratch and saved["recipe"] != self._recipe):
+        if saved is None or (spec.from_scratch and saved["recipe"] != self._recipe):
             saved = {"run_id": uuid.uuid4().hex, "last_steps": {}}
         self.run_id: str = saved["run_id"]
         self.last_steps: dict[str, int] = saved["last_steps"]

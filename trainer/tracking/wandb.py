@@ -7,7 +7,7 @@ import wandb
 
 from ..errors import RunError
 from .keys import BY_SAMPLES, points
-from .mirror import Job
+from .mirror import MirrorSpec
 from .record import Record
 from .tracker import Ledger, folder, run_name
 
@@ -15,28 +15,28 @@ _RECEIVED = "heldout_last_steps"
 
 
 class WandbTracker:
-    def __init__(self, job: Job) -> None:
-        assert job.config.wandb
-        config, offline = job.config.wandb, _is_offline(job)
+    def __init__(self, spec: MirrorSpec) -> None:
+        assert spec.config.wandb
+        config, offline = spec.config.wandb, _is_offline(spec)
         server = None if offline else wandb.setup().settings.base_url
-        self._ledger = Ledger(job, server, config.entity, config.project)
+        self._ledger = Ledger(spec, server, config.entity, config.project)
         self._run = wandb.init(
             id=self._ledger.run_id,
             resume="allow",
             project=config.project,
             entity=config.entity,
-            name=config.name or run_name(job),
-            dir=folder(job),
+            name=config.name or run_name(spec),
+            dir=folder(spec),
             mode="offline" if config.offline else None,
             settings=wandb.Settings(
                 console="off",
                 x_disable_meta=True,  # it would describe this process, not the trainer
-                finish_timeout=job.closing_seconds or 600,
+                finish_timeout=spec.closing_seconds or 600,
                 finish_timeout_raises=True,
             ),
         )
         self.location = f"offline in {self._run.settings.sync_dir}" if offline else self._run.url
-        self._run.config.update(job.params, allow_val_change=True)  # type: ignore[no-untyped-call]
+        self._run.config.update(spec.params, allow_val_change=True)  # type: ignore[no-untyped-call]
         # Axes of our own: W&B drops a row whose `step=` is behind, as a set's is after a resume.
         for kind in ("train", "validation", "group", "test"):
             self._run.define_metric(f"{kind}/*", step_metric="step")
@@ -46,8 +46,8 @@ class WandbTracker:
         self._ledger.last_steps |= json.loads(received)
 
     @staticmethod
-    def check(job: Job) -> None:
-        if not _is_offline(job) and not wandb.login(verify=False, prompt=False):
+    def check(spec: MirrorSpec) -> None:
+        if not _is_offline(spec) and not wandb.login(verify=False, prompt=False):
             raise RunError(
                 "no API key; run `wandb login`, set WANDB_API_KEY or set `offline: true`"
             )
@@ -68,6 +68,6 @@ class WandbTracker:
         wandb.teardown()
 
 
-def _is_offline(job: Job) -> bool:
-    assert job.config.wandb
-    return job.config.wandb.offline or wandb.setup().settings.mode in ("offline", "disabled")
+def _is_offline(spec: MirrorSpec) -> bool:
+    assert spec.config.wandb
+    return spec.config.wandb.offline or wandb.setup().settings.mode in ("offline", "disabled")

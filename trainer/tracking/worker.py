@@ -14,7 +14,7 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 from ..errors import RunError
-from .mirror import FINISHED, Job
+from .mirror import FINISHED, MirrorSpec
 from .record import Record, metrics_path
 from .tracker import Tracker, folder
 
@@ -31,7 +31,7 @@ class Worker:
         nowhere = os.open(os.devnull, os.O_RDWR)
         os.dup2(nowhere, 0)
         os.dup2(nowhere, 1)
-        self._job: Job = pickle.load(self._orders)
+        self._spec: MirrorSpec = pickle.load(self._orders)
         self._ending = threading.Event()
         self._failed = False
         self._announced = False
@@ -39,11 +39,11 @@ class Worker:
     def run(self) -> None:
         threading.Thread(target=self._await_the_end, daemon=True).start()
         try:
-            if self._job.task == "check":
-                self._tracker_class().check(self._job)
+            if self._spec.task == "check":
+                self._tracker_class().check(self._spec)
                 return
             # Opened first: a later attempt replaces the file, and its lines are not this worker's.
-            with metrics_path(self._job.run_dir).open("rb") as file, self._lock():
+            with metrics_path(self._spec.run_dir).open("rb") as file, self._lock():
                 self._mirror(file)
         except Timeout:
             self._say("problem", "another process is still mirroring this run")
@@ -52,11 +52,11 @@ class Worker:
 
     def _lock(self) -> FileLock:
         # A killed attempt's worker may still be closing.
-        path = folder(self._job) / f"{self._job.dashboard}.lock"
-        return FileLock(path, timeout=-1 if self._job.task == "follow" else 5)
+        path = folder(self._spec) / f"{self._spec.dashboard}.lock"
+        return FileLock(path, timeout=-1 if self._spec.task == "follow" else 5)
 
     def _tracker_class(self) -> type[Tracker]:
-        name = self._job.dashboard
+        name = self._spec.dashboard
         try:
             module = importlib.import_module(f".{name}", __package__)
         except ModuleNotFoundError as error:
@@ -66,9 +66,9 @@ class Worker:
 
     def _mirror(self, file: BinaryIO) -> None:
         tracker_class, pause = self._tracker_class(), 1.0
-        if self._job.task == "sync":
+        if self._spec.task == "sync":
             self._ending.wait()
-            tracker_class.check(self._job)
+            tracker_class.check(self._spec)
         while not self._ending.is_set():
             try:
                 return self._send_all(tracker_class, file)
@@ -79,7 +79,7 @@ class Worker:
         self._send_all(tracker_class, file)
 
     def _send_all(self, tracker_class: type[Tracker], file: BinaryIO) -> None:
-        tracker = tracker_class(self._job)
+        tracker = tracker_class(self._spec)
         if tracker.location and not self._announced:
             self._announced = True
             self._say("notice", tracker.location)
@@ -104,8 +104,8 @@ class Worker:
     def _await_the_end(self) -> None:
         self._failed = self._orders.read(1) != FINISHED  # a killed trainer says nothing
         self._ending.set()
-        if self._job.closing_seconds is not None:
-            time.sleep(self._job.closing_seconds + 1)  # a living trainer acts first
+        if self._spec.closing_seconds is not None:
+            time.sleep(self._spec.closing_seconds + 1)  # a living trainer acts first
             os.killpg(0, signal.SIGKILL)
 
     def _say(self, kind: str, text: str) -> None:
@@ -115,7 +115,7 @@ class Worker:
             self._failed = True
 
     def _redacted(self, text: str) -> str:
-        mlflow = self._job.config.mlflow
+        mlflow = self._spec.config.mlflow
         if mlflow and mlflow.tracking_uri:
             text = text.replace(
                 mlflow.tracking_uri.get_secret_value(), mlflow.model_dump()["tracking_uri"]

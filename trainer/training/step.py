@@ -9,7 +9,7 @@ import torch
 from ..engine.backoff import Backoff
 from ..engine.batch_plan import BatchPlan
 from ..engine.engine import Engine
-from ..engine.forward import Pass, row_totals
+from ..engine.forward import MicroBatch, row_totals
 from ..engine.tally import Tally
 from ..state import TrainState
 from ..tracking.record import Record
@@ -33,39 +33,43 @@ class Stepper:
     def step(self, state: TrainState) -> list[Record]:
         """Updates the weights and `state`. There is a record only at a log point."""
         with self.meter.timing("data"):
-            share = self.stream.next()
-        if share is None:
+            local_batch = self.stream.next()
+        if local_batch is None:
             state.data_ended = True
             return []
         engine, mesh, step = self.engine, self.engine.mesh, state.step + 1
 
-        def accumulate(plan: BatchPlan) -> list[Pass]:
+        def accumulate(plan: BatchPlan) -> list[MicroBatch]:
             # Dropout depends on the step alone, so there is no RNG state to save or to disturb.
             torch.manual_seed(derived_seed(self.seed, step, mesh.replica, mesh.pipeline_rank))
             with watching_for_dropout(mesh.world) if self._first_step else nullcontext():
-                return engine.accumulate(share, plan)
+                return engine.accumulate(local_batch, plan)
 
-        passes, self._first_step = self.backoff.run(accumulate), False
+        micro_batches, self._first_step = self.backoff.run(accumulate), False
         lr = learning_rate(engine.optimizer.config, step, self.config.train_iters)
-        grad_norm = engine.update(passes, step, lr)
+        grad_norm = engine.update(micro_batches, step, lr)
         if engine.reports_loss:
-            self.meter.count(sum(p.targets for p in passes), share.batch.inputs.numel())
+            self.meter.count(
+                sum(m.targets for m in micro_batches), local_batch.batch.inputs.numel()
+            )
         first = state.consumed_train_samples
-        state.advance(sum(share.sizes))
+        state.advance(sum(local_batch.sizes))
         if step % self.config.log_interval and step != self.config.train_iters:
             return []
         engine.check_finite()
         record = {"kind": "train", "step": step, "grad_norm": float(grad_norm), "lr": lr}
-        return [record | self._measurements(passes, first, state.consumed_train_samples)]
+        return [record | self._measurements(micro_batches, first, state.consumed_train_samples)]
 
-    def _measurements(self, passes: Sequence[Pass], first: int, consumed: int) -> Record:
+    def _measurements(
+        self, micro_batches: Sequence[MicroBatch], first: int, consumed: int
+    ) -> Record:
         engine, mine = self.engine, Tally()
         if engine.reports_loss:
-            sums, counts = row_totals(passes)
+            sums, counts = row_totals(micro_batches)
             sources = self.stream.sources(first, consumed - first) or [""] * len(counts)
             for source, nats, count in zip(sources, sums.tolist(), counts, strict=True):
                 mine.add(source, nats, count)
-        memory, largest = engine.mesh.device.peak_memory() / 1e9, max(p.rows for p in passes)
+        memory, largest = engine.mesh.device.peak_memory() / 1e9, max(m.rows for m in micro_batches)
         everyone = engine.mesh.world.gather((mine, memory, largest, *self.meter.take_counts()))
         tallies, memories, sizes, targets, tokens = zip(*everyone, strict=True)
 
@@ -79,7 +83,7 @@ class Stepper:
             "peak_memory_gb": max(memories),
             **self.meter.reading(sum(targets), sum(tokens)),
         }
-        if aux := engine.auxiliary([p.aux for p in passes], count):
+        if aux := engine.auxiliary([m.aux for m in micro_batches], count):
             record["aux"] = aux
         if progress := self.stream.progress(consumed):
             losses = tally.means()

@@ -4,10 +4,10 @@ import hashlib
 import logging
 from typing import Any, Protocol
 
-from ...data.rows.batch import Share
+from ...data.rows.batch import LocalBatch
 from ...data.rows.blend import TrainingRows
-from ...data.rows.loader import training_shares
-from ...data.rows.synced_loader import Feed
+from ...data.rows.loader import local_batches
+from ...data.rows.synced_loader import SyncedLoader
 from ..engine.batch_plan import BatchPlan
 from ..errors import RunError
 
@@ -19,7 +19,7 @@ def derived_seed(*parts: object) -> int:
 
 
 class Stream(Protocol):
-    def next(self) -> Share | None:
+    def next(self) -> LocalBatch | None:
         """This replica's share of the next step, or None at the end of the data."""
 
     def sources(self, first: int, samples: int) -> list[str] | None:
@@ -32,10 +32,12 @@ class Stream(Protocol):
 class FileStream:
     def __init__(self, rows: TrainingRows, start: int, plan: BatchPlan, replica: int) -> None:
         self._rows, self._replica, self._replicas = rows, replica, plan.replicas
-        self._shares = training_shares(rows, start, plan.sizes(plan.global_batch_size), replica)
+        self._local_batches = local_batches(
+            rows, start, plan.sizes(plan.global_batch_size), replica
+        )
 
-    def next(self) -> Share:
-        return next(self._shares)
+    def next(self) -> LocalBatch:
+        return next(self._local_batches)
 
     def sources(self, first: int, samples: int) -> list[str]:
         mine = range(first + self._replica, first + samples, self._replicas)
@@ -49,17 +51,19 @@ class FileStream:
 class LoaderStream:
     """With `repeat`, the loader is iterated again whenever all replicas have run out."""
 
-    def __init__(self, feed: Feed, global_batch_size: int, seed: int, repeat: bool) -> None:
-        self._feed, self._size, self._seed, self._repeat = feed, global_batch_size, seed, repeat
+    def __init__(
+        self, loader: SyncedLoader, global_batch_size: int, seed: int, repeat: bool
+    ) -> None:
+        self._loader, self._size, self._seed, self._repeat = loader, global_batch_size, seed, repeat
 
-    def next(self) -> Share | None:
-        feed = self._feed
-        if feed.passes and ((share := feed.take(self._size)) or not self._repeat):
-            return share
-        feed.start_pass(derived_seed(self._seed, feed.passes), epoch=feed.passes)
-        if share := feed.take(self._size):
-            return share
-        if feed.passes == 1:
+    def next(self) -> LocalBatch | None:
+        loader = self._loader
+        if loader.passes and ((local_batch := loader.take(self._size)) or not self._repeat):
+            return local_batch
+        loader.start_pass(derived_seed(self._seed, loader.passes), epoch=loader.passes)
+        if local_batch := loader.take(self._size):
+            return local_batch
+        if loader.passes == 1:
             raise RunError("train_loader gave no data on any rank")
         log.warning("train_loader ran dry before train_iters and does not restart; the run ends")
         return None

@@ -15,7 +15,7 @@ from ...data.schema import (
     PositiveInt,
     Section,
 )
-from ..engine.config import MicroBatch
+from ..engine.config import MicroBatchSize
 
 MAX_SETS = 10_000
 Window = Literal["rolling", "fixed"]
@@ -83,7 +83,7 @@ class ValidationConfig(Section):
     """true insists on whole sets, which is the default, and false on `eval_iters`."""
     eval_global_batch_size: PositiveInt | None = None
     """By default the training one, or 16 where there is none."""
-    eval_micro_batch_size: MicroBatch = "auto"
+    eval_micro_batch_size: MicroBatchSize = "auto"
     """Samples in one replica's forward pass. `auto` finds the largest that fits."""
     eval_per_device_batch_size: PositiveFloat | None = None
     """Samples in one forward pass of the whole job, divided by its ranks. May be a fraction."""
@@ -129,35 +129,37 @@ class ValidationConfig(Section):
             self.check_names(list(self.sets))
         if self.test and self.test.split_by:
             raise ValueError("test is one set, so it cannot have split_by")
-        own: dict[str, SetOptions] = {**self.sets, **self.loader_options}
-        capped = self.eval_iters or any(options.eval_iters for options in own.values())
+        per_set: dict[str, SetOptions] = {**self.sets, **self.loader_options}
+        capped = self.eval_iters or any(options.eval_iters for options in per_set.values())
         if self.full_validation and capped:
             raise ValueError("full_validation scores whole sets and eval_iters caps them; keep one")
         if self.full_validation is False and not capped:
             raise ValueError("full_validation: false needs eval_iters, to say how much to score")
         if self.start_eval_at_iter and not self.periodic:
             raise ValueError("start_eval_at_iter has no effect without eval_interval; set one")
-        for name, options in own.items():
+        for name, options in per_set.items():
             if options.eval_window and not self.iters_of(options):
                 raise ValueError(f"set {name}: eval_window has no effect without eval_iters")
             if options.max_regression is not None and not self.eval_at_step_zero:
                 raise ValueError(f"set {name}: max_regression needs eval_at_step_zero: true")
-        if self.stop_on_regression and all(o.max_regression is None for o in own.values()):
+        if self.stop_on_regression and all(o.max_regression is None for o in per_set.values()):
             raise ValueError("stop_on_regression needs a set with max_regression")
         return self
 
     @property
     def periodic(self) -> bool:
-        own = [*self.sets.values(), *self.loader_options.values()]
-        return bool(self.eval_interval or any(options.eval_interval for options in own))
+        per_set = [*self.sets.values(), *self.loader_options.values()]
+        return bool(self.eval_interval or any(options.eval_interval for options in per_set))
 
     def idle_options(self, set_count: int) -> str | None:
         """A warning about options that are allowed, so overrides can leave them, but do nothing."""
         if not set_count:
             idle = [key for key in _NEED_A_SET if getattr(self, key)]
             return f"validation: {', '.join(idle)} will do nothing without sets" if idle else None
-        own = [*self.sets.values(), *self.loader_options.values()]
-        if self.eval_window == "fixed" and not (self.eval_iters or any(o.eval_iters for o in own)):
+        per_set = [*self.sets.values(), *self.loader_options.values()]
+        if self.eval_window == "fixed" and not (
+            self.eval_iters or any(o.eval_iters for o in per_set)
+        ):
             return "validation.eval_window does nothing without eval_iters: sets are scored whole"
         return None
 

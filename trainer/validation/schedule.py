@@ -16,14 +16,16 @@ class Schedule:
     rolling: bool = False
 
     @classmethod
-    def of(cls, config: ValidationConfig, own: SetOptions, global_batch_size: int) -> "Schedule":
-        iters = config.iters_of(own)
+    def of(
+        cls, config: ValidationConfig, options: SetOptions, global_batch_size: int
+    ) -> "Schedule":
+        iters = config.iters_of(options)
         return cls(
-            own.eval_interval or config.eval_interval,
+            options.eval_interval or config.eval_interval,
             config.start_eval_at_iter,
             config.eval_at_step_zero,
             iters and iters * global_batch_size,
-            bool(iters) and (own.eval_window or config.eval_window) != "fixed",
+            bool(iters) and (options.eval_window or config.eval_window) != "fixed",
         )
 
     def due(self, step: int, last_step: bool) -> bool:

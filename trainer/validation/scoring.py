@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.rows.batch import Batch, Share
+from ...data.rows.batch import Batch, LocalBatch
 from ...data.rows.row import NO_TARGET, filler_row
 from .. import devices
 from ..engine.backoff import Backoff
 from ..engine.engine import Engine
-from ..engine.forward import Pass, row_totals
+from ..engine.forward import MicroBatch, row_totals
 from ..errors import RunError
 from ..tracking.console import Console
 from .sets import AnySet, FileSet, LoaderSet, Score
@@ -66,8 +66,8 @@ class Scorer:
             scores |= found
         return scores
 
-    def _forward(self, share: Share) -> list[Pass]:
-        return self._backoff.run(lambda plan: self._engine.score(share, plan))
+    def _forward(self, local_batch: LocalBatch) -> list[MicroBatch]:
+        return self._backoff.run(lambda plan: self._engine.score(local_batch, plan))
 
     def _score_files(
         self, sets: Sequence[FileSet], counters: Mapping[str, int], done: Collection[str]
@@ -92,13 +92,15 @@ class Scorer:
                     filler_row(width) if sets[index].name in done else sets[index].rows[row]
                     for index, row in mine
                 ]
-                share = Batch.stack(rows, width)
-                passes = self._forward(Share(share, self._backoff.plan.sizes(len(chunk))))
-                aux += [current.aux for current in passes if current.aux]
+                batch = Batch.stack(rows, width)
+                micro_batches = self._forward(
+                    LocalBatch(batch, self._backoff.plan.sizes(len(chunk)))
+                )
+                aux += [m.aux for m in micro_batches if m.aux]
                 if self._engine.reports_loss and rows:
                     offsets = torch.tensor([first_document[index] for index, _ in mine])
                     is_text = torch.from_numpy(np.stack([row.is_text for row in rows]))
-                    _add_by_document(table, share, offsets, is_text, passes)
+                    _add_by_document(table, batch, offsets, is_text, micro_batches)
                 at += len(chunk)
                 current, size = chunk[-1][0], len(windows[chunk[-1][0]])
                 self._console.scoring(sets[current].name, size - (ends[current] - at), size)
@@ -108,8 +110,8 @@ class Scorer:
             if ends[i] <= at and entry.name not in done:
                 score = Score(len(windows[i]))
                 if totals is not None:
-                    own = totals[:, first_document[i] : first_document[i + 1]]
-                    score = _file_score(entry, own, score.samples)
+                    columns = totals[:, first_document[i] : first_document[i + 1]]
+                    score = _file_score(entry, columns, score.samples)
                 scores[entry.name] = score
         for result in () if self._mix_sets else scores.values():
             result.aux = self._engine.auxiliary(aux, result.targets)
@@ -121,17 +123,17 @@ class Scorer:
         counts, sums, aux = [], [], []
         taken = np.zeros(self._mesh.layout.replicas, np.int64)  # each replica's rows
         with self._engine.scoring():
-            for share in self._shares(entry):
+            for local_batch in self._local_batches(entry):
                 if self._interrupted():
                     return {}
-                passes = self._forward(share)
-                aux += [current.aux for current in passes if current.aux]
+                micro_batches = self._forward(local_batch)
+                aux += [m.aux for m in micro_batches if m.aux]
                 if self._engine.reports_loss:
-                    keys += map(_row_key, share.batch.inputs, share.batch.targets)
-                    nats, targets = row_totals(passes)
+                    keys += map(_row_key, local_batch.batch.inputs, local_batch.batch.targets)
+                    nats, targets = row_totals(micro_batches)
                     sums.append(nats)
                     counts += targets
-                taken += share.sizes
+                taken += local_batch.sizes
                 self._console.scoring(entry.name, int(taken.sum()), entry.schedule.limit)
 
         # For each row: its key, the bits of its nats, and its targets. Each replica fills in its
@@ -146,23 +148,25 @@ class Scorer:
         result = Score(samples) if rows is None else _loader_score(rows)
         result.aux = self._engine.auxiliary(aux, result.targets)
         if entry.schedule.rolling:
-            entry.committed = entry.feed.state_dict()
+            entry.committed = entry.loader.state_dict()
         return {entry.name: result}
 
-    def _shares(self, entry: LoaderSet) -> Iterator[Share]:
-        feed, limit = entry.feed, entry.schedule.limit
-        if not entry.schedule.rolling or not feed.passes:
-            feed.start_pass(seed=0)
-        began, until, samples = feed.taken, None, 0
+    def _local_batches(self, entry: LoaderSet) -> Iterator[LocalBatch]:
+        loader, limit = entry.loader, entry.schedule.limit
+        if not entry.schedule.rolling or not loader.passes:
+            loader.start_pass(seed=0)
+        began, until, samples = loader.taken, None, 0
         while limit is None or samples < limit:
             wanted = self._backoff.plan.global_batch_size
-            if share := feed.take(wanted if limit is None else min(wanted, limit - samples), until):
-                samples += sum(share.sizes)
-                yield share
-            elif any(began) and until is None and not feed.single_pass:
-                feed.start_pass(seed=0)  # wrap, as far as the row at which this round began
+            if local_batch := loader.take(
+                wanted if limit is None else min(wanted, limit - samples), until
+            ):
+                samples += sum(local_batch.sizes)
+                yield local_batch
+            elif any(began) and until is None and not loader.single_pass:
+                loader.start_pass(seed=0)  # wrap, as far as the row at which this round began
                 until = began
-            elif samples and not (any(began) and feed.single_pass):
+            elif samples and not (any(began) and loader.single_pass):
                 return
             else:
                 raise RunError(
@@ -173,13 +177,19 @@ class Scorer:
 
 
 def _add_by_document(
-    table: Tensor, share: Batch, offsets: Tensor, is_text: Tensor, passes: Sequence[Pass]
+    table: Tensor,
+    batch: Batch,
+    offsets: Tensor,
+    is_text: Tensor,
+    micro_batches: Sequence[MicroBatch],
 ) -> None:
     device = devices.of(table.device)
-    nats = torch.cat([p.nats[:, : share.width] for p in passes if p.nats is not None]).double()
-    documents = device.upload(share.document_ids.clamp(min=0) + offsets[:, None])
+    nats = torch.cat(
+        [m.nats[:, : batch.width] for m in micro_batches if m.nats is not None]
+    ).double()
+    documents = device.upload(batch.document_ids.clamp(min=0) + offsets[:, None])
     text = torch.where(device.upload(is_text), nats, 0)
-    present = device.upload(share.targets != NO_TARGET)
+    present = device.upload(batch.targets != NO_TARGET)
     table.index_add_(1, documents.flatten(), torch.stack([nats, text, present]).flatten(1))
 
 

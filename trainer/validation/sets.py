@@ -8,7 +8,7 @@ from typing import Any
 
 from ...data.config import Source
 from ...data.rows.packing import ValidationRows
-from ...data.rows.synced_loader import Feed
+from ...data.rows.synced_loader import SyncedLoader
 from ...data.tokens.corpus import Corpus
 from ..errors import RunError
 from .config import MAX_SETS, ValidationConfig
@@ -34,8 +34,8 @@ class LoaderSet:
     name: str
     schedule: Schedule
     max_regression: float | None
-    feed: Feed
-    committed: dict[str, Any] | None = None  # a rolling feed's state after its last whole round
+    loader: SyncedLoader
+    committed: dict[str, Any] | None = None  # a rolling loader's state after its last whole round
     fingerprint: str = "loader"
 
 

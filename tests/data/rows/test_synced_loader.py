@@ -5,13 +5,13 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from heldout.checkpointing import tagged
 from heldout.data.errors import DataError
-from heldout.data.rows.synced_loader import Feed, Replicas, deal
+from heldout.data.rows.synced_loader import Replicas, SyncedLoader, deal
 
 ROWS = torch.arange(11)[:, None].repeat(1, 3)  # row n is the token n, three times
 
 
-def feed_of(loader, **options):
-    return Feed(loader, "mine", Replicas(), share=4, seq_len=8, **options)
+def synced(loader, **options):
+    return SyncedLoader(loader, "mine", Replicas(), local_batch_size=4, seq_len=8, **options)
 
 
 def steps(feed, count):
@@ -73,7 +73,7 @@ def test_rows_are_dealt_in_turn_among_the_replicas_that_have_any():
 
 
 def test_batches_of_any_shape_are_recut_without_losing_a_row():
-    feed = feed_of([ROWS[:1], ROWS[1:7].repeat(1, 2), ROWS[7:7], ROWS[7:]])
+    feed = synced([ROWS[:1], ROWS[1:7].repeat(1, 2), ROWS[7:7], ROWS[7:]])
     assert steps(feed, 4) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10], [0, 1, 2, 3]]
 
 
@@ -83,12 +83,12 @@ def test_a_loader_may_reuse_its_tensor():
         for number in range(4):
             yield tensor.fill_(number)
 
-    assert steps(feed_of(loader()), 1) == [[0, 1, 2, 3]]
+    assert steps(synced(loader()), 1) == [[0, 1, 2, 3]]
 
 
 def test_a_loader_has_its_own_stream_of_random_numbers():
     before = torch.get_rng_state()
-    drawn = [row for step in steps(feed_of(Draws()), 6) for row in step]
+    drawn = [row for step in steps(synced(Draws()), 6) for row in step]
     assert torch.get_rng_state().equal(before)
     generator = torch.Generator().manual_seed(0)
     expected = [torch.randint(1000, (3, 3), generator=generator)[:, 0] for _ in range(8)]
@@ -116,22 +116,22 @@ LOADERS = {
 
 @pytest.mark.parametrize("kind", ["shuffled", "sampler"])
 def test_each_pass_is_shuffled_anew(kind):
-    rows = [row for step in steps(feed_of(LOADERS[kind]()), 6) for row in step]
+    rows = [row for step in steps(synced(LOADERS[kind]()), 6) for row in step]
     assert sorted(rows[:11]) == sorted(rows[11:]) == list(range(11))
     assert rows[:11] != rows[11:]
 
 
 def restored(feed, loader):
-    again = feed_of(loader)
+    again = synced(loader)
     again.load_state_dict(tagged.loads(tagged.dumps(feed.state_dict())))
     return again
 
 
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_feed_restored_at_any_step_goes_on_with_the_same_rows(kind):
-    expected = steps(feed_of(LOADERS[kind]()), 9)
+    expected = steps(synced(LOADERS[kind]()), 9)
     for stop in range(8):
-        feed = feed_of(LOADERS[kind]())
+        feed = synced(LOADERS[kind]())
         first = steps(feed, stop)
         feed = restored(feed, LOADERS[kind]())
         first += steps(feed, 1)
@@ -139,7 +139,7 @@ def test_a_feed_restored_at_any_step_goes_on_with_the_same_rows(kind):
 
 
 def test_state_survives_a_save_that_comes_before_the_next_read():
-    feed = feed_of(Counts(0))
+    feed = synced(Counts(0))
     steps(feed, 2)
     twice = restored(restored(feed, Counts(50)), Counts(90))
     assert steps(twice, 4) == steps(feed, 4)
@@ -156,4 +156,4 @@ def test_state_survives_a_save_that_comes_before_the_next_read():
 )
 def test_a_bad_loader_is_refused_by_name(loader, message):
     with pytest.raises(DataError, match=f"^mine: .*{message}"):
-        steps(feed_of(loader, vocab_size=10), 1)
+        steps(synced(loader, vocab_size=10), 1)

@@ -14,14 +14,14 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from heldout.data.rows.synced_loader import Feed, Replicas
+from heldout.data.rows.synced_loader import Replicas, SyncedLoader
 from heldout.trainer import Recipe, RunError, TrainState, devices
 from heldout.trainer.devices import cuda
 from heldout.trainer.engine.backoff import Backoff
 from heldout.trainer.parallel.mesh import Mesh
 from heldout.trainer.parallel.world import World
 from heldout.trainer.setup.engines import start_engine
-from heldout.trainer.setup.job import Own, plan_job
+from heldout.trainer.setup.job import UserParts, plan_job
 from heldout.trainer.tracking.console import Console
 from heldout.trainer.training.meter import Meter
 from heldout.trainer.training.step import Stepper
@@ -83,7 +83,7 @@ def rig(request, tmp_path):
         gpu = stack.enter_context(stand_in_gpu("meta", capability=request.param))
         stack.enter_context(autocast_on_meta())
         world = World(devices.of(torch.device("meta")), timedelta(minutes=1))
-        job = plan_job(Recipe.model_validate(values), 1, Own(), training=True)
+        job = plan_job(Recipe.model_validate(values), 1, UserParts(), training=True)
         engine = start_engine(job, Mesh(world, job.layout), None, initialize=True)
         yield job, engine, gpu, stack.enter_context(Strict())
 
@@ -107,8 +107,10 @@ def test_updates_wait_for_the_device_only_at_a_log_point(rig):
 @pytest.mark.parametrize("kind", ["files", "loader"])
 def test_a_round_waits_for_the_device_only_for_its_sums(rig, kind):
     job, engine, gpu, strict = rig
-    feed = Feed([torch.ones(20, 9).long()], "own", Replicas(), share=8, seq_len=16)
-    sets = job.sets if kind == "files" else [LoaderSet("own", Schedule(), None, feed)]
+    loader = SyncedLoader(
+        [torch.ones(20, 9).long()], "own", Replicas(), local_batch_size=8, seq_len=16
+    )
+    sets = job.sets if kind == "files" else [LoaderSet("own", Schedule(), None, loader)]
     backoff = Backoff("", job.eval_plan, None, engine.mesh.world, None)
     scorer = Scorer(engine, backoff, Console(enabled=False), lambda: False, mix_sets=True)
 

@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from heldout.trainer import Recipe, Trainer
-from heldout.trainer.setup.job import Own, plan_job
+from heldout.trainer.setup.job import UserParts, plan_job
 from tests.ranks import run_ranks
 from tests.runs import BOS, EOS, SIZES, assert_same_run, changed, records, tensors, tiny, train
 
@@ -51,7 +51,7 @@ def plain_loop(model, batches, clip=1.0):
 
 
 def documents_of_each_step(values, masked):
-    rows = plan_job(Recipe.model_validate(values), 1, Own(), training=True).train_rows
+    rows = plan_job(Recipe.model_validate(values), 1, UserParts(), training=True).train_rows
     for step in range(STEPS):
         batch = []
         for row in (rows[step * BATCH + index] for index in range(BATCH)):

@@ -12,7 +12,7 @@ from heldout.trainer import Recipe
 from heldout.trainer.commands import check_memory
 from heldout.trainer.commands.check_memory import RECENT_GPU, Estimator
 from heldout.trainer.engine import rehearsal
-from heldout.trainer.setup.job import Own, plan_job
+from heldout.trainer.setup.job import UserParts, plan_job
 from heldout.trainer.training.step import Stepper
 from tests.ranks import run_ranks, try_ranks
 from tests.runs import records, save, texts, tiny, train, write_texts
@@ -58,8 +58,8 @@ def sized(folder, shape, ranks, parallelism, micro_steps, **training):
 
 
 def estimated(values, ranks):
-    job = plan_job(Recipe.model_validate(values), ranks, Own(), training=True)
-    estimator = Estimator(job, job.blueprint.build_unloaded())
+    job = plan_job(Recipe.model_validate(values), ranks, UserParts(), training=True)
+    estimator = Estimator(job, job.model_spec.build_unloaded())
     return estimator.at(job.layout, job.execution(RECENT_GPU), job.train_plan).peaks
 
 

@@ -35,11 +35,15 @@ def problem(window, device="cpu", dtype=torch.float64):
     ]
     positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in LENGTHS])
     offsets = Batch(positions, positions, positions, positions).offsets()
-    span = attention.span_of(positions.to(device), offsets, Rope(), HEAD_DIM, window, dtype)
-    span = span._replace(cos=torch.ones_like(span.cos), sin=torch.zeros_like(span.sin))
+    metadata = attention.attention_metadata(
+        positions.to(device), offsets, Rope(), HEAD_DIM, window, dtype
+    )
+    metadata = metadata._replace(
+        cos=torch.ones_like(metadata.cos), sin=torch.zeros_like(metadata.sin)
+    )
     flat = [x.cpu().double().flatten(0, 1) for x in tensors]
     expected = by_document(*flat, [0, 1, 141, 150, 300, 600], window).view(shapes[0])
-    return tensors, span, expected
+    return tensors, metadata, expected
 
 
 @pytest.mark.parametrize("window", [None, 1, 130])
@@ -55,8 +59,8 @@ def test_attention_stays_inside_a_document_and_its_window(window, device, dtype,
     assert_attends(*problem(window, device, dtype), tolerance)
 
 
-def assert_attends(tensors, span, expected, tolerance):
-    output = attention.attend(*tensors, span).cpu().double()
+def assert_attends(tensors, metadata, expected, tolerance):
+    output = attention.attend(*tensors, metadata).cpu().double()
     torch.testing.assert_close(output, expected, rtol=0, atol=tolerance)
     ours, theirs = (torch.autograd.grad(x.sin().sum(), tensors) for x in (output, expected))
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
@@ -66,9 +70,9 @@ def assert_attends(tensors, span, expected, tolerance):
 @pytest.mark.parametrize("kernel", ["varlen", "masked"])
 def test_a_gpus_kernels_are_asked_for_the_same_attention(kernel, window):
     with stand_in_gpu(exact_flash=kernel == "varlen"):
-        tensors, span, expected = problem(window)
-        assert span.kernel == kernel
-        assert_attends(tensors, span, expected, 1e-12)
+        tensors, metadata, expected = problem(window)
+        assert metadata.kernel == kernel
+        assert_attends(tensors, metadata, expected, 1e-12)
 
 
 @pytest.mark.parametrize(
@@ -87,10 +91,12 @@ def test_more_documents_than_one_launch_can_take(device):
         location = "cpu" if device == "stand-in" else device
         positions = torch.arange(2).repeat(70, 1000)  # 70,000 documents of two tokens
         offsets = Batch(positions, positions, positions, positions).offsets()
-        span = attention.span_of(positions.to(location), offsets, Rope(), 8, None, torch.bfloat16)
+        metadata = attention.attention_metadata(
+            positions.to(location), offsets, Rope(), 8, None, torch.bfloat16
+        )
         value = torch.randint(8, (70, 2000, 1, 8)).to(location, torch.bfloat16).requires_grad_()
         alike = torch.zeros_like(value)  # so that each token averages those that it sees
-        output = attention.attend(alike, alike, value, span)
+        output = attention.attend(alike, alike, value, metadata)
         output.sum().backward()
     assert output[:, 0::2].equal(value[:, 0::2])
     assert output[:, 1::2].equal((value[:, 0::2] + value[:, 1::2]) / 2)

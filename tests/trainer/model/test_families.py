@@ -5,7 +5,7 @@ import torch
 
 from heldout.data.rows.batch import Batch
 from heldout.trainer import Recipe
-from heldout.trainer.setup.job import Own, blueprint_of
+from heldout.trainer.setup.job import UserParts, model_spec_of
 from tests.ranks import run_ranks
 from tests.runs import SIZES, changed, evaluate, tensors, tiny, train
 from tests.trainer.model.folders import (
@@ -40,12 +40,12 @@ FAMILIES = {
 
 @torch.no_grad()
 def assert_same_logits(values, reference, weights=None):
-    blueprint = blueprint_of(Recipe.model_validate(values), Own())
-    assert blueprint.arch is not None
-    decoder = blueprint.build()
+    spec = model_spec_of(Recipe.model_validate(values), UserParts())
+    assert spec.arch is not None
+    decoder = spec.build()
     named = dict(decoder.named_parameters())
     state = {
-        n: weights[f"model.{n}"] if weights else blueprint.plan.initialize(n, p)
+        n: weights[f"model.{n}"] if weights else spec.plan.initialize(n, p)
         for n, p in named.items()
     }
     batch = Batch.of(TOKENS)

@@ -8,7 +8,7 @@ import torch
 
 from heldout.trainer import Recipe, RunError
 from heldout.trainer.model.transformers_model import ISOLATING
-from heldout.trainer.setup.job import Own, blueprint_of
+from heldout.trainer.setup.job import UserParts, model_spec_of
 from tests.runs import SIZES, changed, evaluate, records, train
 from tests.trainer.model.folders import (
     edit_config,
@@ -33,7 +33,7 @@ def test_each_family_that_is_packed_keeps_documents_apart(tmp_path, family):
     values = starting_from(folder, THROUGH_TRANSFORMERS)
     assert evaluate(values)["a"]["loss"] == loss_on_set_a(reference)
 
-    model = blueprint_of(Recipe.model_validate(values), Own()).build().eval()
+    model = model_spec_of(Recipe.model_validate(values), UserParts()).build().eval()
     tokens, positions = torch.arange(12)[None], torch.tensor([[*range(5), *range(7)]])
     alone = reference(tokens[:, 5:]).logits
     torch.testing.assert_close(model(tokens, positions)[:, 5:], alone, rtol=0, atol=1e-5)

@@ -229,11 +229,11 @@ def test_running_a_finished_run_again_changes_nothing(values, undisturbed):
 def _train_with_bad_number(values, where):
     update = Engine.update
 
-    def spoiled(engine, passes, step, lr):
+    def spoiled(engine, micro_batches, step, lr):
         if step == 3 and my_rank() == engine.mesh.world.size - 1:
             gradient = next(iter(engine.optimizer.gradients().values()))
-            (gradient if where == "gradient" else passes[0].nats).detach().fill_(torch.nan)
-        norm = update(engine, passes, step, lr)
+            (gradient if where == "gradient" else micro_batches[0].nats).detach().fill_(torch.nan)
+        norm = update(engine, micro_batches, step, lr)
         assert all(tensor.isfinite().all() for tensor in _own_shards(engine))
         return norm
 

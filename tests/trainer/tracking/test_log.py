@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from heldout.trainer.errors import RunError
 from heldout.trainer.tracking.config import LoggingConfig
 from heldout.trainer.tracking.log import sync
-from heldout.trainer.tracking.mirror import Job
+from heldout.trainer.tracking.mirror import MirrorSpec
 from heldout.trainer.tracking.record import read_records
 from heldout.trainer.tracking.tracker import Ledger
 from tests.trainer.tracking.records import resume, steps, train, validation
@@ -53,17 +53,17 @@ def test_sync_refuses_a_folder_that_is_no_run(tmp_path):
 
 
 def test_ledger_passes_on_the_rest_of_a_round_that_was_cut_short(tmp_path):
-    job = Job("comet", NO_DASHBOARDS, "follow", tmp_path)
-    first = Ledger(job)
+    spec = MirrorSpec("comet", NO_DASHBOARDS, "follow", tmp_path)
+    first = Ledger(spec)
     assert list(first.take_unsent(validation(2)[:1])) == validation(2)[:1]
     first.save()
-    assert list(Ledger(job).take_unsent(validation(2))) == validation(2)[1:]
+    assert list(Ledger(spec).take_unsent(validation(2))) == validation(2)[1:]
 
 
 def test_only_another_destination_or_another_recipe_from_scratch_is_a_new_run(tmp_path):
     def run_id(project, lr, from_scratch):
-        job = Job("comet", NO_DASHBOARDS, "follow", tmp_path, {"lr": lr}, from_scratch)
-        return Ledger(job, project).run_id
+        spec = MirrorSpec("comet", NO_DASHBOARDS, "follow", tmp_path, {"lr": lr}, from_scratch)
+        return Ledger(spec, project).run_id
 
     first = run_id("a", 1, from_scratch=True)
     assert run_id("a", 1, from_scratch=True) == first
