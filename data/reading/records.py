@@ -6,11 +6,7 @@ from typing import Any, NamedTuple
 from ..config import Source
 from .readers import RecordError
 
-Message = dict[str, Any]
-
 _MISSING = object()
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 
 
 class Fields(NamedTuple):
@@ -67,10 +63,10 @@ def _find(record: Any, name: str) -> Any:
     outer, dot, inner = name.partition(".")
     if not dot or (value := _find(record, outer)) is _MISSING:
         return _MISSING
-    return None if value is None else _find(_parsed(value), inner)
+    return None if value is None else _find(from_json_cell(value), inner)
 
 
-def _parsed(value: Any) -> Any:
+def from_json_cell(value: Any) -> Any:
     """A table keeps a nested value as JSON in a cell."""
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -92,14 +88,14 @@ def _names(record: dict[str, Any], depth: int = 3) -> list[str]:
 
 def field(record: Any, name: str, option: str) -> Any:
     if not isinstance(record, dict):
-        raise RecordError(f'expected an object with a field "{name}", got {_show(record)}')
+        raise RecordError(f'expected an object with a field "{name}", got {describe(record)}')
     if (value := _find(record, name)) is _MISSING:
         found = ", ".join(f'"{key[:60]}"' for key in _names(record)[:30]) or "none"
         raise RecordError(f'no field "{name}" (found: {found}); set {option}, or add the field')
     return value
 
 
-def _show(value: Any) -> str:
+def describe(value: Any) -> str:
     return f"{type(value).__name__} {str(value)[:60]!r}"
 
 
@@ -112,7 +108,7 @@ def text_of(record: Any, fields: Fields, source: Source) -> str | None:
     if value is None or isinstance(value, str):
         return value
     raise RecordError(
-        f'field "{fields.text}" holds {_show(value)}, not text; set text_field to one that '
+        f'field "{fields.text}" holds {describe(value)}, not text; set text_field to one that '
         "holds text, or messages_field for conversations"
     )
 
@@ -122,62 +118,7 @@ def group_of(record: Any, name: str) -> str:
     text = json.dumps(value) if isinstance(value, bool) else str(value).strip()
     if value is None or isinstance(value, dict | list) or not text or not text.isprintable():
         raise RecordError(
-            f'split_by field "{name}" holds {_show(value)}, which cannot name a set; '
+            f'split_by field "{name}" holds {describe(value)}, which cannot name a set; '
             "give every record a value"
         )
     return text
-
-
-def messages_of(record: Any, fields: Fields) -> list[Message]:
-    """Empty for a null or empty record. In a prompt, even the assistant's turns are context."""
-    if record is None:
-        return []
-    if fields.messages:
-        value = _parsed(field(record, fields.messages, "messages_field"))
-        return _messages(value, fields.messages) if value else []
-    prompt = field(record, fields.prompt, "prompt_field")
-    completion = field(record, fields.completion, "completion_field")
-    if completion in (None, "", []):
-        return []
-    if prompt is None or isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    if isinstance(completion, str):
-        completion = [{"role": "assistant", "content": completion}]
-    context = [
-        message | {"weight": 0} if message["role"] == "assistant" else message
-        for message in _messages(prompt, fields.prompt)
-    ]
-    return context + _messages(completion, fields.completion)
-
-
-def tools_of(record: dict[str, Any]) -> Any:
-    return _parsed(record.get("tools")) or None
-
-
-def _messages(value: Any, name: str) -> list[Message]:
-    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-        raise RecordError(
-            f'field "{name}" holds {_show(value)}; expected a list of messages, each with a '
-            "role and content"
-        )
-    return [_message(item) for item in value]
-
-
-def _message(item: dict[str, Any]) -> Message:
-    # Arrow gives every message every key, and templates test for a key's presence.
-    message = {key.casefold(): value for key, value in item.items() if value is not None}
-    said = message.pop("role", None) or message.pop("from", None)
-    role = str(said).strip().casefold()
-    role = _ROLES.get(role, role)
-    if role not in _KNOWN_ROLES:
-        raise RecordError(f"a message has the role {said!r}; use one of {', '.join(_KNOWN_ROLES)}")
-    if not {"content", "value", "tool_calls"} & {key.casefold() for key in item}:
-        raise RecordError(f'a message has no "content" (found: {", ".join(item)}); add it')
-    content = message.pop("content", None) or message.pop("value", "")
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise RecordError(f"a message's content is {_show(content)}; only text is supported")
-    return {"role": role, "content": content, **message}

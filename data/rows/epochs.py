@@ -7,7 +7,7 @@ from ..tokens.corpus import Corpus, Ints, Role
 from .crowding import RowShapes
 from .packing import Windows, best_fit, cut_windows, row_bounds
 from .recent import Recent
-from .row import Row
+from .row import Row, read_row
 from .shuffle import permutation
 
 _MOST_EPOCHS_SURVEYED = 200
@@ -29,7 +29,7 @@ class JoinedRows:
             parts.append(self._windows(epoch, start, stop))
             epoch, start, missing = epoch + 1, 0, missing - (stop - start)
         documents, firsts, counts = map(np.concatenate, zip(*parts, strict=True))
-        return self._corpus.row(documents, firsts, counts, self._seq_len)
+        return read_row(self._corpus, documents, firsts, counts, self._seq_len)
 
     def shapes(self, rows: int) -> RowShapes:
         """Of the first `rows` rows, or of as many as the first epochs hold."""
@@ -78,7 +78,7 @@ class PackedRows:
         epoch, at = divmod(i, len(self._bounds) - 1)
         rows, dealt = self._epochs.get(epoch, self._shuffle)
         places = self._places[self._bounds[rows[at]] : self._bounds[rows[at] + 1]]
-        return self._corpus.row(*self._windows.take(dealt[places]), self._seq_len)
+        return read_row(self._corpus, *self._windows.take(dealt[places]), self._seq_len)
 
     def shapes(self, rows: int) -> RowShapes:
         """Of the first `rows` rows. Every epoch has the same ones, in another order."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..tokens.corpus import Corpus, Ints
 from .crowding import RowShapes
-from .row import Row
+from .row import Row, read_row
 from .shuffle import permutation
 
 logger = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ class ValidationRows:
     def __getitem__(self, i: int) -> Row:
         i = range(len(self))[i]
         windows = self._windows.take(slice(self._bounds[i], self._bounds[i + 1]))
-        return self.corpus.row(*windows, self.seq_len)
+        return read_row(self.corpus, *windows, self.seq_len)
 
     def shapes(self) -> RowShapes:
         return RowShapes.of(self._windows.counts, self._bounds)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..tokens.corpus import Corpus, Ints, Role
+
 NO_TARGET = -100
 NO_DOCUMENT = -1
 
@@ -17,6 +19,28 @@ class Row(NamedTuple):
     positions: NDArray[np.int64]  # attention never reaches back past a position 0
     document_ids: NDArray[np.int64]  # the index of each pair's document in its corpus
     is_text: NDArray[np.bool_]  # targets that spell text, as opposed to closing it
+
+
+def read_row(corpus: Corpus, documents: Ints, firsts: Ints, counts: Ints, seq_len: int) -> Row:
+    """`counts[k]` pairs of `documents[k]` from its pair `firsts[k]` on, then padding."""
+    ids = np.repeat(documents, counts)
+    positions = np.arange(len(ids)) - np.repeat(np.cumsum(counts) - counts, counts)
+    offsets = positions + np.repeat(firsts, counts)
+    inputs, targets = corpus.read(ids, offsets), corpus.read(ids, offsets + 1)
+    if corpus.roles is None:
+        is_text = offsets < corpus.index["length"][ids]
+    else:
+        roles = corpus.roles.array[corpus.index["start"][ids] + offsets + 1]
+        targets[roles == Role.CONTEXT] = NO_TARGET
+        is_text = roles == Role.TEXT
+    padding = seq_len - len(ids)
+    return Row(
+        inputs=np.concatenate([inputs, np.zeros(padding, np.int64)]),
+        targets=np.concatenate([targets, np.full(padding, NO_TARGET)]),
+        positions=np.concatenate([positions, np.arange(padding)]),
+        document_ids=np.concatenate([ids, np.full(padding, NO_DOCUMENT)]),
+        is_text=np.concatenate([is_text, np.zeros(padding, np.bool_)]),
+    )
 
 
 def filler_row(seq_len: int) -> Row:

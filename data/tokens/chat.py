@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from ..config import Source
 from ..errors import DataError
+from ..reading.conversations import Message
 from ..reading.readers import RecordError
-from ..reading.records import Message
 from .corpus import Role
 from .tokenizer import Tokenizer
 

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..rows.row import NO_DOCUMENT, NO_TARGET, Row
 from .tokenizer import Tokenizer
 
 Ints = NDArray[np.int64]
@@ -127,27 +126,6 @@ class Corpus:
         tokens[offsets == 0] = self.tokenizer.bos_id
         tokens[offsets > lengths] = self.tokenizer.eos_id
         return tokens
-
-    def row(self, documents: Ints, firsts: Ints, counts: Ints, seq_len: int) -> Row:
-        """`counts[k]` pairs of `documents[k]` from its pair `firsts[k]` on, then padding."""
-        ids = np.repeat(documents, counts)
-        positions = np.arange(len(ids)) - np.repeat(np.cumsum(counts) - counts, counts)
-        offsets = positions + np.repeat(firsts, counts)
-        inputs, targets = self.read(ids, offsets), self.read(ids, offsets + 1)
-        if self.roles is None:
-            is_text = offsets < self.index["length"][ids]
-        else:
-            roles = self.roles.array[self.index["start"][ids] + offsets + 1]
-            targets[roles == Role.CONTEXT] = NO_TARGET
-            is_text = roles == Role.TEXT
-        padding = seq_len - len(ids)
-        return Row(
-            inputs=np.concatenate([inputs, np.zeros(padding, np.int64)]),
-            targets=np.concatenate([targets, np.full(padding, NO_TARGET)]),
-            positions=np.concatenate([positions, np.arange(padding)]),
-            document_ids=np.concatenate([ids, np.full(padding, NO_DOCUMENT)]),
-            is_text=np.concatenate([is_text, np.zeros(padding, np.bool_)]),
-        )
 
     def _stored(self, documents: Ints, places: Ints) -> Ints:
         if len(self.shards) == 1:

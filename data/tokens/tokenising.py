@@ -14,18 +14,11 @@ from numpy.typing import NDArray
 
 from ..config import Source
 from ..errors import DataError
+from ..reading.conversations import messages_of, tools_of
 from ..reading.files import DataFile
 from ..reading.limits import MAX_DOCUMENT_CHARACTERS, MAX_SPLIT_VALUES
 from ..reading.readers import RecordError, read_records
-from ..reading.records import (
-    Fields,
-    candidate_fields,
-    choose_fields,
-    group_of,
-    messages_of,
-    text_of,
-    tools_of,
-)
+from ..reading.records import Fields, candidate_fields, choose_fields, group_of, text_of
 from .cache import Summary
 from .chat import ChatEncoder, find_template
 from .corpus import INDEX, Role
