@@ -13,10 +13,6 @@ from .config import BatchConfig, MicroBatchSize
 MICRO_STEPS_PER_STAGE = 4
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 @dataclass(frozen=True)
 class BatchPlan:
     """How a global batch is dealt to replicas and cut into forward passes.
@@ -35,11 +31,11 @@ class BatchPlan:
     @property
     def local_batch_size(self) -> int:
         """The most samples that any replica gets of one global batch."""
-        return ceil_div(self.global_batch_size, self.replicas)
+        return math.ceil(self.global_batch_size / self.replicas)
 
     @property
     def micro_batch_size(self) -> int:
-        return ceil_div(self.forward_size, self.replicas)
+        return math.ceil(self.forward_size / self.replicas)
 
     @property
     def idle_replicas(self) -> int:
@@ -47,7 +43,7 @@ class BatchPlan:
 
     def micro_steps(self, samples: int) -> int:
         """Forward passes for `samples`, with any filler passes that a pipeline schedule needs."""
-        steps = max(ceil_div(samples, self.forward_size), self.pipeline_ranks)
+        steps = max(math.ceil(samples / self.forward_size), self.pipeline_ranks)
         while self.interleaved and steps % (steps // self.pipeline_ranks):
             steps += 1
         return steps
@@ -73,14 +69,14 @@ class BatchPlan:
 
     def capped(self, cap: int) -> Self:
         """The plan that splits a share evenly into micro-batches of at most `cap`."""
-        steps = ceil_div(self.local_batch_size, cap)
+        steps = math.ceil(self.local_batch_size / cap)
         if self.pipeline_ranks > 1:
             steps = max(steps, MICRO_STEPS_PER_STAGE * self.pipeline_ranks)
-        return self.with_size(ceil_div(self.local_batch_size, steps))
+        return self.with_size(math.ceil(self.local_batch_size / steps))
 
     def limited_to(self, samples: int) -> Self:
         """The plan whose passes are no wider than is needed when there are only `samples`."""
-        enough = ceil_div(samples, self.replicas) * self.replicas
+        enough = math.ceil(samples / self.replicas) * self.replicas
         return replace(
             self,
             global_batch_size=min(self.global_batch_size, samples),

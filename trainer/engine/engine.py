@@ -1,5 +1,6 @@
 """Forward and backward for any model and layout: the one path for training and validation."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -12,7 +13,7 @@ from ..errors import RunError
 from ..parallel.blocks import Execution
 from ..parallel.pipeline import Pipeline
 from ..parallel.sharding import ShardedModel
-from .batch_plan import BatchPlan, ceil_div
+from .batch_plan import BatchPlan
 from .forward import MicroBatch
 from .optimizer import AdamW
 from .tally import Tally
@@ -61,7 +62,7 @@ class Engine:
             shape = micro_batch_size, self._seq_len
         else:
             shape = max(1, len(batch)), batch.width
-        width = ceil_div(shape[1], tp) * tp  # sequence parallelism splits it evenly
+        width = math.ceil(shape[1] / tp) * tp  # sequence parallelism splits it evenly
         if repack is not None:
             repack += (repack // batch.width).clamp(min=0) * (width - batch.width)
         return MicroBatch.of(batch.padded(shape[0], width), counts, self.mesh.device, repack)

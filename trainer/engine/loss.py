@@ -1,5 +1,6 @@
 """Cross-entropy in chunks, so that all of a batch's logits never exist at once."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -77,12 +78,12 @@ def cross_entropy(
         if not isinstance(hidden, DTensor):  # without sequence parallelism, each rank has it whole
             hidden = DTensor.from_local(hidden, mesh, [Replicate()], run_check=False)
         group = mesh.get_group()
-        widest = -(-len(weight) // mesh.size())  # the last slices may be narrower, or empty
+        widest = math.ceil(len(weight) / mesh.size())  # the last slices may be narrower, or empty
         first_token = widest * mesh.get_local_rank()
         hidden = hidden.redistribute(mesh, [Replicate()]).to_local(grad_placements=[Partial()])
         weight = weight.to_local()
     # Each chunk has a collective, so their count must not depend on this rank's own slice.
-    chunks = -(-targets.numel() * widest // devices.of(hidden.device).logits_per_chunk)
+    chunks = math.ceil(targets.numel() * widest / devices.of(hidden.device).logits_per_chunk)
     with torch.autocast(hidden.device.type, enabled=False):
         total, nats = _ChunkedCrossEntropy.apply(  # type: ignore[no-untyped-call]
             hidden.flatten(0, 1),
@@ -113,7 +114,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         training: bool,
     ) -> tuple[Tensor, Tensor]:
         tokens, device = len(hidden), devices.of(hidden.device)
-        size = -(-tokens // chunks)
+        size = math.ceil(tokens / chunks)
         matrix, present, columns = (
             weight.to(hidden.dtype),
             targets != NO_TARGET,

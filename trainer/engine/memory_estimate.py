@@ -4,6 +4,7 @@ Memory rises and falls within a step, so this adds up what is alive at each of t
 be the highest, and takes the largest. The tests hold it to the tensors that real runs allocate.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from ..model.architecture import Widths
 from ..parallel.blocks import Execution
 from ..parallel.layout import Layout
 from ..parallel.plan import layers_of_stage
-from .batch_plan import BatchPlan, ceil_div
+from .batch_plan import BatchPlan
 
 BATCH_BYTES = 4 * 8  # for a token: its input, target, position and document
 
@@ -149,13 +150,13 @@ def _backward_of_block(sizes: Sizes, tp: int, execution: Execution) -> float:
 def _loss(sizes: Sizes, layout: Layout, execution: Execution) -> list[tuple[float, float]]:
     """At each of the loss's high points: the bytes of activations, and of the head's copies."""
     widths, size, exact = sizes.widths, execution.dtype.itemsize, execution.master_dtype.itemsize
-    tokens, vocabulary = sizes.rows * sizes.row_length, ceil_div(widths.vocabulary, layout.tp)
+    tokens, vocabulary = sizes.rows * sizes.row_length, math.ceil(widths.vocabulary / layout.tp)
     logits, head = tokens * vocabulary, vocabulary * widths.hidden
     hidden = tokens * widths.hidden * (2 * size + (exact + size) / layout.tp)
     cast = size * head if size < exact and layout.world_size == 1 else 0
     if not widths.native:  # the log-softmax, its gradient and that of the logits
         return [(hidden + 3 * exact * logits, cast)]
-    chunk = logits / ceil_div(logits, Cuda.logits_per_chunk)
+    chunk = logits / math.ceil(logits / Cuda.logits_per_chunk)
     softmax = size if execution.compile else size + 1 + 3 * exact
     product = size * head if size < exact else 0
     weights = cast + exact * head

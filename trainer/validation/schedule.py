@@ -1,5 +1,6 @@
 """What is due when, and which rows a round scores. Plain functions of plain values."""
 
+import math
 from dataclasses import dataclass
 
 from .config import SetOptions, ValidationConfig
@@ -37,7 +38,7 @@ class Schedule:
         """In a whole run, the baseline and the last round included."""
         if self.interval is None:
             return self.baseline + 1
-        first = max(1, -(-self.start // self.interval)) * self.interval
+        first = max(1, math.ceil(self.start / self.interval)) * self.interval
         return self.baseline + len(range(first, train_iters, self.interval)) + 1
 
     def samples(self, rows: int) -> int:
