@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 from torch.distributed.tensor import DTensor
 
 from .errors import CheckpointError
@@ -75,7 +76,9 @@ def _holding(tensor: Tensor) -> Holding:
     shape, dtype = tuple(tensor.shape), DTYPE_NAMES[tensor.dtype]
     if not isinstance(tensor, DTensor):
         return Holding(shape, dtype, "whole", (0,) * tensor.ndim, shape)
-    # The protocol through which torch.distributed.checkpoint locates a shard.
-    (chunk,) = tensor.__create_chunk_list__()
+    # Only torch's own checkpoint planner says in public where a rank's shard lies.
+    (item,) = create_default_local_save_plan({"": tensor}, is_coordinator=False).items
+    assert item.tensor_data is not None
+    chunk = item.tensor_data.chunk
     layout = f"{tensor.device_mesh.shape} {tensor.placements}"
     return Holding(shape, dtype, layout, tuple(chunk.offsets), tuple(chunk.sizes))

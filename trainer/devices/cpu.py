@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..torch_internals import onednn_matmul
 from .base import AttentionKernel, Defaults, Device
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -39,8 +40,7 @@ class Cpu(Device):
             return self.matmul(right.T, left.T).T
         if not (right.is_contiguous() or right.T.is_contiguous()):
             return left @ right  # given gaps between rows, oneDNN is 200 times slower
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-        return product
+        return onednn_matmul(left, right)
 
     def add_product(
         self, total: Tensor, left: Tensor, right: Tensor, add: Callable[[Tensor, Tensor], None]

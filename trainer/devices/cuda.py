@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, cuda
 
 from ..errors import RunError
+from ..torch_internals import norms
 from .base import AttentionKernel, Defaults, Device
 
 BF16_CAPABILITY = (8, 0)  # for bf16 matmuls in hardware, and for FlashAttention
@@ -83,7 +84,7 @@ class Cuda(Device):
         return "varlen" if flash else "masked"
 
     def sum_of_squares(self, tensors: list[Tensor]) -> Tensor:
-        return torch.stack(torch._foreach_norm(tensors)).double().square().sum()
+        return torch.stack(norms(tensors)).double().square().sum()
 
     def rng_state(self) -> list[Tensor]:
         return [torch.get_rng_state(), cuda.get_rng_state(self.location)]

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from ...data.rows.row import NO_TARGET
 from .. import devices
+from ..torch_internals import assert_on_device
 
 
 class Projection(NamedTuple):
@@ -70,7 +71,7 @@ def cross_entropy(
 
     hidden, weight = output
     # No chunk would hold such a target, and its loss would look like any other.
-    torch._assert_async(targets.max() < len(weight), "a target is past the model's vocabulary")
+    assert_on_device(targets.max() < len(weight), "a target is past the model's vocabulary")
     group, first_token, widest = None, 0, len(weight)
     if isinstance(weight, DTensor):  # each TP rank holds a slice of the vocabulary
         mesh = weight.device_mesh

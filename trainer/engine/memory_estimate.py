@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from ..devices.cuda import Cuda, flash_attention_takes
 from ..model.architecture import Widths
+from ..model.decoder_plan import layers_of_stage
 from ..parallel.blocks import Execution
 from ..parallel.layout import Layout
-from ..parallel.plan import layers_of_stage
 from .batch_plan import BatchPlan
 
 BATCH_BYTES = 4 * 8  # for a token: its input, target, position and document

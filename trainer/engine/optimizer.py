@@ -37,7 +37,8 @@ class AdamW:
         """Applies gradient / `divisor`, unless `skip`. Both stay on the device."""
         gradients = self.gradients()
         if any(gradient.dtype == torch.float64 for gradient in gradients.values()):
-            torch._foreach_div_(list(gradients.values()), divisor)  # the kernel's own is fp32
+            for gradient in gradients.values():  # the fused kernel would divide in fp32
+                gradient.div_(divisor)
             divisor = torch.ones_like(divisor)
         for decayed in (True, False):
             names = [name for name, shard in gradients.items() if (shard.ndim > 1) == decayed]

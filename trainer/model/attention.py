@@ -11,6 +11,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from .. import devices
 from ..devices.base import AttentionKernel
+from ..torch_internals import mark_length_as_varying
 from .architecture import Rope
 
 _VARLEN_GROUPS_QUERIES = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in 2.11
@@ -66,7 +67,7 @@ def _launches(host_offsets: Tensor, device: devices.Device) -> list[Launch]:
         offsets = device.upload(bounds - bounds[0])
         longest = offsets.new_empty(max(2, int(bounds.diff().max())))  # a size of 1 is specialised
         for varying in (offsets, longest):  # they differ in every batch
-            torch._dynamo.maybe_mark_dynamic(varying, 0)
+            mark_length_as_varying(varying)
         launches.append(Launch(int(bounds[-1] - bounds[0]), offsets, longest))
     return launches
 

@@ -18,10 +18,11 @@ from ..engine.forward import batch_arguments
 from ..errors import RunError
 from ..parallel.copying import copy_model
 from ..parallel.layout import Divisibility
-from ..parallel.plan import ParallelPlan, decoder_plan
+from ..parallel.plan import ParallelPlan
 from .architecture import FAMILIES, Architecture, Widths, architecture_of, with_classic_rope
 from .config import ModelConfig
 from .decoder import Decoder, initial_weight
+from .decoder_plan import decoder_plan
 from .pretrained import PretrainedWeights, read_config
 from .transformers_model import (
     USES_TRANSFORMERS,

@@ -7,23 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.attention.varlen  # registers the kernel that _KEPT names
-from torch import Tensor, nn
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.utils._pytree import tree_map_only
+from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from ..torch_internals import ATTENTION_OPERATORS, finish_collectives
 from ..training.config import Recompute
 
 # What selective recomputation keeps: the results that cost the most to make again.
-_KEPT = [
-    torch.ops.aten.mm.default,
-    torch.ops.aten.addmm.default,
-    torch.ops.aten._scaled_dot_product_efficient_attention.default,
-    torch.ops.aten._scaled_dot_product_flash_attention.default,
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
-    torch.ops.torch_attn._varlen_attn.default,
-]
+_KEPT = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, *ATTENTION_OPERATORS]
 
 
 @dataclass(frozen=True)
@@ -79,8 +70,7 @@ def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     graph = torch.compile(forward)
 
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        # Given the pending result of a TP collective, a compiled graph silently drops its gradient.
-        args, kwargs = tree_map_only(AsyncCollectiveTensor, Tensor.clone, (args, kwargs))
+        args, kwargs = finish_collectives((args, kwargs))
         return graph(*args, **kwargs)
 
     return compiled

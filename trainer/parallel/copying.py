@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import LoneRankError
+from ..torch_internals import uncompiled
 
 
 def copy_model(model: nn.Module, substitutes: Mapping[int, Any] | None = None) -> nn.Module:
@@ -68,8 +69,8 @@ def _references(value: Any) -> dict[Any, Any]:
         return {"function": value.func, "args": value.args, "keywords": value.keywords}
     if isinstance(value, CellType):
         return {} if value == CellType() else {"contents": value.cell_contents}
-    if isinstance(value, FunctionType) and hasattr(value, "_torchdynamo_orig_callable"):
-        return {"uncompiled": value._torchdynamo_orig_callable}  # torch.compile's cannot be rebuilt
+    if isinstance(value, FunctionType) and (plain := uncompiled(value)) is not None:
+        return {"uncompiled": plain}  # torch.compile's wrapper cannot be rebuilt
     if isinstance(value, FunctionType):
         names = _names(value.__code__) & value.__globals__.keys()
         return {

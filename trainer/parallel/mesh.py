@@ -1,11 +1,10 @@
 """The process groups of a layout, and this rank's place in them."""
 
-from importlib import import_module
-
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..torch_internals import fake_backend
 from .layout import Layout
 from .world import World
 
@@ -25,10 +24,9 @@ class Mesh:
         self.replica_host: dist.ProcessGroup | None = None
         if world.size == 1:
             return
-        if rehearsal:
-            import_module("torch.testing._internal.distributed.fake_pg")  # registers the backend
+        backend = fake_backend() if rehearsal else None
         groups = [
-            self._group_among(self._ranks.movedim(axis, -1), "fake" if rehearsal else None)
+            self._group_among(self._ranks.movedim(axis, -1), backend)
             for axis in range(self._ranks.ndim)
         ]
         self.pipeline = groups[0]

@@ -1,25 +1,13 @@
-"""How to divide a model among ranks. The native decoder's plan is an ordinary one."""
+"""`ParallelPlan`: how a model says where it can be divided. This folder knows no more of it."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
     ParallelStyle,
-    PrepareModuleInput,
-    RowwiseParallel,
-    SequenceParallel,
 )
-
-from ..model.decoder import Decoder
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
@@ -73,73 +61,3 @@ class ParallelPlan:
 
     It is asked for buffers too. torch's RNG is seeded by the name, alike on every layout.
     """
-
-
-def decoder_plan(hidden_size: int, initialize: Callable[[str, Tensor], Tensor]) -> ParallelPlan:
-    return ParallelPlan(repeated_blocks, _tensor_styles, _keep_stage, hidden_size, True, initialize)
-
-
-def layers_of_stage(layers: int, stage: int, stages: int) -> range:
-    """Spare layers go to the middle first, as the ends also run the embedding and the loss."""
-    each, spare = divmod(layers, stages)
-    heavier = [*range(1, stages - 1), 0][:spare]
-    start = stage * each + sum(index < stage for index in heavier)
-    return range(start, start + each + (stage in heavier))
-
-
-def _keep_stage(model: nn.Module, stage: int, stages: int) -> None:
-    assert isinstance(model, Decoder)
-    kept = layers_of_stage(model.arch.layers, stage, stages)
-    model.layers = nn.ModuleDict({str(index): model.layers[str(index)] for index in kept})
-    if stage > 0:
-        model.embed_tokens = None
-    if stage < stages - 1:
-        model.norm = model.lm_head = None
-
-
-def _tensor_styles(model: nn.Module) -> dict[str, ParallelStyle]:
-    """Between blocks, and in the norms, each rank holds its own part of the sequence."""
-    assert isinstance(model, Decoder)
-    whole_sequence = PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
-    styles: dict[str, ParallelStyle] = {
-        "layers.*.input_layernorm": SequenceParallel(),
-        "layers.*.self_attn": whole_sequence,
-        "layers.*.self_attn.[qkv]_proj": ColwiseParallel(),
-        "layers.*.self_attn.o_proj": RowwiseParallel(output_layouts=Shard(1)),
-        "layers.*.post_attention_layernorm": SequenceParallel(),
-        "layers.*.mlp": whole_sequence,
-        "layers.*.mlp.gate_proj": ColwiseParallel(use_local_output=False),
-        "layers.*.mlp.up_proj": ColwiseParallel(use_local_output=False),
-        "layers.*.mlp.down_proj": RowwiseParallel(output_layouts=Shard(1)),
-    }
-    if model.arch.qk_norm:  # sharded by head
-        styles["layers.*.self_attn.[qk]_norm"] = SequenceParallel(
-            sequence_dim=2, use_local_output=True
-        )
-    if model.embed_tokens is not None:
-        styles["embed_tokens"] = _SplitEmbedding(input_layouts=Replicate(), output_layouts=Shard(1))
-    if model.lm_head is not None:
-        styles |= {"norm": SequenceParallel(), "lm_head": ColwiseParallel()}
-    return styles
-
-
-class _SplitEmbedding(RowwiseParallel):
-    """Looks tokens up in this rank's rows alone.
-
-    DTensor's own lookup makes the whole table's gradient on every rank: 6 GB for Llama 70B.
-    """
-
-    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        module.forward = partial(_look_up, module)
-        return super()._apply(module, device_mesh)
-
-
-def _look_up(embedding: nn.Module, ids: DTensor) -> DTensor:
-    table, mesh = embedding.weight, ids.device_mesh
-    assert isinstance(table, DTensor)
-    rows = table.to_local()
-    first_token = math.ceil(len(table) / mesh.size()) * mesh.get_local_rank()
-    index = ids.to_local() - first_token
-    mine = (index >= 0) & (index < len(rows))
-    found = torch.where(mine[..., None], F.embedding(index * mine, rows), 0)
-    return DTensor.from_local(found, mesh, [Partial()], run_check=False)
