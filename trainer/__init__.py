@@ -8,9 +8,9 @@ if TYPE_CHECKING:
     from ..data.errors import DataError
     from ..data.rows.batch import Batch
     from .api import Trainer
-    from .engine.loss import Projection
     from .engine.search import find_batch_size
     from .errors import RunError
+    from .model.interface import Projection
     from .parallel.plan import ParallelPlan
     from .recipe.recipe import Recipe
     from .setup.loaders import LoaderContext
@@ -38,7 +38,7 @@ _HOMES = {
     "DataError": "..data.errors",
     "LoaderContext": ".setup.loaders",
     "ParallelPlan": ".parallel.plan",
-    "Projection": ".engine.loss",
+    "Projection": ".model.interface",
     "Recipe": ".recipe.recipe",
     "RunError": ".errors",
     "TrainState": ".state",

@@ -15,10 +15,11 @@ from ..engine.memory_estimate import Peak, Sizes, peak_memory
 from ..engine.rehearsal import HEADROOM
 from ..errors import RunError
 from ..parallel.blocks import Execution
+from ..parallel.config import Recompute
 from ..parallel.layout import Layout, possible_layouts
 from ..setup.job import Job
 from ..tracking.console import Console
-from ..training.config import Recompute, TrainingConfig
+from ..training.config import TrainingConfig
 
 RECENT_GPU = Defaults("bf16", compile=True, async_save=True)
 OUTSIDE_TORCH = 1e9  # bytes allowed for CUDA's context and NCCL's communicators

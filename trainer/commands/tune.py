@@ -16,12 +16,13 @@ from ..engine.rehearsal import Headroom
 from ..engine.search import NothingFitsError, find_batch_size, policy_of
 from ..errors import RunError
 from ..parallel.blocks import Execution
+from ..parallel.config import Recompute
 from ..parallel.mesh import Mesh
 from ..recipe.recipe import Recipe
 from ..setup.engines import Rehearser, rehearser, start_engine
 from ..setup.job import Job, UserParts, plan_job
 from ..setup.run import connect
-from ..training.config import Recompute, TrainingConfig
+from ..training.config import TrainingConfig
 
 SIZES_PER_MODE = 4
 TIMED_STEPS = 2

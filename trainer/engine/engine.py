@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ...data.rows.batch import Batch, LocalBatch
 from ..errors import RunError
+from ..model.interface import batch_arguments
 from ..parallel.blocks import Execution
 from ..parallel.pipeline import Pipeline
 from ..parallel.sharding import ShardedModel
 from .batch_plan import BatchPlan
-from .forward import MicroBatch
+from .micro_batch import MicroBatch
 from .optimizer import AdamW
 from .tally import Tally
 
@@ -33,6 +34,7 @@ class Engine:
         self.model, self.mesh, self._optimizer = model, model.mesh, optimizer
         self._pipeline = Pipeline(model) if self.mesh.layout.pp > 1 else None
         self._seq_len = seq_len
+        self._isolates_documents = bool(batch_arguments(model.stages[0].model))
         self._fixed_shapes = execution.compile or self._pipeline is not None
         self._first_bad_step = torch.zeros((), dtype=torch.int64, device=self.mesh.device.location)
 
@@ -53,7 +55,7 @@ class Engine:
 
     def _micro_batch(self, batch: Batch, micro_batch_size: int) -> MicroBatch:
         counts, repack, tp = batch.targets_per_row().tolist(), None, self.mesh.layout.tp
-        if not self.model.stages[0].arguments and (unpacked := batch.unpacked()):
+        if not self._isolates_documents and (unpacked := batch.unpacked()):
             if self._pipeline:
                 raise RunError(PACKED_PIPELINE)
             batch, repack = unpacked

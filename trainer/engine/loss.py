@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,14 +13,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from ...data.rows.row import NO_TARGET
 from .. import devices
+from ..model.interface import Projection
 from ..torch_internals import assert_on_device
-
-
-class Projection(NamedTuple):
-    """Logits that are not computed yet: `hidden @ weight.T`. Return one for the chunked loss."""
-
-    hidden: Tensor  # [rows, seq_len, hidden_size]
-    weight: Tensor  # [vocabulary, hidden_size]
 
 
 def _exact(x: Tensor) -> Tensor:

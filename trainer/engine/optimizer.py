@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from ..parallel.sharding import local_shard
-from ..training.config import OptimizerConfig
+from .config import OptimizerConfig
 
 
 class AdamW:

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..engine.loss import Projection
 from .architecture import Architecture
 from .attention import AttentionMetadata, attend, attention_metadata
+from .interface import Projection
 
 
 class RMSNorm(nn.Module):

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from ...data.tokens.tokenizer import Tokenizer, load_tokenizer
-from ..engine.forward import batch_arguments
 from ..errors import RunError
 from ..parallel.copying import copy_model
 from ..parallel.layout import Divisibility
@@ -23,6 +22,7 @@ from .architecture import FAMILIES, Architecture, Widths, architecture_of, with_
 from .config import ModelConfig
 from .decoder import Decoder, initial_weight
 from .decoder_plan import decoder_plan
+from .interface import batch_arguments
 from .pretrained import PretrainedWeights, read_config
 from .transformers_model import (
     USES_TRANSFORMERS,

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from ..torch_internals import ATTENTION_OPERATORS, finish_collectives
-from ..training.config import Recompute
+from .config import Recompute
 
 # What selective recomputation keeps: the results that cost the most to make again.
 _KEPT = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, *ATTENTION_OPERATORS]

@@ -6,6 +6,8 @@ from pydantic import model_validator
 
 from ...data.schema import PositiveFloat, PositiveInt, Section
 
+Recompute = Literal["none", "selective", "full"]  # the kinds of activation checkpointing
+
 
 class ParallelismConfig(Section):
     tp: PositiveInt = 1

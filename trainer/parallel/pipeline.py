@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
-from ..engine.forward import MicroBatch
 from .sharding import ShardedModel
+from .stage import HasBatch
 
 
 class Pipeline:
@@ -20,7 +20,7 @@ class Pipeline:
         self._schedule: Any = None
         self._shape: tuple[int, ...] = ()
 
-    def train(self, micro_batches: Sequence[MicroBatch]) -> None:
+    def train(self, micro_batches: Sequence[HasBatch]) -> None:
         inputs = [micro_batch.batch.inputs for micro_batch in micro_batches]
         # A schedule's shapes are fixed when it is built.
         if (shape := (len(micro_batches), *inputs[0].shape)) != self._shape:
@@ -33,7 +33,7 @@ class Pipeline:
             *arguments, target=torch.empty(len(micro_batches)), return_outputs=False
         )
 
-    def score(self, micro_batch: MicroBatch) -> None:
+    def score(self, micro_batch: HasBatch) -> None:
         """A plain relay, which unlike a schedule takes any shape and keeps no outputs."""
         group, ranks = self._mesh.pipeline, self._mesh.layout.pp
         for index, stage in self._stages.items():
@@ -45,7 +45,7 @@ class Pipeline:
             if not stage.last:
                 dist.send(output, group=group, group_dst=(index + 1) % ranks)
 
-    def rehearse(self, micro_batches: Sequence[MicroBatch]) -> None:
+    def rehearse(self, micro_batches: Sequence[HasBatch]) -> None:
         """Uses the memory of `train`, or without gradients of `score`, with no other rank."""
         layout, training = self._mesh.layout, torch.is_grad_enabled()
         for unit in self._model.fsdp_units:

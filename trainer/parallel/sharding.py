@@ -12,13 +12,12 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 
 from ...checkpointing.index import holdings
-from ..engine.forward import Stage
-from ..engine.loss import Kernels
 from ..errors import RunError
 from .blocks import Execution, wrap_forward
 from .copying import copy_model
 from .mesh import Mesh
 from .plan import ParallelPlan
+from .stage import Stage
 
 
 def local_shard(tensor: Tensor) -> Tensor:
@@ -29,8 +28,14 @@ class ShardedModel:
     """Consumes `model`. A tied weight goes by its first name, on every stage that has it."""
 
     def __init__(
-        self, model: nn.Module, plan: ParallelPlan, mesh: Mesh, execution: Execution
+        self,
+        model: nn.Module,
+        plan: ParallelPlan,
+        mesh: Mesh,
+        execution: Execution,
+        new_stage: Callable[[nn.Module, bool], Stage],
     ) -> None:
+        """`new_stage` is given a piece of the model, and whether that piece is the last."""
         self.mesh, self.plan = mesh, plan
         layout = mesh.layout
         self._first_name = _first_names(model)
@@ -38,11 +43,8 @@ class ShardedModel:
         model.to(execution.master_dtype)
         parts = [model] if layout.pp == 1 else _split(model, plan, layout.stages)
         self._holders = self._pipeline_ranks_by_weight(parts)
-        kernels = Kernels().compiled() if execution.compile else Kernels()
         self.stages = [
-            self._shard(
-                Stage(parts[index], index == layout.stages - 1, execution.dtype, kernels), execution
-            )
+            self._shard(new_stage(parts[index], index == layout.stages - 1), execution)
             for index in layout.stages_on(mesh.pipeline_rank)
         ]
         self.parameters = {

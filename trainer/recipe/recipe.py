@@ -8,12 +8,13 @@ from pydantic import ConfigDict, ValidationError, model_validator
 
 from ...data.config import DataConfig, Source
 from ...data.schema import NonNegativeInt, Section, UserPath
+from ..engine.config import OptimizerConfig
 from ..errors import RunError
 from ..model.config import ModelConfig
 from ..parallel.config import ParallelismConfig
 from ..saving.config import CheckpointConfig
 from ..tracking.config import LoggingConfig
-from ..training.config import OptimizerConfig, TrainingConfig
+from ..training.config import TrainingConfig
 from ..validation.config import ValidationConfig
 from .messages import explain
 from .yaml_text import apply_overrides, as_yaml, read_recipe

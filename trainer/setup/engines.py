@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 
@@ -14,6 +14,8 @@ from ...data.rows.crowding import heaviest_batch
 from ..engine.backoff import Backoff
 from ..engine.batch_plan import BatchPlan
 from ..engine.engine import Engine
+from ..engine.forward import ModelWithLoss
+from ..engine.loss import Kernels
 from ..engine.optimizer import AdamW
 from ..engine.rehearsal import Headroom, rehearse
 from ..engine.search import BackoffPolicy
@@ -21,7 +23,7 @@ from ..parallel.blocks import Execution
 from ..parallel.mesh import Mesh
 from ..parallel.sharding import ShardedModel
 from ..parallel.world import World
-from ..training.streams import derived_seed
+from ..training.seeds import derived_seed
 from .job import Job
 
 Rehearser = Callable[[BatchPlan, bool, Execution], None]
@@ -29,7 +31,9 @@ Rehearser = Callable[[BatchPlan, bool, Execution], None]
 
 def new_engine(job: Job, mesh: Mesh, execution: Execution, model: nn.Module) -> Engine:
     """A model that starts on the meta device has no values in its weights yet."""
-    sharded = ShardedModel(model, job.model_spec.plan, mesh, execution)
+    kernels = Kernels().compiled() if execution.compile else Kernels()
+    new_stage = partial(ModelWithLoss, dtype=execution.dtype, kernels=kernels)
+    sharded = ShardedModel(model, job.model_spec.plan, mesh, execution, new_stage)
     optimizer = AdamW(sharded.parameters, job.recipe.optimizer) if job.train_plan else None
     return Engine(sharded, optimizer, execution, job.recipe.data.seq_len)
 

@@ -1,21 +1,16 @@
-"""The `training` and `optimizer` sections."""
+"""The `training` section."""
 
-from typing import Literal, Self
-
-from pydantic import model_validator
+from typing import Literal
 
 from ...data.schema import (
-    NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    Proportion,
     Section,
 )
 from ..engine.config import BatchConfig
+from ..parallel.config import Recompute
 
 Precision = Literal["bf16", "fp32", "float64"]
-Recompute = Literal["none", "selective", "full"]
 
 
 class ProfileConfig(Section):
@@ -47,34 +42,3 @@ class TrainingConfig(BatchConfig):
     def recompute(self) -> Recompute:
         setting = self.activation_checkpointing
         return ("full" if setting else "none") if isinstance(setting, bool) else setting
-
-
-class OptimizerConfig(Section):
-    lr: NonNegativeFloat = 3e-4
-    """AdamW's peak learning rate."""
-    min_lr: NonNegativeFloat = 0.0
-    """The rate that a decaying schedule heads for."""
-    betas: tuple[Proportion, Proportion] = (0.9, 0.95)
-    """AdamW's betas."""
-    eps: PositiveFloat = 1e-8
-    """AdamW's epsilon."""
-    weight_decay: NonNegativeFloat = 0.1
-    """Applied to matrices and embeddings, not to norms and biases."""
-    grad_clip: NonNegativeFloat | None = 1.0
-    """The largest gradient norm. 0 or null turns clipping off."""
-    schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
-    """What follows the warm-up. `wsd` holds the peak, then decays linearly."""
-    warmup_iters: NonNegativeInt = 0
-    """Steps over which the rate rises linearly to its peak."""
-    decay_iters: PositiveInt | None = None
-    """The length of `wsd`'s decay. By default a fifth of `train_iters`."""
-
-    @model_validator(mode="after")
-    def _options_apply(self) -> Self:
-        if self.decay_iters and self.schedule != "wsd":
-            raise ValueError(f"decay_iters is for schedule: wsd, not {self.schedule}")
-        if self.min_lr and self.schedule == "constant":
-            raise ValueError("min_lr has no effect with schedule: constant; remove one of them")
-        if self.min_lr > self.lr:
-            raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr})")
-        return self

@@ -2,7 +2,7 @@
 
 import math
 
-from .config import OptimizerConfig
+from ..engine.config import OptimizerConfig
 
 
 def learning_rate(config: OptimizerConfig, step: int, train_iters: int | None) -> float:

@@ -9,7 +9,7 @@ import torch
 from ..engine.backoff import Backoff
 from ..engine.batch_plan import BatchPlan
 from ..engine.engine import Engine
-from ..engine.forward import MicroBatch, row_totals
+from ..engine.micro_batch import MicroBatch, row_totals
 from ..engine.tally import Tally
 from ..state import TrainState
 from ..tracking.record import Record
@@ -17,7 +17,8 @@ from .config import TrainingConfig
 from .dropout import watching_for_dropout
 from .meter import Meter
 from .schedule import learning_rate
-from .streams import Stream, derived_seed
+from .seeds import derived_seed
+from .streams import Stream
 
 
 @dataclass

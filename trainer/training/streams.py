@@ -1,6 +1,5 @@
 """Where training batches come from: the recipe's sources, or a user's loader."""
 
-import hashlib
 import logging
 from typing import Any, Protocol
 
@@ -10,12 +9,9 @@ from ...data.rows.loader import local_batches
 from ...data.rows.synced_loader import SyncedLoader
 from ..engine.batch_plan import BatchPlan
 from ..errors import RunError
+from .seeds import derived_seed
 
 log = logging.getLogger(__name__)
-
-
-def derived_seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
 class Stream(Protocol):

@@ -15,7 +15,7 @@ from ...data.rows.row import NO_TARGET, filler_row
 from .. import devices
 from ..engine.backoff import Backoff
 from ..engine.engine import Engine
-from ..engine.forward import MicroBatch, row_totals
+from ..engine.micro_batch import MicroBatch, row_totals
 from ..errors import RunError
 from ..tracking.console import Console
 from .sets import AnySet, FileSet, LoaderSet, Score

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 
 from heldout.trainer.cli import main
-from heldout.trainer.engine.forward import Stage
+from heldout.trainer.engine.forward import ModelWithLoss
 from heldout.trainer.training.step import Stepper
 
 
@@ -25,7 +25,7 @@ class Limit:
     @contextmanager
     def applied(self):
         """Yields a list of the sizes that failed."""
-        forward, step, failed, now = Stage.forward, Stepper.step, [], 0
+        forward, step, failed, now = ModelWithLoss.forward, Stepper.step, [], 0
 
         def limited_forward(stage, x):
             output = forward(stage, x)
@@ -42,7 +42,7 @@ class Limit:
             return step(stepper, state)
 
         with (
-            patch.object(Stage, "forward", limited_forward),
+            patch.object(ModelWithLoss, "forward", limited_forward),
             patch.object(Stepper, "step", counted_step),
         ):
             yield failed

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from heldout.trainer.devices import cpu
-from heldout.trainer.engine.loss import Kernels, Projection, cross_entropy
+from heldout.trainer.engine.loss import Kernels, cross_entropy
+from heldout.trainer.model.interface import Projection
 from tests.memory import data_bytes, limit_to
 from tests.ranks import run_ranks
 

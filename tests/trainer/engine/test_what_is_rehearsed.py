@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from heldout.trainer import ParallelPlan
-from heldout.trainer.engine.forward import Stage
+from heldout.trainer.engine.forward import ModelWithLoss
 from tests.ranks import run_ranks
 from tests.runs import changed, records, train
 from tests.trainer.engine.scarce import Limit
@@ -39,7 +39,7 @@ def test_the_weights_are_read_once_however_many_sizes_are_tried(unpacked):
 
 
 def test_no_step_is_heavier_than_what_the_search_accepted(unpacked):
-    forward, tokens, failed = Stage.forward, [], []
+    forward, tokens, failed = ModelWithLoss.forward, [], []
 
     def limited(stage, x):
         if torch.is_grad_enabled():
@@ -48,7 +48,7 @@ def test_no_step_is_heavier_than_what_the_search_accepted(unpacked):
                 raise torch.OutOfMemoryError("injected")
         return forward(stage, x)
 
-    with patch.object(Stage, "forward", limited):
+    with patch.object(ModelWithLoss, "forward", limited):
         train(unpacked)
     real = [size for size, is_text in tokens if is_text]
     (rows,) = {record["micro_batch_size"] for record in records(unpacked, "train")}

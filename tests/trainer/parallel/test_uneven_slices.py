@@ -11,7 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from heldout.trainer.devices.cpu import Cpu
-from heldout.trainer.engine.loss import Kernels, Projection, cross_entropy
+from heldout.trainer.engine.loss import Kernels, cross_entropy
+from heldout.trainer.model.interface import Projection
 from tests.collectives import Collectives
 from tests.ranks import run_ranks
 from tests.runs import assert_same_run, changed, tiny, train

@@ -1,6 +1,6 @@
 import pytest
 
-from heldout.trainer.training.config import OptimizerConfig
+from heldout.trainer.engine.config import OptimizerConfig
 from heldout.trainer.training.schedule import learning_rate
 
 
