@@ -5,15 +5,13 @@ from pathlib import Path
 
 from torch import nn
 
-from ..checkpointing.folders import committed
 from .engine.search import BackoffPolicy
-from .errors import RunError
 from .parallel.plan import ParallelPlan
 from .recipe.recipe import Recipe
-from .recipe.yaml_text import read_recipe
-from .setup import run
+from .setup.evaluate import default_checkpoint, evaluate
 from .setup.job import UserParts
 from .setup.loaders import Loader, LoaderContext, Loaders
+from .setup.run import train
 from .state import TrainState
 from .tracking.record import Record
 
@@ -49,7 +47,7 @@ class Trainer:
 
     def train(self) -> dict[str, Record]:
         """Starts or resumes the run. Returns the latest record of each set that it scored."""
-        self.state, records = run.train(self.recipe, self._user)
+        self.state, records = train(self.recipe, self._user)
         return _by_name(records)
 
     def evaluate(self, checkpoint: str | Path | None = None) -> dict[str, Record]:
@@ -58,21 +56,7 @@ class Trainer:
         By default it scores the newest checkpoint in `run_dir`, or else the run's first weights.
         """
         path = Path(checkpoint) if checkpoint else default_checkpoint(self.recipe)
-        return _by_name(run.evaluate(self.recipe, self._user, path)[1])
-
-
-def default_checkpoint(recipe: Recipe) -> Path | None:
-    run_dir, named = recipe.run_dir, recipe.model.from_pretrained
-    if not (run_dir and committed(run_dir / "checkpoints")):
-        return recipe.checkpoint.finetune_from
-    saved = run_dir / "recipe.yaml"
-    model = read_recipe(saved).get("model") if named and saved.is_file() else None
-    if model and model.get("from_pretrained") != named:
-        raise RunError(
-            f"{run_dir} has a checkpoint, but did not start from {named}. To score that model, "
-            f"set run_dir=null; to score the run, give {run_dir} as the checkpoint"
-        )
-    return run_dir
+        return _by_name(evaluate(self.recipe, self._user, path))
 
 
 def _by_name(records: list[Record]) -> dict[str, Record]:

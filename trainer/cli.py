@@ -61,9 +61,8 @@ def evaluate(
         recipe = Recipe.load(overrides[0], overrides[1:])
     else:
         recipe = _recipe_of_run(checkpoint, overrides)
-    from .api import default_checkpoint
     from .devices.cpu import keep_freed_memory
-    from .setup import run
+    from .setup.evaluate import default_checkpoint, evaluate
     from .setup.job import UserParts
 
     keep_freed_memory()
@@ -74,7 +73,7 @@ def evaluate(
             "or a run_dir that has a checkpoint"
         )
     with _stdout_to_stderr() if as_json else nullcontext():
-        _, records = run.evaluate(recipe, UserParts(), checkpoint, stderr=as_json)
+        records = evaluate(recipe, UserParts(), checkpoint, stderr=as_json)
     if as_json and _rank("RANK") == 0:
         for record in records:
             print(json.dumps(record))

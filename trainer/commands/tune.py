@@ -21,7 +21,7 @@ from ..parallel.mesh import Mesh
 from ..recipe.recipe import Recipe
 from ..setup.engines import Rehearser, rehearser, start_engine
 from ..setup.job import Job, UserParts, plan_job
-from ..setup.run import connect
+from ..setup.session import connect
 from ..training.config import TrainingConfig
 
 SIZES_PER_MODE = 4
@@ -96,7 +96,7 @@ def _time(job: Job, mesh: Mesh, plan: BatchPlan) -> Trial:
     release_memory()
     torch.compiler.reset()
     mesh.device.reset_peak_memory(even_for_observers=True)
-    engine, seq_len = start_engine(job, mesh, None, initialize=True), job.recipe.data.seq_len
+    engine, seq_len = start_engine(job, mesh, None), job.recipe.data.seq_len
     mine = range(mesh.replica, plan.global_batch_size, plan.replicas)
     rows = Batch.of({key: torch.zeros(len(mine), seq_len).long() for key in ("inputs", "targets")})
     if job.train_rows:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from ...checkpointing.atomic import replacing
 from ..devices import release_memory
@@ -21,39 +21,82 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Cap:
+    """The largest micro-batch that a run may use."""
+
     setting: str  # the hardware, layout and shapes that it holds for
     size: int
-    tried: bool
-    restarts: int = 0
+    tried: bool  # whether this size was seen to fit, so that no search is needed
+    restarts: int = 0  # of the job, for running out of memory
+
+
+@dataclass(frozen=True)
+class CapFiles:
+    """Keeps caps for the next start of a run: a file for each rank that has lowered one."""
+
+    key: str  # the recipe's, such as training.micro_batch_size
+    folder: Path | None  # None keeps nothing
+
+    def lowest(self, default: Cap) -> Cap:
+        """The lowest of the caps that were recorded for the same setting as `default`."""
+        caps = []
+        for path in self._paths():
+            try:
+                caps.append(Cap(**json.loads(path.read_bytes())))
+            except (TypeError, ValueError):
+                log.warning("%s is damaged, and is ignored", path)
+        matching = [cap for cap in caps if cap.setting == default.setting]
+        return min(matching, key=lambda cap: cap.size, default=default)
+
+    def record(self, cap: Cap, rank: int, *, replace_others: bool = False) -> None:
+        if self.folder is None:
+            return
+        mine = self.folder / f"{self.key}-{rank}.json"
+        with replacing(mine) as file:
+            file.write(json.dumps(asdict(cap)).encode())
+        for path in set(self._paths()) - {mine} if replace_others else ():
+            path.unlink()
+
+    def _paths(self) -> list[Path]:
+        return list(self.folder.glob(f"{self.key}-*.json")) if self.folder else []
 
 
 class Backoff:
-    """Owns one plan, training's or validation's, and the cap recorded for it in `folder`."""
+    """Holds training's or validation's batch plan, and shrinks it when memory runs out."""
 
     def __init__(
-        self, key: str, plan: BatchPlan, policy: BackoffPolicy, world: World, folder: Path | None
+        self, plan: BatchPlan, cap: Cap, policy: BackoffPolicy, world: World, files: CapFiles
     ) -> None:
         self.plan = plan
-        self._key, self._policy, self._world, self._folder = key, policy, world, folder
-        self._cap = Cap("", plan.micro_batch_size, tried=False)
+        self._cap, self._policy, self._world, self._files = cap, policy, world, files
 
-    def search(self, attempt: Callable[[BatchPlan], None], setting: str) -> None:
-        """Collective; `attempt` must not be. Skipped if this setting has a cap that was tried."""
-        if not self.plan.auto:
-            return
-        start = Cap(f"{setting}, {self.plan.describe()}", self._cap.size, tried=False)
-        cap = self._world.from_first(lambda: self._recorded(start))
+    @classmethod
+    def fitted(
+        cls,
+        plan: BatchPlan,
+        attempt: Callable[[BatchPlan], None],
+        setting: str,
+        policy: BackoffPolicy,
+        world: World,
+        files: CapFiles,
+    ) -> Self:
+        """Starts at the largest size at which `attempt` has enough memory on every rank.
+
+        There is no search for a fixed size, or if an earlier start made one for this `setting`.
+        Collective, so `attempt` must not be: ranks may need different numbers of attempts.
+        """
+        start = Cap(f"{setting}, {plan.describe()}", plan.micro_batch_size, tried=False)
+        if not plan.auto:
+            return cls(plan, start, policy, world, files)
+        cap = world.from_first(lambda: files.lowest(start))
         if not cap.tried:
-            with self._world.together():
-                size = find_batch_size(
-                    lambda size: attempt(self.plan.with_size(size)), cap.size, self._policy
-                )
+            with world.together():
+                size = find_batch_size(lambda size: attempt(plan.with_size(size)), cap.size, policy)
             release_memory()
-            cap = Cap(cap.setting, min(self._world.gather(size)), True, cap.restarts)
-            self._world.from_first(lambda: self._record(cap, replace_others=True))
+            cap = Cap(cap.setting, min(world.gather(size)), True, cap.restarts)
+            world.from_first(lambda: files.record(cap, world.rank, replace_others=True))
         if cap.size < start.size:
-            log.info("%s: at most %d fits in memory", self._key, cap.size)
-        self._cap, self.plan = cap, self.plan.capped(cap.size)
+            log.info("%s: at most %d fits in memory", files.key, cap.size)
+        return cls(plan.capped(cap.size), cap, policy, world, files)
 
     def run(self, work: Callable[[BatchPlan], T]) -> T:
         """Runs `work`, which must be safe to start again, with a smaller plan if need be."""
@@ -68,46 +111,25 @@ class Backoff:
 
     def _shrink(self, error: Exception) -> None:
         failed, cap = self.plan.micro_batch_size, self._cap
+        key, rank = self._files.key, self._world.rank
         problem = f"out of memory at a micro-batch of {failed}"
         if not self.plan.auto and failed > 1:
             raise LoneRankError(
-                f"{problem}; set {self._key}: auto, in place of any per-device size or "
+                f"{problem}; set {key}: auto, in place of any per-device size or "
                 "accumulation steps. It finds a size that fits and keeps the global batch"
             ) from error
         size = next_size(self._policy, failed, error)
         if self._world.size == 1:
-            log.warning("%s; trying again with %s at most %d", problem, self._key, size)
+            log.warning("%s; trying again with %s at most %d", problem, key, size)
             self._cap, self.plan = Cap(cap.setting, size, True), self.plan.capped(size)
-            self._record(self._cap)
+            self._files.record(self._cap, rank)
             return
         # The other ranks are inside a collective, and only this rank's exit frees them. Restarts
         # are few, so each one after the first gives up twice as much as the one before.
         while size > max(1, failed >> cap.restarts):
             size = next_size(self._policy, size, error)
-        self._record(Cap(cap.setting, size, False, cap.restarts + 1))
-        remedy = f"set {self._key}: {size}"
-        if self._folder:
+        self._files.record(Cap(cap.setting, size, False, cap.restarts + 1), rank)
+        remedy = f"set {key}: {size}"
+        if self._files.folder:
             remedy = f"the job will use at most {size} when it is started again"
-        raise LoneRankError(f"rank {self._world.rank} ran {problem}; {remedy}") from error
-
-    def _files(self) -> list[Path]:
-        return list(self._folder.glob(f"{self._key}-*.json")) if self._folder else []
-
-    def _recorded(self, start: Cap) -> Cap:
-        caps = []
-        for path in self._files():
-            try:
-                caps.append(Cap(**json.loads(path.read_bytes())))
-            except (TypeError, ValueError):
-                log.warning("%s is damaged, and is ignored", path)
-        matching = [cap for cap in caps if cap.setting == start.setting]
-        return min(matching, key=lambda cap: cap.size, default=start)
-
-    def _record(self, cap: Cap, *, replace_others: bool = False) -> None:
-        if self._folder is None:
-            return
-        mine = self._folder / f"{self._key}-{self._world.rank}.json"
-        with replacing(mine) as file:
-            file.write(json.dumps(asdict(cap)).encode())
-        for path in set(self._files()) - {mine} if replace_others else ():
-            path.unlink()
+        raise LoneRankError(f"rank {rank} ran {problem}; {remedy}") from error

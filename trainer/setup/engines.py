@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ...checkpointing.checkpoint import Checkpoint
 from ...data.rows.crowding import heaviest_batch
-from ..engine.backoff import Backoff
+from ..engine.backoff import Backoff, CapFiles
 from ..engine.batch_plan import BatchPlan
 from ..engine.engine import Engine
 from ..engine.forward import ModelWithLoss
@@ -38,8 +39,18 @@ def new_engine(job: Job, mesh: Mesh, execution: Execution, model: nn.Module) -> 
     return Engine(sharded, optimizer, execution, job.recipe.data.seq_len)
 
 
-def start_engine(job: Job, mesh: Mesh, user_model: nn.Module | None, initialize: bool) -> Engine:
-    """Without `initialize`, the caller loads the weights from a checkpoint."""
+def start_engine(
+    job: Job,
+    mesh: Mesh,
+    user_model: nn.Module | None,
+    weights: Checkpoint | None = None,
+    *,
+    resume: bool = False,
+) -> Engine:
+    """The run's engine, with the checkpoint's `weights` or else the model's initial ones.
+
+    With `resume`, the optimizer's state is loaded from the checkpoint too.
+    """
     world = mesh.world
     torch.manual_seed(derived_seed(job.recipe.seed))
     with world.together("loading the model"):
@@ -53,7 +64,9 @@ def start_engine(job: Job, mesh: Mesh, user_model: nn.Module | None, initialize:
         engine = new_engine(job, mesh, job.execution(mesh.device.defaults), model.train())
         if on_meta and (fill := job.model_spec.plan.initialize):
             # No checkpoint holds a buffer that is not persistent, so those are always filled.
-            engine.model.fill(fill, weights=initialize)
+            engine.model.fill(fill, weights=weights is None)
+    if weights:
+        weights.load(engine.tensors() if resume else engine.weights(), world.host)
     return engine
 
 
@@ -89,16 +102,21 @@ def fit_micro_batches(
     """Training's and validation's, found before the real model takes up its memory."""
     device, execution = world.device, job.execution(world.device.defaults)
     devices = sorted(set(world.gather(f"{device.name} with {device.capacity} bytes")))
+    # Runs store this text, so renaming a field of `Layout` or `Execution` makes them search again.
     setting = f"{devices}, {job.layout}, {execution}, seq_len {job.recipe.data.seq_len}"
 
-    training = None
-    validation = Backoff("validation.eval_micro_batch_size", eval_plan, policy, world, folder)
     with closing(Headroom(device)) as headroom:
         attempt = rehearser(job, world, headroom)
-        if job.train_plan:
-            training = Backoff("training.micro_batch_size", job.train_plan, policy, world, folder)
-            training.search(lambda plan: attempt(plan, True, execution), setting)
-        validation.search(lambda plan: attempt(plan, False, execution), setting)
+
+        def fit(key: str, plan: BatchPlan, training: bool) -> Backoff:
+            def try_plan(smaller: BatchPlan) -> None:
+                attempt(smaller, training, execution)
+
+            return Backoff.fitted(plan, try_plan, setting, policy, world, CapFiles(key, folder))
+
+        plan = job.train_plan
+        training = fit("training.micro_batch_size", plan, training=True) if plan else None
+        validation = fit("validation.eval_micro_batch_size", eval_plan, training=False)
     if execution.compile:
         torch.compiler.reset()  # having seen several sizes, it would compile for any size
     device.reset_peak_memory()  # the search's is not the run's

@@ -1,4 +1,4 @@
-"""A user's own loaders: what they are told, how they are named, and their saved state."""
+"""A user's own loaders: what they are told, how they are named, and how they are wrapped."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ...checkpointing.checkpoint import Checkpoint
 from ...data.rows.batch import Batch
 from ...data.rows.synced_loader import Replicas, SyncedLoader
 from ..engine.batch_plan import BatchPlan
 from ..errors import RunError
 from ..parallel.mesh import Mesh
+from ..saving.user_loaders import UserLoaders
 from ..validation.config import SetOptions, ValidationConfig
 from ..validation.schedule import Schedule
 from ..validation.sets import LoaderSet
@@ -73,78 +73,35 @@ def _is_batch(value: Any) -> bool:
     return pair or isinstance(value, arrays | Batch | Mapping)
 
 
-class UserLoaders:
-    """The users' loaders of a run, and the part of a checkpoint that is theirs."""
+def open_loaders(mesh: Mesh, job: Job, user: UserParts) -> UserLoaders:
+    config, plan, seq_len = job.recipe.validation, job.train_plan, job.recipe.data.seq_len
+    iters = job.recipe.training.train_iters if plan else 0
 
-    def __init__(self, mesh: Mesh, job: Job, user: UserParts) -> None:
-        self._mesh, self._seq_len = mesh, job.recipe.data.seq_len
-        self._vocab_size = job.model_spec.vocab_size
-        config, plan = job.recipe.validation, job.train_plan
-        iters = job.recipe.training.train_iters if plan else 0
+    def options(name: str) -> SetOptions:
+        return config.loader_options.get(name, SetOptions())
 
-        def options(name: str) -> SetOptions:
-            return config.loader_options.get(name, SetOptions())
+    def schedule(name: str) -> Schedule:
+        return Schedule.of(config, options(name), job.eval_plan.global_batch_size)
 
-        def schedule(name: str) -> Schedule:
-            return Schedule.of(config, options(name), job.eval_plan.global_batch_size)
-
-        samples = iters * plan.global_batch_size if plan and iters else iters
-        context = LoaderContext(
-            mesh.replica, mesh.layout.replicas, self._seq_len, samples, schedule, iters
-        )
-        self.train: SyncedLoader | None = None
-        if plan and user.train_loader is not None:
-            self.train = self._synced(_provided(user.train_loader, context), "train_loader", plan)
-        loaders = {}
-        if user.validation_loaders is not None:
-            loaders = name_loaders(_provided(user.validation_loaders, context), config)
-        if unknown := config.loader_options.keys() - loaders.keys():
-            raise RunError(f"validation.loader_options: no loader is named {min(unknown)}")
-        self.sets: list[LoaderSet] = []
-        for name, loader in loaders.items():
-            synced, due = (
-                self._synced(loader, f"validation set {name}", job.eval_plan),
-                schedule(name),
-            )
-            if synced.single_pass and due.limit and not due.rolling:
-                raise RunError(
-                    f"validation set {name}: a fixed window needs a loader that restarts"
-                )
-            self.sets.append(LoaderSet(name, due, options(name).max_regression, synced))
-
-    def _synced(self, loader: Loader, label: str, plan: BatchPlan) -> SyncedLoader:
-        mesh = self._mesh
+    def synced(loader: Loader, label: str, plan: BatchPlan) -> SyncedLoader:
         links = mesh.world.host, mesh.replica_host, mesh.world.exchange.post
         replicas = Replicas(mesh.replica, plan.replicas, mesh.leads_replica, *links)
-        return SyncedLoader(
-            loader, label, replicas, plan.local_batch_size, self._seq_len, self._vocab_size
-        )
+        vocab_size = job.model_spec.vocab_size
+        return SyncedLoader(loader, label, replicas, plan.local_batch_size, seq_len, vocab_size)
 
-    def state(self) -> dict[str, Any] | None:
-        sets = {entry.name: entry.committed for entry in self.sets if entry.committed}
-        if self.train is None and not sets:
-            return None
-        train = self.train.state_dict() if self.train else None
-        return {"layout": self._layout(), "train": train, "sets": sets}
+    def loader_set(name: str, given: Loader) -> LoaderSet:
+        loader, due = synced(given, f"validation set {name}", job.eval_plan), schedule(name)
+        if loader.single_pass and due.limit and not due.rolling:
+            raise RunError(f"validation set {name}: a fixed window needs a loader that restarts")
+        return LoaderSet(name, due, options(name).max_regression, loader)
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        first = checkpoint.rank_state(0)
-        if first is None or not (self.train or any(s.name in first["sets"] for s in self.sets)):
-            return
-        if first["layout"] != self._layout():
-            raise RunError(
-                f"{checkpoint.path} holds the places of your own loaders on {first['layout']}, "
-                f"which mean nothing on {self._layout()}. Resume on the first layout, or start "
-                "a new run_dir with checkpoint.finetune_from"
-            )
-        saved = checkpoint.rank_state(self._mesh.world.rank)
-        if self.train and saved["train"]:
-            self.train.load_state_dict(saved["train"])
-        for entry in self.sets:
-            if entry.schedule.rolling and entry.name in saved["sets"]:
-                entry.committed = saved["sets"][entry.name]
-                entry.loader.load_state_dict(saved["sets"][entry.name])
-
-    def _layout(self) -> str:
-        layout = self._mesh.layout
-        return f"{layout.replicas} replica(s) with tp {layout.tp} and pp {layout.pp}"
+    samples = iters * plan.global_batch_size if plan and iters else iters
+    context = LoaderContext(mesh.replica, mesh.layout.replicas, seq_len, samples, schedule, iters)
+    train, named = None, {}
+    if plan and user.train_loader is not None:
+        train = synced(_provided(user.train_loader, context), "train_loader", plan)
+    if user.validation_loaders is not None:
+        named = name_loaders(_provided(user.validation_loaders, context), config)
+    if unknown := config.loader_options.keys() - named.keys():
+        raise RunError(f"validation.loader_options: no loader is named {min(unknown)}")
+    return UserLoaders(mesh, train, [loader_set(name, given) for name, given in named.items()])

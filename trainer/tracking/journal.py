@@ -1,52 +1,21 @@
 """Where records go: the console, the caller's results and, in a run, `run_dir`."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Sequence
 
-from ...checkpointing.atomic import replacing
-from ..recipe.recipe import Recipe
-from ..report.page import write_report
 from ..state import TrainState
-from ..validation.documents import DocumentStore
-from ..validation.sets import FileSet
 from .console import Console
 from .log import RunLog
-from .record import Record, read_records
+from .record import Record
 
 log = logging.getLogger(__name__)
 
 
 class Journal:
-    def __init__(self, console: Console) -> None:
-        self._console = console
-        self._run_log: RunLog | None = None
+    def __init__(self, console: Console, run_log: RunLog | None) -> None:
+        """Only rank 0 of a run has a `run_log`."""
+        self._console, self._run_log = console, run_log
         self.results: list[Record] = []  # each set's and group's latest
-
-    def open(
-        self,
-        run_dir: Path,
-        recipe: Recipe,
-        resumed: TrainState | None,
-        sets: Sequence[FileSet],
-        stack: ExitStack,
-    ) -> None:
-        """On rank 0. Takes back whatever a crashed attempt wrote after the `resumed` state."""
-        with replacing(run_dir / "recipe.yaml") as file:
-            file.write(recipe.to_yaml().encode())
-        if not resumed and any(record["kind"] == "train" for record in read_records(run_dir)):
-            log.warning("%s has records but no checkpoint, so the run starts again", run_dir)
-        keep = _past_of(resumed) if resumed else lambda record: False
-        self._run_log = run_log = RunLog(
-            run_dir, recipe.logging, params=recipe.resolved(), keep=keep
-        )
-        stack.push(lambda kind, error, trace: run_log.close(failed=error is not None))
-        documents = DocumentStore(run_dir)
-        documents.discard_after(resumed.step if resumed else -1)
-        documents.add_excerpts(
-            (s.fingerprint, map(s.rows.corpus.excerpt, range(len(s.rows.corpus)))) for s in sets
-        )
 
     def write(self, records: Sequence[Record]) -> None:
         if records and self._run_log:
@@ -80,19 +49,3 @@ class Journal:
     def make_durable(self) -> None:
         if self._run_log:
             self._run_log.make_durable()
-
-    def report(self, run_dir: Path) -> None:
-        log.info("Report: %s", write_report([run_dir]))
-
-
-def _past_of(state: TrainState) -> Callable[[Record], bool]:
-    """Says of each record in turn whether it stays. A group goes if a set before it has gone."""
-    undone = False
-
-    def stays(record: Record) -> bool:
-        nonlocal undone
-        kept = state.covers(record) and not (undone and record["kind"] == "group")
-        undone |= not kept
-        return kept
-
-    return stays

@@ -4,12 +4,11 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ..parallel.world import World
 from ..state import TrainState
-from ..validation.decisions import Decisions
 from .config import TrainingConfig
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
@@ -20,9 +19,15 @@ log = logging.getLogger(__name__)
 
 class Stop:
     def __init__(
-        self, config: TrainingConfig, decisions: Decisions, world: World, step: int, started: float
+        self,
+        config: TrainingConfig,
+        reason_to_stop: Callable[[TrainState], str | None],
+        world: World,
+        step: int,
+        started: float,
     ) -> None:
-        self._config, self._decisions, self._world = config, decisions, world
+        """`reason_to_stop` applies validation's rules. This job began at `step` and `started`."""
+        self._config, self._reason_to_stop, self._world = config, reason_to_stop, world
         self._first_step = step
         self._deadline = started + 60 * (config.exit_duration_in_mins or float("inf"))
         self._received = self._cause = 0
@@ -51,7 +56,7 @@ class Stop:
 
     def ended(self, state: TrainState) -> bool:
         """Whether the run has made its last update, as opposed to pausing."""
-        return self.last_step(state) or self._decisions.reason_to_stop(state) is not None
+        return self.last_step(state) or self._reason_to_stop(state) is not None
 
     def last_step(self, state: TrainState) -> bool:
         return state.data_ended or state.step == self._config.train_iters
@@ -62,7 +67,7 @@ class Stop:
             late = self._cause == _OUT_OF_TIME
             pause = "exit_duration_in_mins" if late else signal.Signals(self._cause).name
         elif self.ended(state):
-            reason = self._decisions.reason_to_stop(state)
+            reason = self._reason_to_stop(state)
             log.info("Finished at step %d%s.", step, f": {reason}" if reason else "")
             return True
         elif interval and step > self._first_step and step % interval == 0:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..parallel.world import World
@@ -26,13 +26,8 @@ class Validator:
     scorer: Scorer
     decisions: Decisions
     world: World
-    run_dir: Path | None
-    documents: DocumentStore | None = None  # None changes no run
-    baseline: dict[str, ScoredSet] = field(default_factory=dict)  # on rank 0
-
-    def read_baseline(self, documents: DocumentStore) -> None:
-        with self.world.together():
-            self.baseline = documents.read("validation", 0) if self.world.rank == 0 else {}
+    run_dir: Path | None  # where each document's score is stored; None stores nothing
+    baseline: dict[str, ScoredSet]  # each set's scores at step 0; only rank 0 has them
 
     def due(self, state: TrainState, last_step: bool) -> list[AnySet]:
         # A finished round can gain sets: a restart from step 0 adds one, or the step turns out to
@@ -83,9 +78,9 @@ class Validator:
                     "%s has no result at step %d: all its targets were masked", name, state.step
                 )
             scored = [s for s in sets if s.name in scores and scores[s.name].targets]
-            if self.documents and scored:
+            if self.run_dir and scored:
                 stored = [_with_origins(entry, scores[entry.name]) for entry in scored]
-                self.documents.add(kind, state.step, stored)
+                DocumentStore(self.run_dir).add(kind, state.step, stored)
                 if kind == "validation" and state.step == 0:
                     self.baseline |= {entry.name: entry for entry in stored}
             records = []

@@ -84,14 +84,18 @@ def rig(request, tmp_path):
         stack.enter_context(autocast_on_meta())
         world = World(devices.of(torch.device("meta")), timedelta(minutes=1))
         job = plan_job(Recipe.model_validate(values), 1, UserParts(), training=True)
-        engine = start_engine(job, Mesh(world, job.layout), None, initialize=True)
+        engine = start_engine(job, Mesh(world, job.layout), None)
         yield job, engine, gpu, stack.enter_context(Strict())
+
+
+def fixed(plan, engine):
+    return Backoff(plan, None, None, engine.mesh.world, None)
 
 
 def test_updates_wait_for_the_device_only_at_a_log_point(rig):
     job, engine, gpu, strict = rig
     stream, state = FileStream(job.train_rows, 0, job.train_plan, 0), TrainState()
-    backoff = Backoff("", job.train_plan, None, engine.mesh.world, None)
+    backoff = fixed(job.train_plan, engine)
     stepper = Stepper(job.recipe.training, engine, stream, backoff, Meter(1, 1), 0)
 
     assert stepper.step(state) == stepper.step(state) == []
@@ -111,7 +115,7 @@ def test_a_round_waits_for_the_device_only_for_its_sums(rig, kind):
         [torch.ones(20, 9).long()], "own", Replicas(), local_batch_size=8, seq_len=16
     )
     sets = job.sets if kind == "files" else [LoaderSet("own", Schedule(), None, loader)]
-    backoff = Backoff("", job.eval_plan, None, engine.mesh.world, None)
+    backoff = fixed(job.eval_plan, engine)
     scorer = Scorer(engine, backoff, Console(enabled=False), lambda: False, mix_sets=True)
 
     with patch.object(World, "sum_on_first", return_value=None) as summed:

@@ -11,7 +11,7 @@ import torch
 from heldout.trainer import Recipe, RunError, Trainer
 from heldout.trainer.engine.engine import Engine
 from heldout.trainer.engine.rehearsal import HEADROOM
-from heldout.trainer.setup import run
+from heldout.trainer.setup import parts
 from tests.memory import data_bytes, limit_to
 from tests.ranks import run_ranks, try_ranks
 from tests.runs import SIZES, assert_same_run, changed, records, tiny, train
@@ -184,13 +184,13 @@ def test_a_damaged_record_of_the_size_is_searched_for_again(tmp_path):
 
 def _train_free_then_limited(free, limited, spare_bytes):
     train(free)  # also loads whatever is loaded on first use
-    fit = run.fit_micro_batches
+    fit = parts.fit_micro_batches
 
     def fit_under_limit(*args):
         limit_to(int((data_bytes() + spare_bytes) / (1 - HEADROOM)))
         return fit(*args)
 
-    with patch.object(run, "fit_micro_batches", fit_under_limit):
+    with patch.object(parts, "fit_micro_batches", fit_under_limit):
         train(limited)
 
 

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 from heldout.trainer import RunError
 from heldout.trainer.parallel.config import ParallelismConfig
 from heldout.trainer.parallel.layout import Divisibility, choose_layout
-from heldout.trainer.setup import run
+from heldout.trainer.setup import parts
 from tests.runs import tiny, train
 
 MODEL = Divisibility(kv_heads=2, layers=3)
@@ -54,7 +54,7 @@ def test_pipeline_options_that_do_not_apply_are_refused(settings):
 
 def test_the_refusal_comes_before_any_model_is_built(tmp_path):
     with (
-        patch.object(run, "fit_micro_batches", side_effect=AssertionError("built")),
+        patch.object(parts, "fit_micro_batches", side_effect=AssertionError("built")),
         pytest.raises(RunError, match="--nproc-per-node"),
     ):
         train(tiny(tmp_path, parallelism={"tp": 2}))

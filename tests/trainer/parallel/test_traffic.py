@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from heldout.trainer.parallel.exchange import Exchange
-from heldout.trainer.setup import run
+from heldout.trainer.setup import parts
 from heldout.trainer.training.step import Stepper
 from heldout.trainer.validation.rounds import Validator
 from tests.collectives import Collectives
@@ -86,7 +86,7 @@ def test_documents_scores_are_summed_onto_one_rank_and_never_gathered(tmp_path):
 
 def _communicators_before_and_after_the_search(values):
     """As NCCL keeps them: one for a group, and one for a pair of its ranks that talk unbatched."""
-    fit, batched, before = run.fit_micro_batches, dist.batch_isend_irecv, set()
+    fit, batched, before = parts.fit_micro_batches, dist.batch_isend_irecv, set()
 
     def used():
         return {
@@ -113,7 +113,7 @@ def _communicators_before_and_after_the_search(values):
     on_host = set()
     with (
         Collectives() as seen,
-        patch.object(run, "fit_micro_batches", noted_fit),
+        patch.object(parts, "fit_micro_batches", noted_fit),
         patch.object(dist, "batch_isend_irecv", noted_batch),
         patch.object(dist, "new_group", noted_group),
     ):

@@ -14,6 +14,7 @@ from unittest.mock import patch
 import torch
 
 from heldout.checkpointing.store import CheckpointStore
+from heldout.trainer.setup import run
 from heldout.trainer.tracking.journal import Journal
 from heldout.trainer.training.step import Stepper
 from heldout.trainer.validation.documents import DocumentStore
@@ -26,7 +27,7 @@ PHASES = {
     "validation": (Validator, "round"),
     "saving": (CheckpointStore, "_write"),
     "logging": (Journal, "write"),
-    "resuming": (Journal, "open"),
+    "resuming": (run, "open_log"),
 }
 FIRST_KILLS = ["training", "validation", "saving", "logging"]
 LAYOUTS = {"one": (1, {}), "fsdp": (2, {}), "tp": (2, {"tp": 2}), "pp": (2, {"pp": 2})}
@@ -140,7 +141,7 @@ def _assert_nothing_lost(values, expected):
     assert set(points.values()) == {1}
     assert_same_run(values, expected)
     assert state(values) == state(expected)
-    moments = [tensors(run, "optimizer.") for run in (values, expected)]
+    moments = [tensors(each, "optimizer.") for each in (values, expected)]
     torch.testing.assert_close(*moments, rtol=0, atol=0)
     assert _document_scores(values) == _document_scores(expected)
 

@@ -1,0 +1,49 @@
+"""The places of a user's own loaders, as part of a checkpoint.
+
+Data from files needs nothing like this: the counters in `TrainState` are its whole state.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...checkpointing.checkpoint import Checkpoint
+from ...data.rows.synced_loader import SyncedLoader
+from ..errors import RunError
+from ..parallel.mesh import Mesh
+from ..validation.sets import LoaderSet
+
+
+@dataclass(frozen=True)
+class UserLoaders:
+    mesh: Mesh
+    train: SyncedLoader | None
+    sets: list[LoaderSet]
+
+    def state(self) -> dict[str, Any] | None:
+        sets = {entry.name: entry.committed for entry in self.sets if entry.committed}
+        if self.train is None and not sets:
+            return None
+        train = self.train.state_dict() if self.train else None
+        return {"layout": self._layout(), "train": train, "sets": sets}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        first = checkpoint.rank_state(0)
+        if first is None or not (self.train or any(s.name in first["sets"] for s in self.sets)):
+            return
+        if first["layout"] != self._layout():
+            raise RunError(
+                f"{checkpoint.path} holds the places of your own loaders on {first['layout']}, "
+                f"which mean nothing on {self._layout()}. Resume on the first layout, or start "
+                "a new run_dir with checkpoint.finetune_from"
+            )
+        saved = checkpoint.rank_state(self.mesh.world.rank)
+        if self.train and saved["train"]:
+            self.train.load_state_dict(saved["train"])
+        for entry in self.sets:
+            if entry.schedule.rolling and entry.name in saved["sets"]:
+                entry.committed = saved["sets"][entry.name]
+                entry.loader.load_state_dict(saved["sets"][entry.name])
+
+    def _layout(self) -> str:
+        layout = self.mesh.layout
+        return f"{layout.replicas} replica(s) with tp {layout.tp} and pp {layout.pp}"

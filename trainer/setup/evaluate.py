@@ -1,0 +1,63 @@
+"""Scoring one set of weights, outside any run."""
+
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+
+from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
+from ...checkpointing.folders import committed
+from ..errors import RunError
+from ..recipe.recipe import Recipe
+from ..recipe.yaml_text import read_recipe
+from ..state import TrainState
+from ..tracking.journal import Journal
+from ..tracking.record import Record
+from .job import UserParts
+from .parts import StartingPoint, build_parts, build_validator
+from .session import connect
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    recipe: Recipe, user: UserParts, path: Path | None, *, stderr: bool = False
+) -> list[Record]:
+    """Scores the checkpoint at `path`, or else the model as it is given. Changes no run."""
+    config = recipe.validation
+    if not (config.sets or config.test or user.validation_loaders is not None):
+        raise RunError("validation.sets: name at least one set to score")
+    with ExitStack() as stack:
+        session = connect(recipe, stack, stderr=stderr)
+        weights = open_checkpoint(path, session.world.host) if path else None
+        state = _at_the_step_of(weights) if weights else TrainState()
+        start = StartingPoint(state, weights)
+        parts = build_parts(recipe, user, session, start, training=False, run_dir=None)
+        source = weights.path if weights else recipe.model.from_pretrained
+        log.info("Scoring %s", source or "the model's first weights")
+        its_run = weights.path.parent.parent if weights else None
+        validator = build_validator(parts, run_dir=None, baseline_dir=its_run)
+        journal = Journal(session.console, run_log=None)
+        journal.write(validator.round(state, validator.sets))
+        journal.write(validator.test(state))
+    return journal.results
+
+
+def default_checkpoint(recipe: Recipe) -> Path | None:
+    """What to score when no checkpoint is named. None is the model as the recipe gives it."""
+    run_dir, named = recipe.run_dir, recipe.model.from_pretrained
+    if not (run_dir and committed(run_dir / "checkpoints")):
+        return recipe.checkpoint.finetune_from
+    saved = run_dir / "recipe.yaml"
+    model = read_recipe(saved).get("model") if named and saved.is_file() else None
+    if model and model.get("from_pretrained") != named:
+        raise RunError(
+            f"{run_dir} has a checkpoint, but did not start from {named}. To score that model, "
+            f"set run_dir=null; to score the run, give {run_dir} as the checkpoint"
+        )
+    return run_dir
+
+
+def _at_the_step_of(checkpoint: Checkpoint) -> TrainState:
+    """Records carry the checkpoint's step, but every set is scored from its start."""
+    saved = TrainState.from_json(checkpoint.state)
+    return TrainState(step=saved.step, consumed_train_samples=saved.consumed_train_samples)

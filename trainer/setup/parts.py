@@ -1,0 +1,146 @@
+"""Building the parts that training and scoring both need, in the order that fails soonest."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...checkpointing.checkpoint import Checkpoint
+from ..engine.backoff import Backoff
+from ..engine.engine import Engine
+from ..engine.search import policy_of
+from ..model.export import MODEL_FOLDER
+from ..parallel.blocks import Execution
+from ..parallel.mesh import Mesh
+from ..parallel.world import World
+from ..recipe.recipe import Recipe
+from ..saving.user_loaders import UserLoaders
+from ..state import TrainState
+from ..training.stopping import Stop
+from ..validation.decisions import Decisions
+from ..validation.documents import DocumentStore
+from ..validation.rounds import Validator
+from ..validation.scoring import Scorer
+from ..validation.sets import AnySet
+from .engines import fit_micro_batches, start_engine
+from .guards import check_resume, check_same_weights
+from .job import Job, UserParts, plan_job
+from .loaders import open_loaders
+from .session import Session
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    state: TrainState
+    weights: Checkpoint | None  # None takes the model's initial or pretrained weights
+    resume: bool = False  # whether the optimizer and the loaders also go on from `weights`
+
+
+@dataclass(frozen=True)
+class Parts:
+    job: Job
+    loaders: UserLoaders
+    sets: list[AnySet]
+    decisions: Decisions
+    engine: Engine
+    scorer: Scorer
+    stop: Stop
+    train_backoff: Backoff | None
+
+
+def build_parts(
+    recipe: Recipe,
+    user: UserParts,
+    session: Session,
+    start: StartingPoint,
+    *,
+    training: bool,
+    run_dir: Path | None,
+) -> Parts:
+    """Refuses whatever can be refused before it builds a model. Collective.
+
+    It also brings `start.state` up to date with any sets that were added, changed or removed.
+    """
+    world, state, weights = session.world, start.state, start.weights
+    with world.together():
+        policy = user.backoff_policy or policy_of(recipe.training)
+    job = _checked_job(recipe, user, world, start, training)
+    mesh = Mesh(world, job.layout)
+    with world.together("making its loaders"):
+        loaders = open_loaders(mesh, job, user)
+
+    sets: list[AnySet] = [*job.sets, *loaders.sets]
+    fingerprints = {entry.name: entry.fingerprint for entry in sets}
+    test = {"validation.test": job.test_set.fingerprint} if job.test_set else {}
+    world.agree("the validation sets", fingerprints | test)
+    world.agree("when the sets are scored", {entry.name: entry.schedule for entry in sets})
+    decisions = job.decisions(sets, watching=run_dir is not None)
+    decisions.forget_changed(state, state.match_sets(fingerprints, warn=start.resume))
+    if weights and start.resume:
+        loaders.restore(weights)
+        log.info("Resuming from %s", weights.path)
+
+    eval_plan = job.eval_plan if loaders.sets else job.eval_plan_for_files()
+    memory = run_dir / "memory" if run_dir else None
+    train_backoff, eval_backoff = fit_micro_batches(job, world, eval_plan, policy, memory)
+    engine = start_engine(job, mesh, user.model, weights, resume=start.resume)
+    stop = Stop(recipe.training, decisions.reason_to_stop, world, state.step, session.started)
+    scorer = Scorer(engine, eval_backoff, session.console, stop.interrupted, user.model is None)
+    return Parts(job, loaders, sets, decisions, engine, scorer, stop, train_backoff)
+
+
+def build_validator(parts: Parts, *, run_dir: Path | None, baseline_dir: Path | None) -> Validator:
+    """It stores scores in `run_dir`, and compares them with step 0 of the run in `baseline_dir`."""
+    job, world, baseline = parts.job, parts.engine.mesh.world, {}
+    with world.together():
+        if baseline_dir and world.rank == 0:
+            baseline = DocumentStore(baseline_dir).read("validation", 0)
+    return Validator(
+        job.recipe.validation,
+        parts.sets,
+        job.test_set,
+        parts.scorer,
+        parts.decisions,
+        world,
+        run_dir,
+        baseline,
+    )
+
+
+def _checked_job(
+    recipe: Recipe, user: UserParts, world: World, start: StartingPoint, training: bool
+) -> Job:
+    """The job, once it is known to suit the checkpoint and to be the same on every rank."""
+    weights = start.weights
+    saved_model = weights.path / MODEL_FOLDER if weights else None
+
+    def plan() -> Job:
+        job = plan_job(recipe, world.size, user, training=training, saved_model=saved_model)
+        if weights is None:
+            job.model_spec.check_weights()
+        return job
+
+    job = world.first_then_others("preparing the data and the model's files", plan)
+    with world.together():
+        if weights and start.resume:
+            check_resume(weights, job.identity(), recipe.resolved(), job.train_plan)
+        elif weights:
+            check_same_weights(weights, job.identity())
+    execution = job.execution(world.device.defaults)
+    world.agree("the run", _shared_settings(job, execution))
+    for limitation in world.device.limitations(execution.dtype, execution.compile):
+        log.warning(limitation)
+    return job
+
+
+def _shared_settings(job: Job, execution: Execution) -> dict[str, str]:
+    """What would hang or skew a job if ranks differed on it. Paths of data may differ by node."""
+    recipe, settings = job.recipe.resolved(), job.identity()
+    for section in ("training", "optimizer", "validation", "parallelism", "checkpoint"):
+        settings |= {f"{section}.{key}": value for key, value in recipe[section].items()}
+    # As resolved, because `auto` means different things on different cards.
+    settings |= {"training.precision": execution.dtype, "training.compile": execution.compile}
+    for key in ("sets", "validation_set_names", "test"):  # compared by content, later
+        settings.pop(f"validation.{key}", None)
+    return {key: str(value) for key, value in settings.items()}

@@ -1,0 +1,70 @@
+"""Opening what a run writes to in `run_dir`: its checkpoints, its log and its documents' scores."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ...checkpointing.atomic import replacing
+from ...checkpointing.store import CheckpointStore
+from ..errors import RunError
+from ..parallel.world import World
+from ..recipe.recipe import Recipe
+from ..state import TrainState
+from ..tracking.log import RunLog
+from ..tracking.record import Record, read_records
+from ..validation.documents import DocumentStore
+from .job import Job
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def checkpoint_store(recipe: Recipe, run_dir: Path, world: World) -> Iterator[CheckpointStore]:
+    config, defaults = recipe.checkpoint, world.device.defaults
+    store = CheckpointStore(
+        run_dir / "checkpoints",
+        world.new_host_group(),  # its own, because a background save uses it
+        keep_last=config.keep_last,
+        background=defaults.async_save if config.async_save == "auto" else config.async_save,
+        device=world.device,
+    )
+    try:
+        yield store
+    except BaseException as error:
+        # A save must not outlive the lock. But any other error may mean that a rank is gone.
+        if world.size == 1 or isinstance(error, RunError):
+            store.settle()
+        raise
+
+
+def open_log(run_dir: Path, job: Job, resumed: TrainState | None, stack: ExitStack) -> RunLog:
+    """For rank 0. First takes back whatever a crashed attempt wrote after the `resumed` state."""
+    recipe = job.recipe
+    with replacing(run_dir / "recipe.yaml") as file:
+        file.write(recipe.to_yaml().encode())
+    if not resumed and any(record["kind"] == "train" for record in read_records(run_dir)):
+        log.warning("%s has records but no checkpoint, so the run starts again", run_dir)
+    keep = _past_of(resumed) if resumed else lambda record: False
+    run_log = RunLog(run_dir, recipe.logging, params=recipe.resolved(), keep=keep)
+    stack.push(lambda kind, error, trace: run_log.close(failed=error is not None))
+    documents = DocumentStore(run_dir)
+    documents.discard_after(resumed.step if resumed else -1)
+    documents.add_excerpts(
+        (entry.fingerprint, map(entry.rows.corpus.excerpt, range(len(entry.rows.corpus))))
+        for entry in job.file_sets
+    )
+    return run_log
+
+
+def _past_of(state: TrainState) -> Callable[[Record], bool]:
+    """Says of each record in turn whether it stays. A group goes if a set before it has gone."""
+    undone = False
+
+    def stays(record: Record) -> bool:
+        nonlocal undone
+        kept = state.covers(record) and not (undone and record["kind"] == "group")
+        undone |= not kept
+        return kept
+
+    return stays
