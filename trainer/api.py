@@ -8,7 +8,7 @@ from torch import nn
 from .engine.search import BackoffPolicy
 from .parallel.plan import ParallelPlan
 from .recipe.recipe import Recipe
-from .setup.evaluate import default_checkpoint, evaluate
+from .setup.evaluate import default_checkpoint, score_weights
 from .setup.job import UserParts
 from .setup.loaders import Loader, LoaderContext, Loaders
 from .setup.run import train
@@ -56,7 +56,7 @@ class Trainer:
         By default it scores the newest checkpoint in `run_dir`, or else the run's first weights.
         """
         path = Path(checkpoint) if checkpoint else default_checkpoint(self.recipe)
-        return _by_name(evaluate(self.recipe, self._user, path))
+        return _by_name(score_weights(self.recipe, self._user, path))
 
 
 def _by_name(records: list[Record]) -> dict[str, Record]:

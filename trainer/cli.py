@@ -1,11 +1,13 @@
-"""The commands. Each imports torch only once its recipe has been accepted."""
+"""The command line: each command's arguments and help. Its work is in `commands/`.
 
-import json
+A command's module is imported only once its recipe has been accepted, because torch takes seconds
+to import and neither `--help` nor a typing mistake should wait for that.
+"""
+
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,6 +15,7 @@ import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from .errors import USER_ERRORS, LoneRankError, RunError
+from .recipe.of_run import recipe_of_run
 from .recipe.recipe import Recipe
 
 # torchrun ends every rank as soon as one exits, so the others leave rank 0 time to speak.
@@ -37,11 +40,9 @@ def train(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Start a run, or resume it from its run_dir."""
     loaded = Recipe.load(recipe, overrides or ())
     loaded.check_for_training()
-    from .api import Trainer
-    from .devices.cpu import keep_freed_memory
+    from .commands.train import train
 
-    keep_freed_memory()
-    Trainer(loaded).train()
+    train(loaded)
 
 
 @app.command("eval")
@@ -60,23 +61,10 @@ def evaluate(
     if has_recipe:
         recipe = Recipe.load(overrides[0], overrides[1:])
     else:
-        recipe = _recipe_of_run(checkpoint, overrides)
-    from .devices.cpu import keep_freed_memory
-    from .setup.evaluate import default_checkpoint, evaluate
-    from .setup.job import UserParts
+        recipe = recipe_of_run(checkpoint, overrides)
+    from .commands.evaluate import evaluate
 
-    keep_freed_memory()
-    checkpoint = checkpoint or default_checkpoint(recipe)
-    if checkpoint is None and recipe.model.from_pretrained is None:
-        raise RunError(
-            "there are no weights to score: give model.from_pretrained, --checkpoint, "
-            "or a run_dir that has a checkpoint"
-        )
-    with _stdout_to_stderr() if as_json else nullcontext():
-        records = evaluate(recipe, UserParts(), checkpoint, stderr=as_json)
-    if as_json and _rank("RANK") == 0:
-        for record in records:
-            print(json.dumps(record))
+    evaluate(recipe, checkpoint, as_json)
 
 
 @app.command()
@@ -111,9 +99,7 @@ def tune(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Time the micro-batches that fit, with and without activation checkpointing."""
     loaded = Recipe.load(recipe, overrides or ())
     from .commands.tune import tune
-    from .devices.cpu import keep_freed_memory
 
-    keep_freed_memory()
     tune(loaded)
 
 
@@ -140,23 +126,17 @@ def export(
 @app.command()
 def report(run_dirs: Annotated[list[Path], typer.Argument(help="Several are compared.")]) -> None:
     """Write report.html in the first run's folder."""
-    from .report.page import write_report
+    from .commands.report import report
 
-    print(write_report(run_dirs))
+    report(run_dirs)
 
 
 @app.command()
 def sync(run_dir: RunDir, overrides: Overrides = None) -> None:
     """Replay metrics.jsonl into the recipe's dashboards."""
-    if ignored := [o for o in overrides or () if not o.startswith("logging")]:
-        raise RunError(f"{ignored[0]}: sync takes only logging overrides")
-    recipe = Recipe.load(run_dir / "recipe.yaml", overrides or ())
-    from ..checkpointing.lock import lock_run
-    from .tracking.log import sync
+    from .commands.sync import sync
 
-    with lock_run(run_dir):
-        sync(run_dir, recipe.logging, recipe.resolved())
-    print(f"Up to date: {', '.join(recipe.logging.dashboards) or 'the recipe has no dashboard'}")
+    sync(run_dir, overrides or [])
 
 
 @app.command()
@@ -180,62 +160,11 @@ def _bytes_of_card(size: str) -> int:
     raise RunError(f"--gpu-memory: give one card's memory, as in 80GB or 15360MiB (got {size!r})")
 
 
-def _recipe_of_run(checkpoint: Path | None, overrides: list[str]) -> Recipe:
-    """With no RECIPE, the named run's own is the base. It may be a stranger's, so runs no code."""
-    named = [Path(o.partition("=")[2]) for o in overrides if o.startswith("run_dir=")]
-    if not (folder := checkpoint or next(reversed(named), None)):
-        if not overrides:
-            raise RunError("give a RECIPE, --checkpoint, or model.from_pretrained=... with sets")
-        return Recipe.load(None, overrides)
-    folder = folder.expanduser()
-    if not (folder / "recipe.yaml").is_file():
-        if checkpoint:
-            raise RunError(
-                f"--checkpoint: {checkpoint} is not a run's folder or one of its checkpoints; "
-                "for a Hugging Face folder use model.from_pretrained"
-            )
-        return Recipe.load(None, overrides)
-    safe = ["model.trust_remote_code=false", "training.backoff_policy=null"]
-    return Recipe.load(folder / "recipe.yaml", [*safe, *_on_any_layout(folder), *overrides])
-
-
-def _on_any_layout(folder: Path) -> list[str]:
-    """Overrides that drop the run's layout but keep its global batch, which sizes the windows."""
-    overrides = [
-        "parallelism={}",
-        "training.gradient_accumulation_steps=null",
-        "training.per_device_batch_size=null",
-        "validation.eval_per_device_batch_size=null",
-    ]
-    if saved := sorted([*folder.glob("run.json"), *folder.glob("checkpoints/step-*/run.json")]):
-        with suppress(ValueError):  # opening the checkpoint reports the damage
-            size = json.loads(saved[-1].read_bytes())["global_batch_size"]
-            overrides.append(f"training.global_batch_size={json.dumps(size)}")
-    return overrides
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """At the descriptor too, because gloo and NCCL print from C++."""
-    original = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(original, 1)
-        os.close(original)
-
-
-def _rank(variable: str) -> int:
-    return int(os.environ.get(variable, 0))
-
-
 def main() -> None:
     try:
         app(prog_name="heldout")
     except (*USER_ERRORS, OSError) as error:
-        if _rank("LOCAL_RANK") and not isinstance(error, LoneRankError):
+        if int(os.environ.get("LOCAL_RANK", 0)) and not isinstance(error, LoneRankError):
             time.sleep(SECONDS_FOR_FIRST_RANK)
         print(f"error: {error}", file=sys.stderr, flush=True)
         sys.exit(1)

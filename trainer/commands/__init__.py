@@ -1,1 +1,1 @@
-"""The commands that neither train nor score."""
+"""One module for each command. `cli.py` has their arguments."""

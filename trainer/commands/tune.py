@@ -11,6 +11,7 @@ from rich.table import Table
 
 from ...data.rows.batch import Batch, LocalBatch
 from ..devices import release_memory
+from ..devices.cpu import keep_freed_memory
 from ..engine.batch_plan import BatchPlan
 from ..engine.rehearsal import Headroom
 from ..engine.search import NothingFitsError, find_batch_size, policy_of
@@ -36,6 +37,7 @@ class Trial(NamedTuple):
 
 
 def tune(recipe: Recipe) -> None:
+    keep_freed_memory()
     with ExitStack() as stack:
         session = connect(recipe, stack)
         world, console = session.world, session.console

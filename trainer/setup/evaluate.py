@@ -19,7 +19,7 @@ from .session import connect
 log = logging.getLogger(__name__)
 
 
-def evaluate(
+def score_weights(
     recipe: Recipe, user: UserParts, path: Path | None, *, stderr: bool = False
 ) -> list[Record]:
     """Scores the checkpoint at `path`, or else the model as it is given. Changes no run."""
