@@ -1,4 +1,4 @@
-"""Finding a whole checkpoint and reading it. Nothing here changes a file."""
+"""Finds an undamaged ("whole") checkpoint and reads it. Nothing here changes a file."""
 
 import json
 import logging
@@ -40,7 +40,7 @@ class Checkpoint:
         self._index = self._read(INDEX, parse_index)
 
     def rank_state(self, rank: int) -> Any:
-        """What that rank saved as its own, with any tensors on the CPU; None if nothing."""
+        """Returns the state that `rank` saved for itself, or None. Its tensors are on the CPU."""
         name = rank_state_file(rank)
         return self._read(name, tagged.loads) if name in self._files else None
 
@@ -48,7 +48,10 @@ class Checkpoint:
         return {key: (torch.Size(e.shape), DTYPES[e.dtype]) for key, e in self._index.items()}
 
     def load(self, tensors: Mapping[str, Tensor], group: ProcessGroup | None) -> None:
-        """Fills the given tensors in place, whatever layout and dtype saved them. Collective."""
+        """Fills `tensors` in place, whatever layout and dtype they were saved with.
+
+        Every rank of `group` must call this.
+        """
         ranks = RankGroup(group, f"cannot load {self.path}")
         ranks.each(lambda: read_into(tensors, self.path, self._index, self._files))
 
@@ -63,7 +66,10 @@ class Checkpoint:
 
 
 def open_checkpoint(path: Path, group: ProcessGroup | None = None) -> Checkpoint:
-    """The checkpoint at `path`, or the newest whole one of a run or its checkpoints folder."""
+    """Verifies and opens the checkpoint at `path`. Every rank of `group` must call this.
+
+    If `path` is a run's folder or its checkpoints folder, the newest undamaged checkpoint is used.
+    """
     ranks = RankGroup(group, f"cannot open {path}")
     checkpoint, skipped = first_whole(ranks.first(lambda: _candidates(path)), ranks)
     for folder, reason in skipped.items():
@@ -72,7 +78,7 @@ def open_checkpoint(path: Path, group: ProcessGroup | None = None) -> Checkpoint
 
 
 def first_whole(candidates: list[Path], ranks: RankGroup) -> tuple[Checkpoint, dict[Path, str]]:
-    """The first candidate that is whole, and what is wrong with each one before it."""
+    """Returns the first undamaged candidate, and what is wrong with each one before it."""
     skipped: dict[Path, str] = {}
     for folder in candidates:
         verdict = verify(folder, ranks)

@@ -1,10 +1,10 @@
-"""What a checkpoint folder's name means. Every change of status is one atomic rename.
+"""Manages checkpoint folders, whose names give their status. Each change is one atomic rename.
 
 step-00000050            committed
 step-00000050.partial    being written
 step-00000050.replaced   committed, and making way for a new save of the same step
 step-00000050.removing   being deleted
-step-00000050.damaged    failed verification; kept for its owner to look at
+step-00000050.damaged    failed verification; kept for the user to inspect
 """
 
 import itertools
@@ -24,7 +24,10 @@ def step_folder(root: Path, step: int) -> Path:
 
 
 def committed(root: Path) -> list[Path]:
-    """Newest first. A replaced checkpoint counts until its replacement is in place."""
+    """Returns the committed checkpoint folders, newest first.
+
+    A `.replaced` folder counts as committed until its replacement is in place.
+    """
     by_step = _by_step(root, r"\.replaced") | _by_step(root, "")
     return [by_step[step] for step in sorted(by_step, reverse=True)]
 
@@ -71,6 +74,7 @@ def expired(steps: Collection[int], keep_last: int | None, protect: Collection[i
 
 
 def retain(root: Path, keep_last: int | None, protect: Collection[int]) -> None:
+    """Deletes all but the newest `keep_last` checkpoints and those of the steps in `protect`."""
     try:
         _tidy(root)
         folders = _by_step(root, "")
@@ -97,7 +101,7 @@ def _remove(folder: Path) -> None:
 
 
 def _delete(folder: Path) -> None:
-    if folder.is_symlink():  # moved to other storage by its owner, where it stays
+    if folder.is_symlink():  # the user moved it to other storage, so remove only the link
         folder.unlink()
     else:
         shutil.rmtree(folder)

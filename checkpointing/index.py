@@ -1,4 +1,4 @@
-"""Which rank's file holds which part of each tensor."""
+"""Describes the blocks of tensors: which one a rank holds, and which rank's file stores each."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from .errors import CheckpointError
 
-# Under their safetensors names.
+# The dtypes that a checkpoint can hold, keyed by their safetensors names.
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -48,7 +48,10 @@ class Chunk:
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """How a tensor is stored. Tensors that are stored alike share one, which hashes by identity."""
+    """The index's record of one tensor: its shape, its dtype and the chunks that store it.
+
+    Tensors that are stored the same way share one `Entry` object, which hashes by identity.
+    """
 
     shape: tuple[int, ...]
     dtype: str
@@ -59,6 +62,7 @@ Index = dict[str, Entry]
 
 
 def holdings(tensors: Mapping[str, Tensor]) -> dict[str, Holding]:
+    """Returns the block of each tensor that this rank has in memory."""
     held = {}
     known: dict[Hashable, Holding] = {}  # torch is slow to locate a shard, and most are alike
     for key, tensor in tensors.items():
@@ -76,7 +80,7 @@ def _holding(tensor: Tensor) -> Holding:
     shape, dtype = tuple(tensor.shape), DTYPE_NAMES[tensor.dtype]
     if not isinstance(tensor, DTensor):
         return Holding(shape, dtype, "whole", (0,) * tensor.ndim, shape)
-    # Only torch's own checkpoint planner says in public where a rank's shard lies.
+    # torch's checkpoint planner is the only public API that says where a rank's shard lies.
     (item,) = create_default_local_save_plan({"": tensor}, is_coordinator=False).items
     assert item.tensor_data is not None
     chunk = item.tensor_data.chunk

@@ -1,7 +1,8 @@
-"""The index as the text of `tensors.json`.
+"""Writes and parses `tensors.json`, the file that holds a checkpoint's index.
 
-The text lists every chunk of every tensor: over a million for a 70B model on 512 ranks. But tensors
-of one shape are mostly cut alike, so few entries differ. Each of those is parsed or printed once.
+The file lists every chunk of every tensor: over a million for a 70B model on 512 ranks. But tensors
+of the same shape are mostly sharded the same way, so there are few distinct entries. To save time,
+each distinct entry is parsed or serialised only once.
 """
 
 import re
@@ -14,7 +15,7 @@ from .index import DTYPES, Entry, Index
 INDEX = "tensors.json"
 
 _INDEX, _KEY, _ENTRY = TypeAdapter(Index), TypeAdapter(str), TypeAdapter(Entry)
-# Only finds where a key and its entry end. Pydantic parses and checks both.
+# This pattern only finds where a key and its entry end. Pydantic parses and checks both.
 _MEMBER = re.compile(
     rb"""
     [ \t\r\n]* (?P<separator> [{,] )
@@ -32,7 +33,7 @@ def dump_index(index: Index) -> bytes:
 
 
 def parse_index(text: bytes) -> Index:
-    """Raises ValueError if the text is no index."""
+    """Parses the text of `tensors.json`. Raises ValueError if it is not a valid index."""
     index = _parse_by_entry(text) or _INDEX.validate_json(text)
     for entry, key in {entry: key for key, entry in index.items()}.items():
         if entry.dtype not in DTYPES:
@@ -43,7 +44,10 @@ def parse_index(text: bytes) -> Index:
 
 
 def _parse_by_entry(text: bytes) -> Index | None:
-    """None for anything unusual, which a slow parse of the whole text then accepts or refuses."""
+    """Parses the index quickly, by parsing each distinct entry only once.
+
+    Returns None for any unusual text, which the caller then parses whole to accept or refuse it.
+    """
     index, end, parse = {}, 0, cache(_ENTRY.validate_json)
     while (member := _MEMBER.match(text, end)) and member["separator"] == (b"," if end else b"{"):
         try:

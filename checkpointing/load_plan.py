@@ -1,4 +1,9 @@
-"""Which parts of which stored chunks make up the blocks that a rank holds, on any layout."""
+"""Plans which parts of the stored chunks a rank must read to fill its own blocks.
+
+This is what lets a checkpoint be resharded. A stored chunk and a rank's block are both boxes within
+the whole tensor, given by offsets and sizes. The rank copies each chunk's overlap with its block,
+so the layout that saved the checkpoint need not match the one that loads it.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -21,7 +26,10 @@ class Read(NamedTuple):
 
 
 def plan_load(index: Index, held: Mapping[str, Holding]) -> dict[int, dict[str, Read]]:
-    """What to read of each key, by the rank that wrote it. Each held element is read once."""
+    """Returns the reads that fill the `held` blocks, by the rank that wrote the file, then by key.
+
+    Each held element is read exactly once.
+    """
     if missing := sorted(held.keys() - index.keys()):
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise CheckpointError(f"it lacks the tensor {missing[0]}{more}")
@@ -40,7 +48,7 @@ def plan_load(index: Index, held: Mapping[str, Holding]) -> dict[int, dict[str, 
 
 
 def _reads(entry: Entry, block: Holding) -> list[Read] | None:
-    """None unless the chunks fill the block exactly."""
+    """Returns the stored chunks' overlaps with `block`, or None unless they fill it exactly."""
     chunks = entry.chunks
     for dim, (start, size) in enumerate(zip(block.offsets, block.sizes, strict=True)):
         chunks = [c for c in chunks if start - c.sizes[dim] < c.offsets[dim] < start + size]
@@ -60,9 +68,10 @@ def _reads(entry: Entry, block: Holding) -> list[Read] | None:
 
 
 def _fill_exactly(reads: list[Read], sizes: tuple[int, ...]) -> bool:
-    """Comparing volumes would let a part that is stored twice hide a hole of the same size.
+    """Returns whether the reads cover a block of shape `sizes` with no hole and no overlap.
 
-    So give the corners of each box alternating signs. Where boxes meet, their corners cancel, and
+    Comparing volumes would let a part that is stored twice hide a hole of the same size. So this
+    gives the corners of each box alternating signs. Where boxes meet, their corners cancel, and
     only an exact filling leaves the corners of the block and no others.
     """
     signs = [math.prod(sides) for sides in product((1, -1), repeat=len(sizes))]

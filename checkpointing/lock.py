@@ -1,4 +1,4 @@
-"""One job at a time in a run_dir."""
+"""A file lock that lets only one job at a time use a run_dir."""
 
 import errno
 import fcntl
@@ -14,13 +14,14 @@ from .errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
-# A record lock does not exclude its own process, and ends when that closes any copy of the file.
+# The lock files that this process holds. A POSIX record lock does not keep out its own process, and
+# is released when that process closes any descriptor of the file.
 _held_here: set[Path] = set()
 
 
 @contextmanager
 def lock_run(run_dir: Path) -> Iterator[None]:
-    """Creates `run_dir` and holds it until the block or the process ends. For rank 0 only."""
+    """Creates `run_dir` and locks it until the block or the process ends. Call on rank 0 only."""
     path = run_dir.resolve() / ".lock"
     if path in _held_here:
         raise _in_use(run_dir, f"this process ({os.getpid()})")
@@ -58,6 +59,7 @@ def _acquire(descriptor: int, run_dir: Path) -> None:
 
 
 def _sign(descriptor: int, holder: str) -> None:
+    """Writes who holds the lock into the lock file, for a second job's error message."""
     with suppress(OSError):  # a full disk must not block the resume that clears a partial save
         os.ftruncate(descriptor, 0)
         os.pwrite(descriptor, holder.encode(), 0)

@@ -1,4 +1,4 @@
-"""The size and checksum of every file in a checkpoint: writing them down, and checking them."""
+"""Writes and verifies the manifest, which has the size and checksum of each checkpoint file."""
 
 import hashlib
 import json
@@ -39,7 +39,10 @@ _SCHEMA = TypeAdapter(Manifest)
 
 
 def write_file(path: Path, parts: Iterable[bytes | memoryview]) -> Digest:
-    """Writes durably. The checksum is of what was meant, not of what the disk gives back."""
+    """Writes `parts` to `path`, syncs the file to disk, and returns its size and checksum.
+
+    The checksum is computed from the bytes in memory, so that a faulty write fails verification.
+    """
     checksum = hashlib.sha256()
     with path.open("wb") as file:
         for part in parts:
@@ -69,7 +72,10 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def verify(folder: Path, ranks: RankGroup) -> Manifest | Damage:
-    """Checks every byte of a checkpoint, each rank taking a share of the files."""
+    """Checks every byte of a checkpoint, and returns its manifest or what is damaged.
+
+    Every rank must call this, because the files are divided among the ranks.
+    """
     manifest = ranks.first(lambda: _read_manifest(folder))
     if isinstance(manifest, Damage):
         return manifest
@@ -88,7 +94,7 @@ def verify(folder: Path, ranks: RankGroup) -> Manifest | Damage:
 
 
 def _sealed(fields: dict[str, Any]) -> bytes:
-    """The text of a manifest in this format, ending in a checksum of the rest."""
+    """Returns a manifest's text in this format version, ending in a checksum of the rest."""
     body = {"format_version": FORMAT_VERSION, "step": fields["step"], "files": fields["files"]}
     checksum = hashlib.sha256(json.dumps(body).encode()).hexdigest()
     return json.dumps(body | {"sha256": checksum}, indent=2).encode() + b"\n"
@@ -109,14 +115,17 @@ def _read_manifest(folder: Path) -> Manifest | Damage:
         if text == _sealed(fields):
             return _SCHEMA.validate_python(fields)
     except PermissionError:
-        raise  # says nothing about the checkpoint, which must not be set aside for it
+        raise  # this is not damage, so the checkpoint must not be set aside
     except (OSError, ValueError, KeyError, TypeError):
         return Damage(f"{MANIFEST} is unreadable")
     return Damage(f"{MANIFEST} does not match its checksum")
 
 
 def _sealed_as_ours(fields: dict[str, Any]) -> bool:
-    """Tells a flipped bit in the version number from a format that really is newer."""
+    """Returns whether the manifest's checksum is right once its version is taken to be ours.
+
+    This tells a flipped bit in the version number from a format that really is newer.
+    """
     if not {"step", "files", "sha256"} <= fields.keys():
         return False
     return bool(json.loads(_sealed(fields))["sha256"] == fields["sha256"])

@@ -1,4 +1,8 @@
-"""Work that succeeds on every rank or fails on every rank, with one message."""
+"""Runs work on a group of ranks so that a failure on one rank is raised on all of them.
+
+A rank that raised alone would leave the others waiting in their next collective. So errors are
+caught and exchanged, and every rank raises a `CheckpointError` with the same message.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +19,9 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class RankGroup:
-    group: dist.ProcessGroup | None  # None: one process
+    """The ranks that save or load together. All of them must call each method together."""
+
+    group: dist.ProcessGroup | None  # None for a single process
     failure: str  # how the message of any failure begins
 
     @property
@@ -48,7 +54,7 @@ class RankGroup:
             if self.rank == 0:
                 result[0] = work()
 
-        # The result travels apart, because an all-gather pads every rank's message to the longest.
+        # The result is sent separately, as an all-gather pads all messages to the longest.
         self.each(run)
         if self.group is not None:
             with self._exchange():
@@ -56,9 +62,10 @@ class RankGroup:
         return cast(T, result[0])
 
     def ask_first(self, question: T, answer: Callable[[list[T]], list[R]]) -> R:
-        """Runs `answer` on rank 0 with every rank's question, and gives each its own reply.
+        """Sends each rank's `question` to rank 0, and returns rank 0's reply to this rank.
 
-        A failure names no rank, since any rank's question may be at fault.
+        Rank 0 calls `answer` with all the questions, to get one reply for each rank. An error names
+        no rank, since any rank's question may be at fault.
         """
         questions = [question] * self.size
         if self.group is not None:
@@ -85,7 +92,7 @@ class RankGroup:
 
 
 def _attempt(work: Callable[[], T]) -> tuple[T | None, str | None, Exception | None]:
-    """The result, or else what to tell the other ranks and the error itself."""
+    """Runs `work`. Returns (result, None, None), or (None, a message for all ranks, the error)."""
     try:
         return work(), None, None
     except Exception as error:  # whatever it is, the other ranks are waiting to hear

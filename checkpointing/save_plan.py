@@ -1,4 +1,8 @@
-"""Which rank writes which block of each tensor. Rank 0 decides this for all."""
+"""Plans which rank writes which block of each tensor. Rank 0 makes the plan for all ranks.
+
+Several ranks may hold the same block, as they do of a replicated tensor. Each block is written only
+once, and the writing is spread over the ranks that hold it.
+"""
 
 import math
 from collections import defaultdict
@@ -31,9 +35,10 @@ def inventory(held: Mapping[str, Holding]) -> Inventory:
 
 
 def plan_save(inventories: list[Inventory]) -> tuple[Index, list[list[str]]]:
-    """The index, and the keys that each rank writes.
+    """Returns the checkpoint's index and, for each rank, the keys that it must write.
 
-    Each distinct block gets one writer: of the ranks that hold it, the least busy.
+    Each distinct block gets one writer: of the ranks that hold it, the one with the fewest bytes to
+    write so far.
     """
     index, entry_for = {}, cache(_entry)
     keys_to_write: list[list[str]] = [[] for _ in inventories]
@@ -50,9 +55,9 @@ def plan_save(inventories: list[Inventory]) -> tuple[Index, list[list[str]]]:
 
 
 def _cuts(inventories: list[Inventory]) -> dict[str, _Cut]:
-    """Each key's cut, in order of key. Keys that every rank holds alike share one."""
+    """Returns how each tensor is divided, sorted by key. Tensors held alike share one `_Cut`."""
     groups: list[tuple[int, Holding]] = []
-    groups_of = defaultdict(list)  # as places in `groups`, which are quick to compare
+    groups_of = defaultdict(list)  # each key's indices into `groups`, which are quick to compare
     for rank, held in enumerate(inventories):
         for block, keys in held.items():
             for key in keys:
@@ -74,7 +79,7 @@ def _cut(key: str, held: list[tuple[int, Holding]]) -> _Cut:
     for rank, block in held:
         if (block.shape, block.dtype) != (first.shape, first.dtype):
             raise CheckpointError(f"the ranks disagree on the shape or dtype of {key}")
-        # Two pipeline stages may cut a tied weight differently; one cut covers it.
+        # Two pipeline stages may shard a tied weight differently; only the first way is saved.
         if block.layout == first.layout and 0 not in block.sizes:
             holders[block].append(rank)
     counts = [math.prod(block.sizes) for block in holders]

@@ -1,4 +1,4 @@
-"""Tensor data: one safetensors file per rank, readable into any other layout.
+"""Writes tensor data as one safetensors file per rank, and reads it back into any layout.
 
 torch.distributed.checkpoint's files are not used, because they are pickles, which can run code and
 which name classes that are private to one torch version.
@@ -28,7 +28,7 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def serialize(shards: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
-    """A safetensors file in pieces, so that it is hashed as it is written and never held whole."""
+    """Yields a safetensors file in pieces, so it can be hashed and written but never held whole."""
     keys = sorted(shards, key=lambda key: -shards[key].itemsize)  # keeps every tensor aligned
     header, end = {}, 0
     for key in keys:

@@ -1,4 +1,4 @@
-"""The copy in host memory that a background save writes from, while training goes on."""
+"""Copies tensors to host memory, for a background save to write while training goes on."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -11,14 +11,14 @@ class Staging(Protocol):
     """What a background save needs from the device that holds the tensors."""
 
     def host_buffer(self, like: Tensor) -> Tensor:
-        """An empty CPU tensor of that shape and dtype; pinned on a GPU."""
+        """Returns an empty CPU tensor with `like`'s shape and dtype, pinned for a GPU device."""
 
     def synchronize(self) -> None:
         """Blocks until the copies that were started have finished."""
 
 
 class HostStaging:
-    """For tensors on the CPU, where a copy has finished when it returns."""
+    """Staging for tensors that are on the CPU, where copies are synchronous."""
 
     def host_buffer(self, like: Tensor) -> Tensor:
         return torch.empty(like.shape, dtype=like.dtype, device="cpu")
@@ -31,7 +31,7 @@ HOST = HostStaging()
 
 
 def copy_to_host(shards: Mapping[str, Tensor], buffers: dict[str, Tensor], device: Staging) -> None:
-    """Makes `buffers` a copy of `shards`, reusing its memory, which is slow to get and to pin."""
+    """Copies `shards` into `buffers`, reusing old buffers, which are slow to allocate and pin."""
     for key in buffers.keys() - shards.keys():
         del buffers[key]
     for key, shard in shards.items():

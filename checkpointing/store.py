@@ -1,4 +1,9 @@
-"""A run's checkpoints: saving them atomically, in the background if asked, and resuming."""
+"""Saves a run's checkpoints atomically, and finds the one to resume from.
+
+Every rank writes its files into a `.partial` folder. Rank 0 then adds the manifest and commits the
+checkpoint by renaming the folder, so a crash never leaves a half-written one in use. A background
+save first copies the tensors to host memory, and a thread writes them while training goes on.
+"""
 
 import json
 import logging
@@ -38,7 +43,11 @@ class _Save:
 
 
 class CheckpointStore:
-    """`newest`, `save` and `wait` are collective. Nothing else may use `group`, a gloo group."""
+    """Saves and finds the checkpoints in the folder `root`.
+
+    Every rank must call `newest`, `save` and `wait` together. `group` must be a gloo group that
+    nothing else uses, because a background save runs collectives on it from another thread.
+    """
 
     def __init__(
         self,
@@ -61,7 +70,11 @@ class CheckpointStore:
         self._index_text = b""  # only on rank 0
 
     def newest(self) -> Checkpoint | None:
-        """The newest whole checkpoint; None only if none was ever committed."""
+        """Returns the newest undamaged checkpoint, or None if none was ever committed.
+
+        This also cleans up after a killed job, and sets aside any newer, damaged checkpoints. If
+        every checkpoint is damaged, it raises.
+        """
         self.wait()
         ranks = RankGroup(self._group, f"cannot resume from {self.root}")
         candidates = ranks.first(self._recover)
@@ -82,10 +95,11 @@ class CheckpointStore:
         write_extra: Callable[[Path], None] | None = None,
         protect: Collection[int] = (),
     ) -> None:
-        """Saves a step, or replaces it, then removes old ones other than those in `protect`.
+        """Saves a checkpoint of `step`, replacing any earlier one of the same step.
 
-        The arguments may change once this returns. Only `write_extra` runs later, on rank 0's
-        background thread if there is one.
+        Checkpoints beyond the newest `keep_last` are then removed, except for steps in `protect`.
+        The caller may modify the arguments once this returns. Only `write_extra` may run later:
+        rank 0 calls it with the checkpoint's folder, on the background thread if there is one.
         """
         self.wait()
         ranks = RankGroup(self._group, f"cannot save {folders.step_folder(self.root, step)}")
@@ -110,7 +124,10 @@ class CheckpointStore:
             self._write(save, ranks)
 
     def failed(self) -> bool:
-        """Whether the background save has failed. Never blocks; `wait` raises the failure."""
+        """Returns whether the background save has failed, without blocking.
+
+        `wait` raises the failure itself.
+        """
         pending = self._pending
         return pending is not None and pending.done() and pending.exception() is not None
 
@@ -133,7 +150,10 @@ class CheckpointStore:
         return found
 
     def _plan(self, tensors: Mapping[str, Tensor], ranks: RankGroup) -> None:
-        """Shares out the writing. Its cost grows with the ranks, so a plan is kept while valid."""
+        """Decides which tensors this rank writes.
+
+        Planning costs more with more ranks, so a plan is reused until some rank's blocks change.
+        """
         held: dict[str, Holding] = {}
 
         def changed() -> bool:

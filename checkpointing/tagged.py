@@ -1,7 +1,7 @@
-"""A data loader's state as JSON that keeps its Python types and can run no code.
+"""Serialises a data loader's state as JSON that, unlike a pickle, can run no code when loaded.
 
-None, booleans, integers, finite floats, strings and lists are themselves. Anything else is an
-object with one key, which names its type.
+Python types are preserved. None, booleans, integers, finite floats, strings and lists are written
+as plain JSON. Any other value becomes an object whose one key names its type: `{"tuple": [1, 2]}`.
 """
 
 import io
