@@ -1,4 +1,8 @@
-"""How each block runs: its precision, recomputation and compilation."""
+"""Sets how each block of the model runs: its precision, recomputation and compilation.
+
+Recomputation is activation checkpointing: a block's activations are dropped after its forward pass
+and computed again in the backward pass, which trades time for memory.
+"""
 
 import operator
 from collections.abc import Callable
@@ -31,8 +35,9 @@ class Execution:
 
 
 def wrap_forward(block: nn.Module, execution: Execution) -> None:
+    """Makes `block` recompute its activations and run compiled, where `execution` asks for that."""
     # Only `forward` is wrapped: parameters keep their names, and FSDP's hooks stay uncompiled.
-    if isinstance(block.forward, _WrappedForward):  # by an earlier run of the same model
+    if isinstance(block.forward, _WrappedForward):  # left by an earlier run of the same model
         block.forward = block.forward.__wrapped__
     if execution.compile or execution.recompute != "none":
         block.forward = _WrappedForward(block.forward, execution)

@@ -1,4 +1,4 @@
-"""The `parallelism` section."""
+"""The recipe's `parallelism` section."""
 
 from typing import Literal, Self
 

@@ -1,7 +1,8 @@
-"""Copying a model together with the patches that were made on its modules.
+"""Copies a model so that any monkey patches and hooks on its modules refer to the copy.
 
 `copy.deepcopy` shares functions. So after `block.forward = lambda x: 2 * original(x)`, a copy of
-the block would run the original's weights, and its own would never be trained.
+the block would run the original's weights, and its own would never be trained. `copy_model`
+therefore rebuilds each function that refers to the original's modules, parameters or buffers.
 """
 
 import copy
@@ -18,7 +19,10 @@ from ..torch_internals import uncompiled
 
 
 def copy_model(model: nn.Module, substitutes: Mapping[int, Any] | None = None) -> nn.Module:
-    """`substitutes` gives, by `id`, what to put in the place of an object instead of its copy."""
+    """Returns a deep copy of `model` whose patches and hooks refer to the copy.
+
+    `substitutes` maps the `id` of an object to what should take its place instead of a copy.
+    """
     copies = dict(substitutes or {})
     result = copy.deepcopy(model, copies)
     parts = (*model.modules(), *model.parameters(), *model.buffers())
@@ -30,7 +34,10 @@ def copy_model(model: nn.Module, substitutes: Mapping[int, Any] | None = None) -
 
 @contextmanager
 def refusing_gradients(original: nn.Module) -> Iterator[None]:
-    """While a copy trains, catches a patch that reaches the original in a way not followed here."""
+    """Raises if a parameter of `original` gets a gradient while its copy is being trained.
+
+    This catches a patch that refers to the original in a way that `copy_model` cannot follow.
+    """
 
     def refuse(name: str, gradient: Tensor) -> None:
         raise LoneRankError(
@@ -46,12 +53,14 @@ def refusing_gradients(original: nn.Module) -> Iterator[None]:
 
 
 def _redirected(value: Any, known: dict[int, tuple[Any, Any]]) -> Any:
-    """`value`, with the copy's parts wherever it refers to the original's. Itself if nowhere.
+    """Returns `value` with its references to the original model pointed at the copy.
 
-    `known` has each object that was met, which keeps its `id` in use, and what takes its place.
+    If there are no such references, the result is `value` itself. `known` maps the `id` of each
+    object seen so far to that object and its replacement. Holding the object stops its `id` from
+    being reused.
     """
     if id(value) not in known and (parts := _references(value)):
-        known[id(value)] = value, value  # for what refers back to it
+        known[id(value)] = value, value  # ends the recursion if a part refers back to it
         new = {key: _redirected(part, known) for key, part in parts.items()}
         if any(new[key] is not part for key, part in parts.items()):
             known[id(value)] = value, _rebuilt(value, new)
@@ -59,6 +68,7 @@ def _redirected(value: Any, known: dict[int, tuple[Any, Any]]) -> Any:
 
 
 def _references(value: Any) -> dict[Any, Any]:
+    """Returns the objects that `value` refers to directly, under keys that `_rebuilt` reads."""
     if isinstance(value, dict):
         return value
     if type(value) in (list, tuple):
@@ -100,7 +110,7 @@ def _rebuilt(value: Any, new: dict[Any, Any]) -> Any:
         return new["uncompiled"]
     code, scope = value.__code__, value.__globals__
     if any(scope[name] is not part for name, part in new["globals"].items()):
-        # torch.compile takes one code object to have one set of globals.
+        # torch.compile assumes one set of globals for each code object, so copy the code too.
         code, scope = code.replace(), scope | new["globals"]
     function = FunctionType(code, scope, value.__name__, new["defaults"], new["closure"])
     function.__kwdefaults__ = new["keywords"]

@@ -12,7 +12,7 @@ from ..torch_internals import RowwiseWithForward
 
 
 def vocabulary_parallel_embedding(output_layout: Placement) -> ParallelStyle:
-    """Like `RowwiseParallel`, but each rank looks tokens up in its own rows of the table only.
+    """Returns a style like `RowwiseParallel` in which each rank looks only in its own table rows.
 
     DTensor's own lookup makes the whole table's gradient on every rank: 6 GB for Llama 70B.
     """

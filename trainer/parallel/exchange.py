@@ -1,8 +1,8 @@
-"""The small numbers that hosts swap at every step, sent as one message.
+"""Combines the few integers that ranks exchange at every step into one all-reduce on the CPU.
 
-A message among N ranks takes about 2N hops, whatever its size. So the flag to stop, the flag for a
-failed save and each loader's counts of rows are posted as they come, and all travel together when
-the first of them is needed.
+A small message among N ranks takes about 2N hops, whatever it holds. So the stop flag, the
+failed-save flag and each loader's row counts are queued ("posted") as they arise, and all are sent
+together when the first result is needed.
 """
 
 from collections.abc import Callable
@@ -20,10 +20,11 @@ class Exchange:
     def post(
         self, values: Tensor, then: Callable[[Tensor], None] = lambda _: None
     ) -> Callable[[], Tensor]:
-        """Returns a function that gives the elementwise maximum of `values` over the ranks.
+        """Queues `values`, and returns a function that gives their elementwise maximum over ranks.
 
-        `then` is also given it, when the message is sent. All ranks must post int64 vectors of the
-        same sizes, and ask for them, in the same order.
+        Calling that function sends the whole queue, unless `values` has already been sent. `then`
+        is called with the maximum when it is sent. All ranks must post int64 vectors of the same
+        sizes, and ask for the results, in the same order.
         """
         message = self._unsent
         message.append((values, then))

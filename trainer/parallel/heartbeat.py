@@ -1,4 +1,4 @@
-"""Waiting for work that may take far longer than a collective's timeout, such as tokenising.
+"""Lets ranks wait for work that may far outlast a collective's timeout, such as tokenising.
 
 A thread on each rank keeps telling the others whether its rank is still busy. So no collective
 waits for long, and a rank that dies is still noticed within the timeout.
@@ -17,8 +17,9 @@ import torch.distributed as dist
 from ..errors import RunError
 
 LONGEST_BEAT_SECONDS = 15.0
-QUIET_SECONDS = 120.0  # between two notices
-# A rank that keeps others waiting this long in one call, as on a dead mount, is stuck and not slow.
+QUIET_SECONDS = 120.0  # between two log lines that say a rank is still busy
+# A rank that keeps others waiting this long while its working thread uses no CPU time, as on a dead
+# mount, is stuck rather than slow.
 STUCK_SECONDS = 600.0
 
 log = logging.getLogger(__name__)
@@ -26,14 +27,18 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def heartbeat(group: dist.ProcessGroup, timeout: timedelta, activity: str) -> Iterator[None]:
-    """Ends when the block has ended on every rank. The block must not use `group`."""
+    """Runs the `with` block, then waits until it has ended on every rank, however long that takes.
+
+    Every rank must enter this, and the block must not use `group`. Raises if a rank dies or is
+    stuck.
+    """
     thread = _Heart(group, timeout.total_seconds(), activity)
     thread.start()
     try:
         yield
     finally:
         thread.done.set()
-    thread.join()  # not after an error: this rank's exit is what frees the others
+    thread.join()  # skipped after an error, because this rank must exit to free the others
     if thread.problem:
         raise RunError(thread.problem)
 
@@ -62,7 +67,7 @@ class _Heart(threading.Thread):
                 self.problem = f"another rank died or is stuck while {self._activity}: {error}"
                 return
             slow, stuck, waiting = ranks.tolist()
-            if waiting < 0:  # it holds nobody up, and all may be waiting for subprocesses
+            if waiting < 0:  # no rank is held up yet, and all may be waiting for subprocesses
                 moved = now
             if stuck >= 0:
                 self.problem = f"rank {stuck} has been stuck for {patience:g} s {self._activity}"

@@ -1,4 +1,4 @@
-"""Joining the job's other processes."""
+"""Connects this process to the job's other ranks."""
 
 import atexit
 import os
@@ -20,7 +20,11 @@ from .world import World
 
 @contextmanager
 def join(timeout: timedelta) -> Iterator[World]:
-    """The world that torchrun describes, or the process group that the caller already made."""
+    """Yields the job's `World`. Every rank must enter this.
+
+    It uses the default process group if the caller has made one. Otherwise a job of several ranks
+    makes one from torchrun's environment variables.
+    """
     device = devices.of_this_rank()
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     if size > 1:
@@ -42,16 +46,17 @@ def join(timeout: timedelta) -> Iterator[World]:
     host = dist.new_group(backend="gloo", timeout=timeout)
     yield World(device, timeout, dist.get_rank(), size, host)
     dist.barrier(host)
-    # Never after a failure: it can block on the peers, whereas exiting frees them.
+    # A failure skips this: destroying the group can block on the peers, whereas exiting frees them.
     if ours:
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
 def _name_this_attempt(store: Store, rank: int, size: int, timeout: timedelta) -> str:
-    """A key prefix that is new at each restart, and the same on all ranks.
+    """Returns a prefix for store keys that is new at each restart, and the same on all ranks.
 
-    torchrun's store outlives its workers, so a restart would otherwise connect to dead ones. Its
-    restart count will not do, because each node counts only the failures that it saw itself.
+    torchrun's store outlives its workers, so without a new prefix a restarted worker would connect
+    to dead ones. torchrun's restart count cannot be the prefix, because each node counts only the
+    failures that it saw itself.
     """
     name = uuid.uuid4().hex
     if rank:

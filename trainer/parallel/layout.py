@@ -1,4 +1,4 @@
-"""How many ranks do what, and whether the model can be divided that way."""
+"""Divides a job's ranks among TP, PP and DP, and checks that the model can be divided that way."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from .config import ParallelismConfig
 
 @dataclass(frozen=True)
 class Divisibility:
-    """How far a model can be divided. None is no known limit."""
+    """A model's limits on TP and PP. A field that is None sets no limit."""
 
     kv_heads: int | None = None
     layers: int | None = None
@@ -18,7 +18,10 @@ class Divisibility:
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks are numbered with TP innermost, so that it stays on a node, and PP outermost."""
+    """How a job's ranks are divided among tensor, pipeline and data parallelism.
+
+    Ranks are numbered with TP innermost, so that a TP group stays on one node, and PP outermost.
+    """
 
     world_size: int = 1
     tp: int = 1
@@ -53,6 +56,7 @@ class Layout:
         )
 
     def problem(self, model: Divisibility) -> str | None:
+        """Returns why this layout cannot run the model, or None if it can."""
         if self.tp > 1 and model.no_tp_reason:
             return f"tp {self.tp} is not possible: {model.no_tp_reason}"
         if self.pp > 1 and model.no_pp_reason:
@@ -71,7 +75,7 @@ class Layout:
 
 
 def possible_layouts(world_size: int, model: Divisibility) -> list[Layout]:
-    """Each TP and PP that can work, by least PP and then least TP."""
+    """Returns a layout for each TP and PP size that can work, sorted by PP and then by TP."""
     divisors = [n for n in range(1, world_size + 1) if world_size % n == 0]
     options = [Layout(world_size, tp, pp) for pp in divisors for tp in divisors]
     return [layout for layout in options if not layout.problem(model)]

@@ -10,7 +10,11 @@ from .world import World
 
 
 class Mesh:
-    """With `rehearsal`, collectives use their real memory and return at once without any data."""
+    """The process groups for each axis of a layout: PP, DP replicate, DP shard and TP.
+
+    A `rehearsal` mesh is for a trial run that tests whether a micro-batch fits in memory. Its
+    collectives use their real memory, but return at once and move no data.
+    """
 
     def __init__(self, world: World, layout: Layout, *, rehearsal: bool = False) -> None:
         self.world, self.layout, self.device = world, layout, world.device
@@ -53,10 +57,10 @@ class Mesh:
         return self.pipeline_rank == 0 and self.tp_rank == 0
 
     def _connect(self, groups: list[dist.ProcessGroup]) -> None:
-        """Uses each group once, in each way that a run will.
+        """Uses each process group once, in each way that a run will, to make NCCL allocate.
 
-        NCCL makes a communicator at its first use, outside torch's allocator. Made now, it takes
-        its memory before the search for a micro-batch can give that away.
+        NCCL makes a communicator at its first use, outside torch's allocator. Doing that here
+        claims the memory before the search for a micro-batch size can count it as free.
         """
         mine, theirs = torch.zeros(2, 1, device=self.device.location)
         for group in (None, *(group for group in groups if group.size() > 1)):
@@ -68,7 +72,7 @@ class Mesh:
             if me not in (sender, receiver):
                 continue
             peer = sender + receiver - me
-            # A lone message has a communicator for its pair of ranks; a batch uses the group's.
+            # One send has a communicator for its pair of ranks; batched sends use the group's.
             for source in (sender, receiver):
                 if me == source:
                     dist.send(mine, group=pipeline, group_dst=peer)

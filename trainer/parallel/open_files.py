@@ -1,17 +1,22 @@
-"""Room for a job's sockets under the limit on open files, which is often only 1,024."""
+"""Raises the limit on open files, which is often only 1,024, to make room for a job's sockets."""
 
 import resource
 
 from ..errors import RunError
 
-# The job has two gloo groups of all ranks: one to agree, and one for background saves.
+# The job has two gloo groups of all ranks: `World.host`, and one for background saves.
 HOST_GROUPS = 2
-FOR_OTHER_FILES = 64  # the least: Python's and torch's own, the run's files and the store's socket
-COMFORTABLE = 4096  # also NCCL's sockets and shared memory, compile workers and users' loaders
+# The minimum for everything else: Python's and torch's files, the run's, and the store's socket.
+FOR_OTHER_FILES = 64
+# A margin that also covers NCCL's sockets and shared memory, compile workers and users' loaders.
+COMFORTABLE = 4096
 
 
 def sockets_needed(ranks: int) -> int:
-    """gloo keeps one to each other rank in a group, and four descriptors of its own."""
+    """Returns how many file descriptors the job's gloo groups need on each rank.
+
+    Each group keeps a socket to every other rank, and four descriptors of its own.
+    """
     return HOST_GROUPS * (ranks + 3)
 
 

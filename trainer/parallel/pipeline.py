@@ -1,4 +1,8 @@
-"""Running micro-batches through stages that are on different ranks."""
+"""Runs micro-batches through a model whose stages are on different ranks (pipeline parallelism).
+
+Training uses torch's 1F1B schedules, which overlap the micro-batches so that every stage has work.
+Scoring has no backward pass, and simply sends each micro-batch from one stage to the next.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +38,10 @@ class Pipeline:
         )
 
     def score(self, micro_batch: HasBatch) -> None:
-        """A plain relay, which unlike a schedule takes any shape and keeps no outputs."""
+        """Runs one micro-batch forward, sending its activations from each stage to the next.
+
+        Unlike a torch schedule, this accepts any shape and keeps no outputs.
+        """
         group, ranks = self._mesh.pipeline, self._mesh.layout.pp
         for index, stage in self._stages.items():
             x = None
@@ -46,7 +53,10 @@ class Pipeline:
                 dist.send(output, group=group, group_dst=(index + 1) % ranks)
 
     def rehearse(self, micro_batches: Sequence[HasBatch]) -> None:
-        """Uses the memory of `train`, or without gradients of `score`, with no other rank."""
+        """Uses as much memory as `train` would, without communicating with any other rank.
+
+        When gradients are disabled, it uses as much as `score` would.
+        """
         layout, training = self._mesh.layout, torch.is_grad_enabled()
         for unit in self._model.fsdp_units:
             unit.set_requires_gradient_sync(False)
@@ -62,9 +72,8 @@ class Pipeline:
         ]
         turns = [micro_batches[:waiting] if training else micro_batches]
         if training and (len(micro_batches) > waiting or layout.interleaved):
-            turns.insert(
-                0, micro_batches[:1]
-            )  # its gradients are there when the most are in flight
+            # Run one micro-batch first, as gradients already exist when the most are in flight.
+            turns.insert(0, micro_batches[:1])
         for together in turns:
             outputs = [
                 stage.run(micro_batch, buffers[0].detach().requires_grad_() if index else None)

@@ -1,17 +1,15 @@
-"""`ParallelPlan`: how a model says where it can be divided. This folder knows no more of it."""
+"""Defines `ParallelPlan`, which tells this folder all that it knows about dividing a model."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from torch import Tensor, nn
-from torch.distributed.tensor.parallel import (
-    ParallelStyle,
-)
+from torch.distributed.tensor.parallel import ParallelStyle
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
-    """The members of the largest stack of layers, less any whose weights are used elsewhere."""
+    """Returns the layers in the model's largest stack, except any with weights used elsewhere."""
     stacks = [module for module in model.modules() if _is_stack(module)]
     if not stacks:
         return []
@@ -26,7 +24,7 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def _is_stack(module: nn.Module) -> bool:
-    # A mixed dictionary or sequence is the whole model: the embedding, the layers and the norm.
+    # A ModuleDict or Sequential of mixed types is the whole model: embedding, layers and norm.
     alike = len({type(child) for child in module.children()}) == 1
     keyed = isinstance(module, nn.ModuleDict | nn.Sequential)
     return isinstance(module, nn.ModuleList) or (keyed and alike)
@@ -46,18 +44,21 @@ def _uses(module: nn.Module) -> Counter[int]:
 
 @dataclass(frozen=True)
 class ParallelPlan:
+    """Says how a model can be divided among ranks. Data parallelism needs only the defaults."""
+
     blocks: Callable[[nn.Module], Iterable[nn.Module]] = repeated_blocks
-    """The modules that are each sharded, compiled and recomputed as a unit."""
+    """Returns the modules that are each sharded, compiled and recomputed as a unit."""
     tensor: Callable[[nn.Module], dict[str, ParallelStyle]] | None = None
-    """For TP: the styles that `parallelize_module` applies to the model, or to one stage of it."""
+    """For TP: returns the styles for `parallelize_module`, given the model or one stage of it."""
     keep_stage: Callable[[nn.Module, int, int], None] | None = None
     """For PP: given a copy of the model, a stage and the stage count, removes all other stages."""
     hidden_size: int | None = None
-    """For PP: stages pass on one tensor of `[rows, seq_len, hidden_size]`."""
+    """For PP: each stage sends the next one a tensor of shape `[rows, seq_len, hidden_size]`."""
     sequence_parallel: bool = False
     """For PP with TP: whether each TP rank passes on only its part of the sequence."""
     initialize: Callable[[str, Tensor], Tensor] | None = None
-    """For a model on the meta device: a tensor's whole value, from its name and a meta tensor.
+    """For a model on the meta device: returns a tensor's whole, unsharded initial value.
 
-    It is asked for buffers too. torch's RNG is seeded by the name, alike on every layout.
+    It is called for parameters and buffers, with the name and a meta tensor of the same shape and
+    dtype. torch's RNG is first seeded from the name, so every layout gets the same values.
     """

@@ -1,4 +1,8 @@
-"""Turns a plain model into this rank's stages: PP, then TP, recomputation, compilation and FSDP."""
+"""Turns a plain model into the sharded stages that this rank runs.
+
+The model is first split into pipeline stages. Each of this rank's stages then gets TP,
+recomputation, compilation and FSDP, in that order.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -25,7 +29,11 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 
 class ShardedModel:
-    """Consumes `model`. A tied weight goes by its first name, on every stage that has it."""
+    """This rank's part of a model: its pipeline stages, with their parameters sharded.
+
+    The constructor modifies `model`, so the caller must not use it afterwards. A tied weight is
+    known by the first of its names, on every stage that has it.
+    """
 
     def __init__(
         self,
@@ -55,7 +63,7 @@ class ShardedModel:
         self.fsdp_units = [m for s in self.stages for m in s.modules() if isinstance(m, FSDPModule)]
 
     def weights(self) -> dict[str, Tensor]:
-        """The parameters and the persistent buffers."""
+        """Returns this rank's parameters and persistent buffers, by name."""
         return {
             self._first_name.get(name, name): tensor
             for stage in self.stages
@@ -70,9 +78,10 @@ class ShardedModel:
 
     @torch.no_grad()
     def fill(self, initialize: Callable[[str, Tensor], Tensor], *, weights: bool) -> None:
-        """Takes this rank's shard of each tensor, holding one whole tensor at a time.
+        """Sets this rank's shard of each parameter and buffer from the value `initialize` gives.
 
-        Without `weights`, it passes over the floating-point parameters.
+        Only one whole tensor is held at a time. If `weights` is false, floating-point parameters
+        are skipped.
         """
         buffers = (entry for stage in self.stages for entry in stage.model.named_buffers())
         parameters = (e for e in self.parameters.items() if weights or not e[1].is_floating_point())
@@ -99,7 +108,11 @@ class ShardedModel:
 
     @torch.no_grad()
     def sum_tied_gradients(self) -> None:
-        """Stages that share a weight add their gradients in one order, and so stay equal."""
+        """Sums the gradients of each weight that is tied across pipeline stages.
+
+        Every rank that holds such a weight must call this. They all add in the same order, so their
+        copies of the weight stay exactly equal.
+        """
         for name, ranks in self._holders.items():
             if len(ranks) == 1 or name not in self.parameters:
                 continue
@@ -137,7 +150,7 @@ class ShardedModel:
         on_meta = any(parameter.is_meta for parameter in model.parameters())
         ties = [(name, first) for name, first in _first_names(model).items() if name != first]
         if self.plan.tensor and mesh.layout.tp > 1:
-            # Every rank already has the same weights.
+            # Every rank already has the same weights, so none are sent (`src_data_rank=None`).
             styles = self.plan.tensor(model)
             parallelize_module(model, mesh.tensor_parallel, styles, src_data_rank=None)
             _tie(model, ties)
@@ -159,30 +172,35 @@ def _split(model: nn.Module, plan: ParallelPlan, stages: int) -> list[nn.Module]
     parts = []
     for stage in range(stages):
         shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-        parts.append(copy_model(model, shared))  # the modules, without their tensors
+        parts.append(copy_model(model, shared))  # copies the modules, but shares their tensors
         plan.keep_stage(parts[-1], stage, stages)
     return parts
 
 
 def _first_names(model: nn.Module) -> dict[str, str]:
-    """Every name of a parameter -> its first, which differs only for a tied one."""
+    """Maps each parameter name to that parameter's first name, which differs only if it is tied."""
     first = {id(p): name for name, p in model.named_parameters()}
     return {name: first[id(p)] for name, p in model.named_parameters(remove_duplicate=False)}
 
 
 def _tie(model: nn.Module, ties: list[tuple[str, str]]) -> None:
-    """`parallelize_module` and `to_empty` both untie weights."""
+    """Ties weights together again, because `parallelize_module` and `to_empty` both untie them."""
     for name, source in ties:
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, model.get_parameter(source))
 
 
 def _apply_fsdp(stage: Stage, blocks: list[nn.Module], mesh: Mesh, dtype: torch.dtype) -> None:
-    """On every layout, even one replica, so that precision and gradients are handled one way."""
+    """Makes each block, and then the stage as the root, an FSDP unit.
+
+    Every layout of several ranks uses FSDP, even with one replica, so that precision and gradients
+    are handled in one way.
+    """
     precision = MixedPrecisionPolicy()
     if dtype == torch.bfloat16:
         precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    # A pipeline would gather again for each micro-batch; the root is needed first in backward.
+    # Resharding after forward would make a pipeline gather the weights for each micro-batch. The
+    # root stays gathered too, because the backward pass needs it first.
     reshard = mesh.layout.pp == 1 and mesh.layout.dp_shard > 1
     for module in (*blocks, stage):
         unit = fully_shard(

@@ -20,7 +20,7 @@ class HasBatch(Protocol):
 
 
 class Stage(nn.Module, ABC):
-    """The engine supplies `forward`, so this folder knows nothing of the loss.
+    """One piece of the model. The engine supplies `forward`, so this folder never sees the loss.
 
     torch's pipeline schedules call a stage with activations alone. So the micro-batch that they
     belong to, with its positions and targets, waits for that call in `queue`.
@@ -32,7 +32,7 @@ class Stage(nn.Module, ABC):
         self.queue: deque[Any] = deque()
 
     def run(self, micro_batch: HasBatch, activations: Tensor | None = None) -> Tensor:
-        """One forward pass outside a schedule. The first stage takes no `activations`."""
+        """Runs one forward pass outside a schedule. The first stage takes no `activations`."""
         self.queue.append(micro_batch)
         output: Tensor = self(micro_batch.batch.inputs if activations is None else activations)
         return output

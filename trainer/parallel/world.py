@@ -1,4 +1,4 @@
-"""The job's processes, and how they agree with each other over a CPU group."""
+"""Lets the job's ranks share values and errors with each other, mostly over a CPU (gloo) group."""
 
 import hashlib
 from collections import defaultdict
@@ -22,7 +22,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
-    """One process has no groups, and every method is then trivial."""
+    """All the ranks of a job, as seen from this one. Every rank must call each method together.
+
+    A job of one process has no process groups, and its methods communicate nothing.
+    """
 
     device: Device
     timeout: timedelta
@@ -56,7 +59,7 @@ class World:
     def first_then_others(self, activity: str, function: Callable[[], T]) -> T:
         """Runs slow work on rank 0, then on the others, which may find it done in a shared cache.
 
-        Rank 0's error is raised on all, as the others would only spend as long to find it again.
+        If rank 0 fails, every rank raises its error, instead of spending as long to hit it again.
         """
         outcome: list[Any] = [None]
         with self.together(activity):
@@ -81,13 +84,16 @@ class World:
         return tensor
 
     def sum_on_first(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The sum of a tensor on the device, on rank 0's host. Other ranks get None."""
+        """Sums a device tensor over the ranks. Rank 0 gets the sum on the CPU; others get None."""
         if self.size > 1:
             dist.reduce(tensor, dst=0)
         return tensor.cpu() if self.rank == 0 else None
 
     def agree(self, what: str, mine: Mapping[str, Any]) -> None:
-        """Raises the same error on every rank unless all have the same entries, in one order."""
+        """Checks that `mine` has the same entries, in the same order, on every rank.
+
+        If it does not, every rank raises the same error, which says what differs.
+        """
         listed = list(mine.items())
         digest = int.from_bytes(hashlib.blake2b(repr(listed).encode(), digest_size=7).digest())
         highest, lowest_negated = self.exchange.post(torch.tensor([digest, -digest]))()
@@ -104,9 +110,10 @@ class World:
 
     @contextmanager
     def together(self, slow_activity: str | None = None) -> Iterator[None]:
-        """A user's error on any rank inside this block is raised on all. No collectives inside.
+        """Raises on every rank if the `with` block raises a user error or OSError on any rank.
 
-        With `slow_activity`, which says what ranks are doing, they wait past the timeout for it.
+        The block must run no collectives. If it may outlast the timeout, pass `slow_activity`, a
+        phrase for messages that says what the ranks are doing. They then wait past the timeout.
         """
         failure, waiting = None, ExitStack()
         if self.host and slow_activity:
