@@ -34,15 +34,15 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 
 
 def norms(tensors: list[Tensor]) -> list[Tensor]:
-    """Each tensor's 2-norm, from a few fused kernels.
+    """Returns each tensor's 2-norm, computed in a few fused kernels.
 
-    The public `get_total_norm` also combines the norms, in fp32, and ours are summed in float64.
+    The public `get_total_norm` would also combine the norms in fp32, but heldout sums in float64.
     """
     return list(torch._foreach_norm(tensors))
 
 
 def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` by oneDNN. For fp32, torch's public matmuls choose MKL."""
+    """Computes `left @ right` with oneDNN. For fp32, torch's public matmuls choose MKL."""
     product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
     return product
 
@@ -56,9 +56,9 @@ def mark_length_as_varying(tensor: Tensor) -> None:
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any] | None:
-    """The function that `torch.compile` was given, or None if `function` is not compiled.
+    """Returns the function that `torch.compile` was given, or None if `function` is not compiled.
 
-    The public `__wrapped__` is set by any decorator, so it cannot tell which functions those are.
+    The public `__wrapped__` is set by any decorator, so it cannot identify a compiled function.
     """
     return getattr(function, "_torchdynamo_orig_callable", None)
 
@@ -66,13 +66,14 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any] | None:
 def finish_collectives(arguments: T) -> T:
     """Replaces each pending result of a TP collective, however nested, with a plain tensor.
 
-    A compiled graph silently drops such an input's gradient. Its type has no public name.
+    A compiled graph silently drops the gradient of an input that is still pending. The type of such
+    an input, `AsyncCollectiveTensor`, has no public name.
     """
     return cast(T, tree_map_only(AsyncCollectiveTensor, Tensor.clone, arguments))
 
 
 def fake_backend() -> str:
-    """The name of a backend whose collectives return at once and reach no other rank.
+    """Returns the name of a backend whose collectives return at once and reach no other rank.
 
     Only torch's own test helpers register it.
     """

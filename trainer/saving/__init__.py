@@ -1,1 +1,4 @@
-"""When a run is saved, what goes in its checkpoint, and whether it may be resumed."""
+"""Decides when a run is saved and what goes in its checkpoint, and restores a user's loaders.
+
+Read `saver.py` first. The top-level `checkpointing` folder writes and reads the files themselves.
+"""

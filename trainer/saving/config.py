@@ -1,4 +1,4 @@
-"""The `checkpoint` section."""
+"""The recipe's `checkpoint` section."""
 
 from typing import Literal
 
@@ -13,6 +13,6 @@ class CheckpointConfig(Section):
     async_save: Literal["auto"] | bool = "auto"
     """Write in the background. `auto` is on for a GPU."""
     keep_best: Name | None = None
-    """A set or group: the checkpoint with its lowest loss is saved and kept."""
+    """A validation set or group. The step where it has its lowest loss is saved and kept."""
     finetune_from: UserPath | None = None
     """A checkpoint or run folder whose weights, and nothing else, start this run."""

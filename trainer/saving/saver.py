@@ -1,4 +1,4 @@
-"""When a checkpoint is written, and what goes in it besides the tensors."""
+"""Decides when a checkpoint is written, and what goes in it besides the tensors."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -19,7 +19,11 @@ from .config import CheckpointConfig
 
 @dataclass(frozen=True)
 class Description:
-    """What makes a checkpoint usable on its own, and tells whether a recipe continues it."""
+    """The recipe, model config, tokenizer and run identity that are saved in each checkpoint.
+
+    They make the checkpoint usable on its own, and let a resume check that its recipe describes the
+    same run.
+    """
 
     recipe: str  # YAML
     identity: Mapping[str, Any]
@@ -67,7 +71,11 @@ class Saver:
         return save_is_due(self.config, state) and state != self.saved
 
     def raise_background_failure(self) -> None:
-        """Ranks hear of a failure one step later, so that asking costs no exchange of its own."""
+        """Raises if a background save had failed on any rank by the previous call.
+
+        Every rank must call this at each step. The failure flag travels with the next message that
+        the ranks exchange anyway, so checking needs no collective of its own but is one step late.
+        """
         if self._any_failed and self._any_failed():
             self.store.wait()
         failed = torch.tensor([int(self.store.failed())])
@@ -76,7 +84,7 @@ class Saver:
     def save(self, state: TrainState) -> None:
         if state == self.saved:
             return
-        # A checkpoint promises that the records it covers are there.
+        # The log's records up to this step must be on disk before a checkpoint of it is.
         self.engine.mesh.world.from_first(self.make_log_durable)
         self.store.save(
             state.step,

@@ -1,4 +1,4 @@
-"""The places of a user's own loaders, as part of a checkpoint.
+"""Saves the positions of a user's own data loaders in a checkpoint, and restores them on resume.
 
 Data from files needs nothing like this: the counters in `TrainState` are its whole state.
 """
