@@ -12,7 +12,10 @@ _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "
 
 
 def messages_of(record: Any, fields: Fields) -> list[Message]:
-    """Empty for a null or empty record. In a prompt, even the assistant's turns are context."""
+    """Returns a record's chat messages, or an empty list if the record is null or empty.
+
+    Assistant turns inside a prompt field get `weight` 0, which makes them context, not targets.
+    """
     if record is None:
         return []
     if fields.messages:
@@ -47,7 +50,7 @@ def _messages(value: Any, name: str) -> list[Message]:
 
 
 def _message(item: dict[str, Any]) -> Message:
-    # Arrow gives every message every key, and templates test for a key's presence.
+    # Drop nulls: Arrow fills in a message's absent keys, and templates test whether a key is there.
     message = {key.casefold(): value for key, value in item.items() if value is not None}
     said = message.pop("role", None) or message.pop("from", None)
     role = str(said).strip().casefold()

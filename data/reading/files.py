@@ -1,4 +1,4 @@
-"""From a source's paths, globs and folders to a list of files and their formats."""
+"""Expands a source's paths, globs and folders into a list of files, each with its format."""
 
 import difflib
 import glob
@@ -47,7 +47,10 @@ class DataFile(NamedTuple):
 
 
 def find_files(source: Source, label: str) -> list[DataFile]:
-    """In the order written, and sorted within a glob or folder. A file named twice is read once."""
+    """Lists a source's files in the order written, sorted within each glob or folder.
+
+    A file that is named twice is listed once.
+    """
     found: dict[str, DataFile] = {}
     for pattern in source.path:
         for path in _matches(pattern, label):
@@ -68,7 +71,7 @@ def _matches(pattern: str, label: str) -> list[Path]:
     path = Path(pattern).expanduser()
     if path.exists():
         return [path]
-    if (index := Path(f"{path}.idx")).is_file():  # Megatron names a pair by its prefix.
+    if (index := Path(f"{path}.idx")).is_file():  # Megatron names a .bin and .idx by prefix.
         return [index]
     # `Path.glob` takes no absolute pattern, and would match hidden files.
     paths = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
@@ -158,7 +161,7 @@ def _listing(folder: Path) -> list[Path]:
 
 
 def _refuse_several_splits(folder: Path, paths: list[Path]) -> None:
-    """Reading a downloaded dataset whole would train on its test split."""
+    """Raises if the paths name several splits, so that a run does not train on a test split."""
     examples: dict[str, Path] = {}
     for path in paths:
         if match := _SPLIT.search(str(path.relative_to(folder)).lower()):

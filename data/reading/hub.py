@@ -1,4 +1,4 @@
-"""Files of a model or tokenizer, from a folder or the Hugging Face Hub."""
+"""Fetches the files of a model or tokenizer from a local folder or the Hugging Face Hub."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def fetch(repo_or_folder: str, filename: str) -> Path | None:
-    """The local path of the file, or None if the folder or repository does not have it."""
+    """Returns the file's local path, or None if the folder or repository does not have it."""
     folder = Path(repo_or_folder).expanduser()
     if folder.is_dir():
         return folder / filename if (folder / filename).is_file() else None
@@ -48,7 +48,7 @@ def _download(repo: str, filename: str) -> Path | None:
             isinstance(try_to_load_from_cache(repo, name), str)
             for name in ("config.json", "tokenizer.json")
         ):
-            return None  # Offline, the downloaded files are all that the repository has.
+            return None  # Offline, assume that the repository has only the downloaded files.
         raise DataError(
             f"{not_local}, its {filename} is not downloaded, and the Hub cannot be reached; "
             "connect, give a folder, or set HF_HUB_OFFLINE=1 to use only what is downloaded"

@@ -1,4 +1,4 @@
-"""Sizes past which input is refused, rather than left to exhaust memory."""
+"""Size limits on input. Anything larger is refused, so that it cannot exhaust memory."""
 
 # The tokenizer needs over a hundred bytes of memory for each character of one document.
 MAX_DOCUMENT_CHARACTERS = 32_000_000

@@ -1,4 +1,4 @@
-"""A file's records, each with its line or record number, in bounded memory."""
+"""Streams the records of a data file in bounded memory, each with its line or record number."""
 
 import csv
 import io
@@ -22,7 +22,7 @@ _CHUNK = 1 << 20
 
 
 class RecordError(Exception):
-    """A problem at one place in a file. Whoever knows the file and the line adds them."""
+    """A problem with one record. The code that catches it adds the file and line to the message."""
 
     def __init__(self, message: str, line: int | None = None) -> None:
         super().__init__(message)
@@ -30,7 +30,11 @@ class RecordError(Exception):
 
 
 def read_records(file: DataFile, source: Source, fields: Sequence[str]) -> Records:
-    """`fields` are the ones that may be used: they choose columns, and a table's delimiter."""
+    """Yields each record of a file, with its line or record number.
+
+    `fields` names the fields that the caller may use. They decide which Parquet or Arrow columns
+    are read, and help to detect the delimiter of a CSV or TSV file.
+    """
     try:
         if file.format in ("parquet", "arrow"):
             yield from _columnar(file, fields)
@@ -100,7 +104,7 @@ def _text(text: TextIO, source: Source) -> Records:
 
 
 def _json(text: TextIO) -> Records:
-    """The content tells JSON Lines from an array, as either is found under either name."""
+    """Reads JSON Lines or a JSON array. The content decides which, as extensions are unreliable."""
     number = 1
     while (start := text.read(1)).isspace():
         number += start == "\n"
@@ -113,7 +117,7 @@ def _json(text: TextIO) -> Records:
         yield from _json_values(text, first, number, in_array=False)
         return
     for at, line in chain([(number, first)], lines):
-        # Joining files leaves each one's byte-order mark at the start of a line.
+        # Concatenating files leaves each file's byte-order mark at the start of a line.
         if line := line.lstrip("\ufeff").rstrip():
             try:
                 yield at, json.loads(line)
@@ -140,7 +144,7 @@ def _json_values(text: TextIO, held: str, line: int, *, in_array: bool) -> Recor
         try:
             value, end = decoder.raw_decode(held, at)
         except (ValueError, RecursionError) as error:
-            # The value may only be incomplete. Doubling what is held keeps the retries linear.
+            # The value may just be incomplete. Doubling the buffer keeps retries to linear time.
             where = line + held.count("\n", at, getattr(error, "pos", at))
             if ended or len(held) - at > MAX_RECORD_CHARACTERS:
                 complete = ended or not str(error).startswith("Unterminated")
@@ -165,7 +169,7 @@ def _table(text: TextIO, source: Source, usual: str, fields: Sequence[str]) -> R
     lines = _lines(text)
     number, top = next(((n, line) for n, line in lines if line.strip(",;\t \n")), (1, ""))
     delimiter = source.delimiter
-    if declared := re.fullmatch(r"sep=(.)\n", top):  # Excel's way to state it
+    if declared := re.fullmatch(r"sep=(.)\n", top):  # Excel's way to declare the delimiter
         delimiter = delimiter or declared[1]
         number, top = next(lines, (number, ""))
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
@@ -174,7 +178,7 @@ def _table(text: TextIO, source: Source, usual: str, fields: Sequence[str]) -> R
         chain([top], (line for _, line in lines)),
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if source.quoted is False else csv.QUOTE_MINIMAL,
-        # Only a header typed as `a, b` shows that such a space is not part of the text.
+        # A space after a delimiter is part of the text, unless the header is written as `a, b`.
         skipinitialspace=top.count(f"{delimiter} ") == top.count(delimiter) > 0,
         strict=True,
     )
@@ -255,7 +259,7 @@ def _columnar(file: DataFile, fields: Sequence[str]) -> Records:
             stream.seek(0)
             batches = pa.ipc.open_stream(stream)
             names = batches.schema.names
-        # The columns that are not read keep their names, for a message that lists them.
+        # Unread columns stay in each record as None, so that an error can list every column.
         unread = dict.fromkeys(names)
         number = 0
         for batch in batches:

@@ -1,4 +1,7 @@
-"""What a record holds: text, a conversation, or a prompt and its completion."""
+"""Works out which fields of a record hold the document, and reads values from those fields.
+
+A document is plain text, a conversation, or a prompt and its completion.
+"""
 
 import json
 from typing import Any, NamedTuple
@@ -10,7 +13,7 @@ _MISSING = object()
 
 
 class Fields(NamedTuple):
-    """The fields in use: one of `text` and `messages`, or both `prompt` and `completion`."""
+    """The names of the fields to read: `text`, or `messages`, or both `prompt` and `completion`."""
 
     text: str = ""
     messages: str = ""
@@ -31,7 +34,7 @@ def candidate_fields(source: Source) -> list[Fields]:
 
 
 def choose_fields(record: Any, source: Source) -> Fields:
-    """The layout of a source, from its first record."""
+    """Chooses the fields to read from every record of a source, given its first record."""
     candidates = candidate_fields(source)
     if not isinstance(record, dict):
         return candidates[0]
@@ -67,7 +70,7 @@ def _find(record: Any, name: str) -> Any:
 
 
 def from_json_cell(value: Any) -> Any:
-    """A table keeps a nested value as JSON in a cell."""
+    """Parses a string as JSON, the way tables store nested values. Anything else is unchanged."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
