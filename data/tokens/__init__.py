@@ -1,1 +1,4 @@
-"""Documents as tokens: tokenizers, chat templates, the token cache and pre-tokenised files."""
+"""Turns documents into tokens: tokenizers, chat templates, the cache and pre-tokenised files.
+
+Read `sources.py` first, which opens a source, and then `corpus.py`, which defines the result.
+"""

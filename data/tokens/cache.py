@@ -1,4 +1,9 @@
-"""The token cache: folders named by what went into them, which appear whole or not at all."""
+"""Caches tokenised data on disk, so that a source is tokenised only once.
+
+Each entry is a folder named by a hash of its inputs, so changed inputs get a new entry and nothing
+needs invalidating. An entry is built in a temporary folder and then renamed, so other processes see
+it either whole or not at all.
+"""
 
 import hashlib
 import json
@@ -17,21 +22,21 @@ from filelock import FileLock
 
 from ..errors import DataError
 
-# Raise it whenever the same files and options would give another entry.
+# Increase this whenever a code change makes the same files and options give a different entry.
 _VERSION = 1
 _HASH_BLOCK = 1 << 26
 _WORTH_REMEMBERING = 1 << 20
-_CLOCK_TICK_NS = 2 * 10**9  # the coarsest that file systems have
-_ABANDONED_SECONDS = 3600  # with no write, after which a partial entry is taken for a killed job's
+_CLOCK_TICK_NS = 2 * 10**9  # the coarsest timestamp resolution among file systems
+_ABANDONED_SECONDS = 3600  # a partial entry idle for this long is assumed to be a killed job's
 _SUMMARY = "summary.json"
 
 
 @dataclass
 class Summary:
-    """What an entry knows beyond its arrays."""
+    """The metadata of a cache entry, which is saved as JSON beside the entry's arrays."""
 
-    dtypes: list[str] = field(default_factory=list)  # of each token file
-    offsets: list[int] = field(default_factory=list)  # and the bytes of its header
+    dtypes: list[str] = field(default_factory=list)  # the dtype of each token file
+    offsets: list[int] = field(default_factory=list)  # each token file's header size, in bytes
     content: str = ""
     highest_id: int = 0
     groups: list[str] = field(default_factory=list)
@@ -50,7 +55,10 @@ class Cache:
         self.folder = Path(chosen).expanduser().absolute()
 
     def content_hash(self, path: Path) -> str:
-        """A large file is read again only once its size, inode or times have changed."""
+        """Returns a hash of the file's content.
+
+        The hash of a large file is remembered until the file's size, inode or timestamps change.
+        """
         state = stamp(path)
         if state[0] < _WORTH_REMEMBERING:
             return _hash_file(path, state[0])
@@ -68,10 +76,12 @@ class Cache:
         return digest
 
     def entry(self, inputs: object, build: Callable[[Path], Summary]) -> tuple[Path, Summary]:
-        """One process builds a missing or damaged entry, while the others wait for it.
+        """Returns the folder and summary of the entry for `inputs`, building it if necessary.
 
-        The lock only saves work. Where it holds within one node, as on Lustre with `localflock`,
-        each node builds in a folder of its own and the first to finish is used.
+        One process builds a missing or damaged entry, while the others wait on a file lock. The
+        lock only saves work, and correctness does not depend on it. If it holds only within a node,
+        as on Lustre with `localflock`, each node builds in its own folder and the first to finish
+        is used.
         """
         folder = self.folder / "tokens" / _key([_VERSION, inputs])
         if summary := _load(folder):
@@ -81,7 +91,7 @@ class Cache:
             with FileLock(folder.with_suffix(".lock")):
                 summary = _load(folder) or _build(folder, build)
         except OSError as error:
-            if not (summary := _load(folder)):  # another node's entry ends this one's attempt
+            if not (summary := _load(folder)):  # a build fails if another node finished first
                 raise DataError(
                     f"cannot write the token cache in {self.folder} ({error.strerror or error}); "
                     "set data.cache_dir or HELDOUT_CACHE to a writable folder with room"
@@ -97,9 +107,10 @@ def _build(folder: Path, build: Callable[[Path], Summary]) -> Summary:
         summary = build(partial)
         _seal(partial, summary)
         if not folder.exists():
-            partial.rename(folder)  # fails if another node's got there first
+            partial.rename(folder)  # fails if another node published the entry first
         elif not _load(folder):
-            # File by file, the summary last, so that a node that also mends it sees none missing.
+            # Repair the damaged entry file by file, with the summary last, so that another node
+            # that is also repairing it never finds a file missing.
             for path in sorted(partial.iterdir(), key=lambda path: path.name == _SUMMARY):
                 path.replace(folder / path.name)
     finally:
@@ -109,12 +120,15 @@ def _build(folder: Path, build: Callable[[Path], Summary]) -> Summary:
 
 
 def _remove_attempts(folder: Path, untouched_for: float) -> None:
-    """Clears away others' partial builds of an entry, which may still be running on other nodes."""
+    """Removes the partial builds of an entry that have been idle for `untouched_for` seconds.
+
+    Such a build may still be running on another node.
+    """
     for attempt in folder.parent.glob(f"{folder.name}.*partial"):
         with suppress(OSError):
             touched = max(path.stat().st_mtime for path in (attempt, *attempt.iterdir()))
             if time.time() - touched > untouched_for:
-                # Renamed first, so that its builder cannot seal and publish a part of it.
+                # Rename it first, so that its builder cannot publish a half-deleted folder.
                 doomed = attempt.rename(folder.with_suffix(f".{uuid.uuid4().hex}.partial"))
                 shutil.rmtree(doomed)
 
@@ -124,7 +138,7 @@ def _key(inputs: object) -> str:
 
 
 def _hash_file(path: Path, size: int) -> str:
-    """A hash of the hashes of its blocks, which all cores can work on."""
+    """Hashes a file. A large file's blocks are hashed in parallel, and those hashes combined."""
 
     def block(start: int) -> bytes:
         digest = hashlib.sha256()

@@ -1,4 +1,10 @@
-"""Conversations as tokens: the template's text, with only the replies as targets."""
+"""Tokenises conversations through a chat template, and marks only the replies as targets.
+
+A template returns one string, and does not say where the assistant's replies are in it. To find
+them, the conversation is rendered again with marker characters around each reply. If the markers
+cannot show the replies, the renderings before and after each assistant turn are compared instead.
+The character offsets of each reply then decide which tokens are targets.
+"""
 
 import json
 import re
@@ -28,7 +34,7 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
 class Reply(NamedTuple):
-    """Character offsets: the text is `start:stop`, and `stop:closed` ends the turn."""
+    """A reply's character offsets: `start:stop` is its text, and `stop:closed` ends the turn."""
 
     start: int
     stop: int
@@ -38,7 +44,7 @@ class Reply(NamedTuple):
 class Conversation(NamedTuple):
     text: str
     replies: list[Reply]
-    utf8_bytes: int  # of the replies
+    utf8_bytes: int  # the size of the replies alone
 
 
 def find_template(source: Source, tokenizer: Tokenizer) -> str | None:
@@ -56,10 +62,12 @@ def find_template(source: Source, tokenizer: Tokenizer) -> str | None:
 
 
 class ChatEncoder:
-    """Special tokens match only under an alias, and only the template's own text gets it.
+    """Renders conversations with a chat template, and tokenises them.
 
-    So a conversation is tokenised in one piece, as at inference, yet a message that spells a
-    special token stays text.
+    A conversation is tokenised in one piece, as at inference, yet a message that happens to spell a
+    special token must stay ordinary text. So this copy of the tokenizer recognises a special token
+    only under an alias: its spelling with `_SPECIAL` in front. Only the special tokens that the
+    template itself writes are given that prefix.
     """
 
     def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
@@ -106,7 +114,7 @@ class ChatEncoder:
     def encode(
         self, conversations: Sequence[Conversation]
     ) -> tuple[NDArray[np.uint32], list[int], NDArray[np.uint8]]:
-        """All the ids end to end, how many each conversation has, and each token's `Role`."""
+        """Returns all the ids concatenated, each conversation's length, and each token's `Role`."""
         texts = [conversation.text for conversation in conversations]
         all_ids, all_roles = [], []
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)
@@ -129,6 +137,7 @@ class ChatEncoder:
         return np.concatenate(all_ids), [len(ids) for ids in all_ids], np.concatenate(all_roles)
 
     def _literal(self, value: Any) -> Any:
+        """Prefixes any special token spelled in `value` with `_LITERAL`, so that it stays text."""
         if isinstance(value, str):
             return self._special.sub(_LITERAL + r"\g<0>", _unreserved(value))
         if isinstance(value, dict):
@@ -149,7 +158,10 @@ class ChatEncoder:
     def _by_marking(
         self, messages: list[Message], tools: Any, turns: list[int], text: str
     ) -> list[Reply] | None:
-        """Render again with marks round each reply. None if the marks cannot show the replies."""
+        """Locates the replies by rendering the conversation again with marks around each one.
+
+        Returns None if the marks cannot show where the replies are.
+        """
         if any(messages[k].keys() - {"role", "content", "name", "weight"} for k in turns):
             return None  # Tool calls and reasoning are part of a reply, but not of its content.
         for trims in (False, True):
@@ -170,7 +182,7 @@ class ChatEncoder:
         for start, stop in zip(places[::2], places[1::2], strict=True):
             if special := self._end_of_turn.match(text, stop):
                 closed = special.end()
-            else:  # The turn ends in plain text: whatever follows a conversation's last reply.
+            else:  # No special token ends the turn, so match the text that follows a final reply.
                 ending = self._text(marked[: turns[-1] + 1], tools).rpartition(_CLOSE)[2]
                 ending = ending.rstrip() or ending
                 while not text.startswith(ending, stop):
@@ -182,7 +194,7 @@ class ChatEncoder:
     def _by_prefix(
         self, messages: list[Message], tools: Any, turns: list[int], text: str
     ) -> list[Reply]:
-        """A reply is what its turn adds to the prompt that asks for it."""
+        """Locates each reply as the text that its turn adds to the rendered prompt before it."""
         replies = []
         for k in turns:
             before = self._text(messages[:k], tools, prompt=True)
@@ -218,7 +230,7 @@ def _joined(messages: list[Message]) -> tuple[str, list[Reply]]:
 
 
 def _compile(template: str) -> jinja2.Template:
-    """With the settings and helpers that templates written for transformers expect."""
+    """Compiles a chat template with the Jinja settings and helpers that transformers provides."""
 
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
@@ -232,9 +244,9 @@ def _compile(template: str) -> jinja2.Template:
     )
     environment.filters["tojson"] = tojson
     environment.globals["raise_exception"] = raise_exception
-    # Today's date would give a set other tokens every day.
+    # The date is fixed, because today's date would change a set's tokens every day.
     environment.globals["strftime_now"] = date(2025, 1, 1).strftime
-    # Replies are located the same way with these tags or without.
+    # Locating replies does not need `{% generation %}` tags, so they become a no-op `if`.
     untagged = _GENERATION_TAG.sub(lambda m: m[1] + ("endif" if m[2] else "if 1") + m[3], template)
     try:
         return environment.from_string(untagged)

@@ -1,4 +1,4 @@
-"""A source's documents as tokens, addressed by document and offset."""
+"""Defines `Corpus`: a source's documents as tokens, addressed by document and offset."""
 
 import hashlib
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from .tokenizer import Tokenizer
 
 Ints = NDArray[np.int64]
 
-# One entry per document. `start` and `length` count the tokens stored in its file.
+# The index has one entry per document. `start` and `length` locate it in its file of stored tokens.
 INDEX = np.dtype(
     [(name, "<i8") for name in ("start", "length", "targets", "utf8_bytes", "line")]
     + [("file", "<i4"), ("group", "<i4")]
@@ -25,22 +25,22 @@ _EXCERPT = 200
 
 
 class Role(IntEnum):
-    """What a token of a conversation is to the loss."""
+    """How the loss treats a token of a conversation."""
 
-    CONTEXT = 0
-    CLOSING = 1
-    TEXT = 2
+    CONTEXT = 0  # not a target
+    CLOSING = 1  # a target that ends a reply's turn
+    TEXT = 2  # a target in a reply's text
 
 
 @dataclass(frozen=True)
 class MappedFile:
     path: Path
     dtype: np.dtype[Any]
-    offset: int = 0  # bytes of header
+    offset: int = 0  # the header's size in bytes
 
     @cached_property
     def array(self) -> NDArray[Any]:
-        # Unlike numpy's, Arrow's mapping outlives its descriptor, so open sets hold none.
+        # Unlike numpy's, Arrow's memory map needs no open file, so sets hold no file descriptors.
         with pa.memory_map(str(self.path)) as file:
             return np.frombuffer(file.read_buffer(), self.dtype, offset=self.offset)
 
@@ -50,13 +50,17 @@ class MappedFile:
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """Plain documents are stored without BOS and EOS, and get them as they are read."""
+    """The tokenised documents of one source, read from memory-mapped files.
+
+    A plain document is indexed without its BOS and EOS, and `read` adds them. A conversation is
+    stored with all its special tokens.
+    """
 
     label: str
     tokenizer: Tokenizer
     index: NDArray[np.void] = field(repr=False)
     files: Sequence[str]
-    shards: Sequence[MappedFile]  # one for all the files, or one for each
+    shards: Sequence[MappedFile]  # the tokens: one shard for all of `files`, or one for each
     roles: MappedFile | None  # for conversations: a `Role` for every token
     groups: Sequence[str]  # the values of `split_by`
     content: str | None  # a digest of the stored tokens and roles, where it is known already
@@ -70,7 +74,7 @@ class Corpus:
 
     @cached_property
     def pairs(self) -> Ints:
-        """Each document's input and target pairs, masked ones included."""
+        """The number of input and target pairs in each document, including masked ones."""
         return np.asarray(self.index["length"] + (-1 if self.is_chat else 1), np.int64)
 
     @cached_property
@@ -89,7 +93,7 @@ class Corpus:
         return digest.hexdigest()
 
     def origins(self, documents: NDArray[Any]) -> tuple[list[str | None], list[int | None]]:
-        """Each document's file, and its line or record number there, from 1."""
+        """Returns each document's file, and its 1-based line or record number in that file."""
         entries = self.index[np.asarray(documents, np.int64)]
         return [self.files[i] for i in entries["file"].tolist()], entries["line"].tolist()
 
@@ -99,7 +103,7 @@ class Corpus:
         return self.tokenizer.decode(self.read(np.full(len(offsets), i), offsets))[:_EXCERPT]
 
     def split(self) -> dict[str, "Corpus"]:
-        """A corpus for each value of `split_by`, in sorted order."""
+        """Returns one corpus for each value of the `split_by` field, in sorted order."""
         order = np.argsort(self.index["group"], kind="stable")
         sizes = np.bincount(self.index["group"], minlength=len(self.groups))
         members = dict(zip(self.groups, np.split(order, np.cumsum(sizes)[:-1]), strict=False))
@@ -112,12 +116,15 @@ class Corpus:
         }
 
     def document(self, i: int) -> Ints:
-        """All of a document's tokens, the special ones included."""
+        """Returns all the tokens of document i, including the special ones."""
         offsets = np.arange(self.pairs[i] + 1)
         return self.read(np.full(len(offsets), i), offsets)
 
     def read(self, documents: Ints, offsets: Ints) -> Ints:
-        """The token at each offset of each document. Offset 0 is a plain document's BOS."""
+        """Returns the token at `offsets[k]` in `documents[k]`, for every k.
+
+        In a plain document, offset 0 is the BOS.
+        """
         starts = self.index["start"][documents]
         if self.is_chat:
             return self._stored(documents, starts + offsets)
@@ -140,7 +147,8 @@ class Corpus:
     def _content(self) -> str:
         if self.content is not None:
             return self.content
-        # Only this part's own tokens, so that an edit to one domain leaves the others unchanged.
+        # This corpus came from `split`. Hash only its own tokens, so that an edit to one domain
+        # does not change the fingerprints of the others.
         tokens, roles = hashlib.sha256(), hashlib.sha256()
         for start, length in self.index[["start", "length"]].tolist():
             tokens.update(self.shards[0].array[start : start + length].data)

@@ -1,4 +1,4 @@
-"""From a recipe's source to a corpus, through the token cache."""
+"""Opens a recipe's source as a `Corpus`, using the token cache."""
 
 import logging
 from collections.abc import Callable
@@ -27,10 +27,11 @@ def open_corpus(
     vocab_size: int | None = None,
     progress: Callable[[int], None] | None = None,
 ) -> Corpus:
-    """The source's documents, tokenised first unless the cache has them.
+    """Returns the source's documents as a corpus, tokenising them first if they are not cached.
 
-    `label` is the recipe key, and starts every message. `vocab_size` is the model's. `progress`
-    is told the bytes of text that each batch has tokenised.
+    `label` is the source's key in the recipe, and starts every message. `vocab_size` is the size of
+    the model's vocabulary. `progress` is called after each batch with the bytes of text tokenised
+    in it.
     """
     try:
         corpus, summary = _open(source, tokenizer, label, Cache(cache_dir), progress)
@@ -104,7 +105,7 @@ def _open(
         content=summary.content,
     )
     if len(corpus):
-        # Mapped now, so that a run outlives someone's clearing the cache.
+        # Map the files at once, so that the run survives if someone clears the cache.
         for mapped in filter(None, [*corpus.shards, corpus.roles]):
             _ = mapped.array
     return corpus, summary

@@ -1,4 +1,4 @@
-"""Pre-tokenised files, read in place. Only the index of their documents is cached."""
+"""Indexes the documents in pre-tokenised files. The tokens are read in place, never cached."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,11 @@ _CHUNK = 1 << 20
 def write_index(
     folder: Path, files: Sequence[DataFile], dtype: str | None, tokenizer: Tokenizer
 ) -> Summary:
-    """Index each document without its BOS and EOS, so that reading gives it exactly one of each."""
+    """Writes the index of the documents in `files` to `folder`, and returns the entry's summary.
+
+    Each document is indexed without any BOS or EOS that it was stored with, so that it has exactly
+    one of each once `Corpus.read` has added them.
+    """
     summary = Summary()
     with (folder / "index.bin").open("wb") as out:
         for number, file in enumerate(files):
@@ -51,7 +55,7 @@ def write_index(
 
 
 def first_id_outside(tokens: NDArray[Any], vocab_size: int) -> int | None:
-    """The place of the first id that is negative or too high."""
+    """Returns the index of the first id that is outside the vocabulary, or None if none is."""
     for start, chunk in _chunks(tokens):
         if len(bad := np.flatnonzero((chunk < 0) | (chunk >= vocab_size))):
             return start + int(bad[0])
@@ -59,7 +63,7 @@ def first_id_outside(tokens: NDArray[Any], vocab_size: int) -> int | None:
 
 
 def _unsigned(tokens: NDArray[Any]) -> NDArray[Any]:
-    """Negative ids become huge, so one pass for the maximum finds both kinds of bad id."""
+    """Views ids as unsigned, so that a single maximum reveals negative ids as well as high ones."""
     return tokens.view(tokens.dtype.str.replace("i", "u"))
 
 
@@ -139,7 +143,7 @@ def _raw(path: Path, stated: str | None) -> MappedFile:
             "and that the file is whole"
         )
     shard = MappedFile(path.absolute(), dtype, offset)
-    # Wider ids read as narrow ones are all valid, so the vocabulary check cannot catch this.
+    # Ids read with too narrow a dtype all look valid, so the vocabulary check cannot catch this.
     sample = shard.array[:4096]
     if not offset and len(sample) >= 64 and sample[1::2].max() <= 3 < np.median(sample[::2]):
         raise DataError(f"{path}: every other id is 0 or nearly; set dtype wider than {stated}")
@@ -159,7 +163,10 @@ def _npy_header(path: Path) -> tuple[np.dtype[Any], int]:
 
 
 def _between_separators(tokens: NDArray[Any], tokenizer: Tokenizer) -> tuple[Ints, Ints]:
-    """Writers put EOS after each document, BOS before it, or both."""
+    """Returns where each document starts and stops, by splitting at every BOS and EOS.
+
+    A file may have an EOS after each document, a BOS before it, or both.
+    """
     bos, eos = tokenizer.bos_id, tokenizer.eos_id
     found = [start + np.flatnonzero((c == bos) | (c == eos)) for start, c in _chunks(tokens)]
     cuts = np.concatenate([[-1], *found, [len(tokens)]])

@@ -1,4 +1,7 @@
-"""Records in, a cache entry out. Reading and writing overlap with the tokenizer's threads."""
+"""Tokenises a source's records, and writes them as a cache entry.
+
+Batches are tokenised on other threads, while the calling thread reads records and writes results.
+"""
 
 import hashlib
 from collections import deque
@@ -29,7 +32,7 @@ _BATCH_BYTES = 1 << 21
 _BATCH_DOCUMENTS = 8192
 _BYTES_IN_FLIGHT = 3 * _BATCH_BYTES
 
-# Making one copies the tokenizer, which takes longer than a small set does.
+# Cached because a `ChatEncoder` copies the tokenizer, which is slower than tokenising a small set.
 _chat_encoder = lru_cache(maxsize=1)(ChatEncoder)
 
 
@@ -47,7 +50,10 @@ class _Encoded(NamedTuple):
 
 
 class Tokenising:
-    """One pass over a source's text. Making it reads only the first record."""
+    """The job of tokenising one source. The constructor reads only the first record.
+
+    `write` then reads and tokenises the whole source, and is needed only if it is not cached.
+    """
 
     def __init__(self, files: Sequence[DataFile], source: Source, tokenizer: Tokenizer) -> None:
         self._files, self._source, self._tokenizer = files, source, tokenizer
@@ -71,7 +77,7 @@ class Tokenising:
 
     @property
     def template_inputs(self) -> object:
-        """What decides the tokens, besides the files, the options and the tokenizer."""
+        """The chat template and the special tokens that it may use, which join the cache key."""
         return self._template and [self._template, self._tokenizer.special_tokens]
 
     def write(self, folder: Path, progress: Callable[[int], None] | None) -> Summary:
@@ -118,7 +124,7 @@ class Tokenising:
         return Fields(text="text")
 
     def _encoded(self) -> Iterator[tuple[int, _Encoded]]:
-        # Several batches at once, so that no core waits for a batch's longest document.
+        # Encode several batches at once, so that no core waits for a batch's longest document.
         pending: deque[tuple[int, Future[_Encoded]]] = deque()
         with ThreadPoolExecutor(3) as pool:
             for batch in self._batches():

@@ -1,4 +1,4 @@
-"""A `tokenizer.json`, followed to the letter, with the model's BOS and EOS."""
+"""Loads a tokenizer exactly as its `tokenizer.json` defines it, with the model's BOS and EOS."""
 
 import hashlib
 import json
@@ -22,14 +22,17 @@ class Tokenizer:
     def __init__(
         self, definition: bytes, origin: str | None, bos_id: int | None, eos_id: int | None
     ) -> None:
-        """`origin` is the folder or hub id that holds the files that go with `definition`."""
+        """`definition` is the content of a tokenizer.json.
+
+        `origin` is the folder or hub id that holds its other files, such as tokenizer_config.json.
+        """
         self.definition = definition
         self._origin = origin
         try:
             self._backend = tokenizers.Tokenizer.from_buffer(definition)
         except ValueError as error:
             raise DataError(f'"{origin}" does not hold a valid tokenizer.json: {error}') from None
-        # A tokenizer.json may ask for both, and they would apply silently.
+        # A tokenizer.json may ask for truncation and padding, which would apply silently.
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = True
@@ -52,7 +55,10 @@ class Tokenizer:
         self.fingerprint = hashlib.sha256(definition + ids).hexdigest()
 
     def encode(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], list[int]]:
-        """All the texts' ids end to end, and how many each has. No special token is produced."""
+        """Returns the ids of all the texts concatenated, and the number of ids in each text.
+
+        No special token is added, and text that spells one is tokenised as ordinary text.
+        """
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         lengths = [len(encoding) for encoding in encodings]
         ids = chain.from_iterable(encoding.ids for encoding in encodings)
@@ -63,7 +69,7 @@ class Tokenizer:
 
     @cached_property
     def special_tokens(self) -> dict[str, str]:
-        """`bos_token`, `eos_token` and the like, as chat templates and transformers name them."""
+        """The text of each special token, under the name that templates use, as in `bos_token`."""
         from_ids = {
             "bos_token": self._backend.id_to_token(self.bos_id),
             "eos_token": self._backend.id_to_token(self.eos_id),
@@ -135,7 +141,10 @@ class _ByteTokenizer(Tokenizer):
 
 
 def _byte_definition() -> bytes:
-    """Spelled out, so that the fingerprint does not follow the library's way of writing JSON."""
+    """Returns the tokenizer.json of the byte tokenizer.
+
+    It is spelled out here so that the fingerprint does not depend on how the library writes JSON.
+    """
     # The byte-level alphabet: a visible Latin-1 character stands for itself, the rest move up.
     visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
     moved = iter(range(256, 512))
@@ -156,7 +165,10 @@ def _byte_definition() -> bytes:
 
 
 def load_tokenizer(spec: str, *, bos_id: int | None = None, eos_id: int | None = None) -> Tokenizer:
-    """`spec` is `bytes`, a hub id, a folder or a tokenizer.json. The ids are the model's."""
+    """Loads the tokenizer that `spec` names: `bytes`, a hub id, a folder or a tokenizer.json.
+
+    `bos_id` and `eos_id` are the model's ids, which take precedence over the tokenizer's own.
+    """
     if spec == "bytes":
         return _ByteTokenizer(bos_id, eos_id)
     path = Path(spec).expanduser()
