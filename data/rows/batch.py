@@ -1,4 +1,4 @@
-"""Rows as tensors: what the engine runs."""
+"""Defines `Batch`, the stacked rows that the engine runs, and converts a user's batches to it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,11 +19,14 @@ _KEYS = {*_SHIFTED, *_UNSHIFTED, "loss_mask"}  # ignoring any of these would cha
 
 @dataclass(frozen=True)
 class Batch:
-    """Four int64 tensors of `[rows, width]`. Filler, padding and masks are all absent targets."""
+    """Rows of model input, as four int64 tensors of shape `[rows, width]`.
+
+    There is no separate loss mask. Filler rows, padding and masked tokens all have the target -100.
+    """
 
     inputs: Tensor
     targets: Tensor  # the token that follows each input, or -100
-    positions: Tensor  # attention never reaches back past a position 0
+    positions: Tensor  # 0 starts a new sequence, which attends to nothing before it
     document_ids: Tensor
 
     def __len__(self) -> int:
@@ -47,13 +50,13 @@ class Batch:
         return (self.targets != NO_TARGET).sum(1)
 
     def offsets(self) -> Tensor:
-        """Where each document starts in the flattened rows, and where the last one ends."""
+        """Returns where each document starts in the flattened rows, then where the last ends."""
         starts = self.positions == 0
         starts[:, 0] = True
         return F.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel()).int()
 
     def padded(self, rows: int, width: int) -> "Batch":
-        """Grown to `[rows, width]` with padding that has no targets and is its own document."""
+        """Pads the batch to `[rows, width]`. Padding has no targets and is its own document."""
         if self.inputs.shape == (rows, width):
             return self
         margin = (0, width - self.width, 0, rows - len(self))
@@ -68,9 +71,11 @@ class Batch:
         )
 
     def unpacked(self) -> tuple["Batch", Tensor] | None:
-        """One document to a row, for a model that cannot keep packed ones apart.
+        """Gives each document its own row, for a model that cannot keep packed documents apart.
 
-        Also gives each target's index in the flattened result. None if no row needs unpacking.
+        Returns the new batch, and a tensor shaped like `targets` that holds each target's index in
+        the flattened new batch (-1 where there is no target). Returns None if no row needs
+        unpacking.
         """
         offsets, present = self.offsets().long(), (self.targets != NO_TARGET).flatten()
         document = torch.repeat_interleave(offsets.diff())
@@ -105,7 +110,7 @@ class Batch:
 
     @staticmethod
     def of(value: Any) -> "Batch":
-        """What a user's loader yielded, in any of the forms that docs/api.md lists."""
+        """Makes a `Batch` from what a user's loader yielded, in any form that docs/api.md lists."""
         if isinstance(value, Batch):
             value = vars(value)
         elif isinstance(value, list | tuple) and len(value) in (1, 2):
@@ -124,7 +129,7 @@ class Batch:
         tensors = {key: _ids(value[key]) for key in known}
         inputs = tensors["input_ids" if shift else "inputs"]
         for key in known & {"positions", "position_ids"}:
-            if len(tensors[key]) == 1:  # one row of positions stands for all
+            if len(tensors[key]) == 1:  # a single row of positions applies to every row
                 tensors[key] = tensors[key].repeat(len(inputs), 1)
         if len(shapes := {tuple(tensor.shape) for tensor in tensors.values()}) > 1:
             raise DataError(f"a batch's tensors must have one shape; got {sorted(shapes)}")
@@ -142,7 +147,7 @@ class LocalBatch:
     """One replica's part of a global batch."""
 
     batch: Batch
-    sizes: list[int]  # every replica's number of rows
+    sizes: list[int]  # how many rows of this global batch each replica has
 
 
 def _ids(value: Any) -> Tensor:

@@ -1,4 +1,8 @@
-"""The training samples: row i is a pure function of the seed and i."""
+"""Blends the training sources into one endless sequence of rows.
+
+For given data and settings, row i depends only on the seed and i, not on which rows were read
+before. So any rank can build any row, and resuming needs only the count of samples consumed.
+"""
 
 import hashlib
 import json
@@ -13,7 +17,7 @@ from .epochs import JoinedRows, PackedRows
 from .interleave import Interleaving
 from .row import Row
 
-_MOST_ROWS_SURVEYED = 2**17  # of each source, so that a survey takes a moment on any corpus
+_MOST_ROWS_SURVEYED = 2**17  # per source, so that `shapes` is quick on any corpus
 
 
 class TrainingRows:
@@ -36,7 +40,7 @@ class TrainingRows:
         }
         # Sorted, so that reordering the recipe changes no sample.
         self._sorted = sorted(corpora)
-        # Through `str`, so that 0.7 and 0.3 are exactly 7 and 3.
+        # Converted through `str`, so that weights of 0.7 and 0.3 are exactly 7/10 and 3/10.
         parts = [
             Fraction(str(weights.get(name) or self._rows[name].pairs_per_epoch))
             for name in self._sorted
@@ -54,23 +58,26 @@ class TrainingRows:
         return row if self._mask_documents else row._replace(positions=np.arange(self.seq_len))
 
     def source_of(self, i: int) -> int:
-        """Row i's source, as an index into `names`."""
+        """Returns the source of row i, as an index into `names`."""
         return self.names.index(self._sorted[self._turns[i][0]])
 
     def samples(self, count: int) -> dict[str, int]:
-        """Each source's part of the first `count` rows."""
+        """Returns how many of the first `count` rows come from each source."""
         counts = dict(zip(self._sorted, self._turns.counts(count), strict=True))
         return {name: counts[name] for name in self.names}
 
     def shapes(self, count: int) -> RowShapes:
-        """How the first `count` rows are divided into documents. None are without masks."""
+        """Returns how the first `count` rows are divided into documents.
+
+        The result is empty when `mask_documents` is off, as each row then runs as one sequence.
+        """
         used = self.samples(count).items() if self._mask_documents else ()
         return RowShapes.joined(
             self._rows[name].shapes(min(rows, _MOST_ROWS_SURVEYED)) for name, rows in used if rows
         )
 
     def epochs(self, count: int) -> dict[str, float]:
-        """How many passes the first `count` rows make over each source."""
+        """Returns how many epochs of each source the first `count` rows cover."""
         return {
             name: samples * self.seq_len / self._rows[name].pairs_per_epoch
             for name, samples in self.samples(count).items()

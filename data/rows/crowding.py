@@ -1,8 +1,8 @@
-"""Which rows make the heaviest batch, for trying a micro-batch size before the run.
+"""Builds the batch that needs the most memory, to try a micro-batch size before the run.
 
-Rows all have `seq_len` tokens, but do not all cost the same. FlashAttention's backward pass takes
-memory for each document. And a model that cannot keep documents apart gets one to a row, padded to
-the longest, so its batch is as large as the count of documents times that length.
+All rows have `seq_len` tokens, but rows with many documents cost more. FlashAttention's backward
+pass takes memory for each document. A model that cannot keep packed documents apart is given one
+document to a row, padded to the longest, so its batch has (documents × longest length) tokens.
 """
 
 from collections.abc import Iterable
@@ -16,14 +16,17 @@ from .batch import Batch
 
 
 class RowShapes(NamedTuple):
-    """One entry for each row. A document that is cut counts as one in each of its rows."""
+    """For each row, the number of documents in it and the length of the longest.
+
+    A document that is cut across several rows counts as one document in each of them.
+    """
 
     documents: Ints
     longest: Ints
 
     @classmethod
     def of(cls, lengths: Ints, bounds: Ints) -> "RowShapes":
-        """Row i holds the documents of `lengths[bounds[i] : bounds[i + 1]]`."""
+        """Computes the shapes when row i's documents have `lengths[bounds[i] : bounds[i + 1]]`."""
         return cls(np.diff(bounds), np.maximum.reduceat(lengths[: bounds[-1]], bounds[:-1]))
 
     @classmethod
@@ -33,13 +36,15 @@ class RowShapes(NamedTuple):
 
 
 def heaviest_batch(shapes: RowShapes, rows: int, seq_len: int, *, unpacked: bool) -> Batch:
-    """Made-up tokens in the shapes of the heaviest `rows` rows, or in rows of one document.
+    """Returns a batch of dummy tokens, shaped like the `rows` rows that need the most memory.
 
-    `unpacked` says that the model is given one document to a row.
+    If `shapes` has too few rows, the rest each hold one full-length document. `unpacked` says that
+    the model is given one document to a row.
     """
     chosen = np.argsort(-shapes.documents, kind="stable")[:rows]
     if unpacked and len(chosen):
-        # Any row may set the padded length, in the company of the most crowded of the others.
+        # The unpacked size is documents × longest, so a less crowded row with a long document may
+        # cost more. Find the row that costs most when batched with the most crowded other rows.
         crowd = shapes.documents[chosen]
         together = crowd[:-1].sum() + np.minimum(shapes.documents, crowd[-1])
         widest = int(np.argmax(together * shapes.longest))

@@ -1,4 +1,8 @@
-"""One training source as an endless sequence of rows, shuffled anew each epoch."""
+"""Presents one training source as an endless sequence of rows, shuffled anew each epoch.
+
+Plain text is joined end to end and cut into rows, which wastes no space on padding (`JoinedRows`).
+Conversations are packed whole, so that a reply stays with its prompt (`PackedRows`).
+"""
 
 import numpy as np
 
@@ -14,7 +18,10 @@ _MOST_EPOCHS_SURVEYED = 200
 
 
 class JoinedRows:
-    """Documents end to end, cut every `seq_len`. A row runs on from one epoch into the next."""
+    """Rows of plain text, made by joining shuffled documents and cutting every `seq_len` pairs.
+
+    A row that reaches the end of one epoch continues with the start of the next.
+    """
 
     def __init__(self, corpus: Corpus, seq_len: int, key: tuple[int, str]) -> None:
         self._corpus, self._seq_len, self._key = corpus, seq_len, key
@@ -32,7 +39,7 @@ class JoinedRows:
         return read_row(self._corpus, documents, firsts, counts, self._seq_len)
 
     def shapes(self, rows: int) -> RowShapes:
-        """Of the first `rows` rows, or of as many as the first epochs hold."""
+        """Returns the shapes of the first `rows` rows, up to `_MOST_EPOCHS_SURVEYED` epochs."""
         most = max(1, _MOST_EPOCHS_SURVEYED * self.pairs_per_epoch // self._seq_len)
         row_edges = np.arange(min(rows, most) + 1) * self._seq_len
         edges, total = [row_edges], int(row_edges[-1])
@@ -55,10 +62,12 @@ class JoinedRows:
 
 
 class PackedRows:
-    """Conversations packed whole.
+    """Rows of conversations, in which a conversation is cut only if it is longer than a row.
 
-    Lengths are packed once, so every epoch has the same number of rows and row i needs no
-    history. Each epoch shuffles the rows, and deals out the places among windows of equal length.
+    The packing is computed once, from the windows' lengths alone. So every epoch has the same
+    number of rows, and row i can be built without the rows before it. Each epoch shuffles the rows,
+    and also swaps windows of equal length among their places, which varies the windows that share a
+    row.
     """
 
     def __init__(self, corpus: Corpus, seq_len: int, key: tuple[int, str]) -> None:
@@ -81,7 +90,7 @@ class PackedRows:
         return read_row(self._corpus, *self._windows.take(dealt[places]), self._seq_len)
 
     def shapes(self, rows: int) -> RowShapes:
-        """Of the first `rows` rows. Every epoch has the same ones, in another order."""
+        """Returns the shapes of the first `rows` rows. Later epochs only reorder the first's."""
         everything = RowShapes.of(self._windows.counts[self._places], self._bounds)
         first = self._epochs.get(0, self._shuffle)[0][:rows]
         return RowShapes(everything.documents[first], everything.longest[first])
@@ -93,7 +102,7 @@ class PackedRows:
 
 
 def _with_targets(corpus: Corpus, windows: Windows) -> Ints:
-    """The windows that hold part of a reply. The others would add nothing to the gradient."""
+    """Returns the indices of windows that hold part of a reply. The others give no gradient."""
     assert corpus.roles is not None
     keep = corpus.targets[windows.documents] > 0
     starts = corpus.index["start"][windows.documents] + windows.firsts + 1

@@ -1,8 +1,10 @@
-"""Which source gives each sample, so that every prefix of the run follows the weights.
+"""Decides which source supplies each sample, so that every prefix of the run follows the weights.
 
-To stay within one sample of its share w, a source must give its k-th sample no earlier than turn
-floor((k - 1) / w) and before turn ceil(k / w). Shares sum to 1, so serving the earliest deadline
-first meets them all. The arithmetic is on integers, and never drifts.
+Drawing sources at random would match the weights only on average, so they are scheduled instead.
+Call each sample of the run a turn. To stay within one sample of its share w, a source must give its
+k-th sample no earlier than turn floor((k - 1) / w) and before turn ceil(k / w). The shares sum to
+1, so always serving the earliest deadline meets every deadline. The arithmetic is on integers, so
+it never drifts.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +20,7 @@ _BLOCK = 1024
 
 
 class _Block(NamedTuple):
-    before: list[int]  # each source's samples so far
+    before: list[int]  # how many samples each source gave before this block
     turns: list[tuple[int, int]]
     after: list[int]
 
@@ -31,13 +33,13 @@ class Interleaving:
         self._blocks: Recent[_Block] = Recent(32)
 
     def __getitem__(self, i: int) -> tuple[int, int]:
-        """The source of sample i, and how many samples that source gave before it."""
+        """Returns the source of sample i, and how many samples that source gave before it."""
         if len(self._weights) == 1:
             return 0, i
         return self._blocks.get(i // _BLOCK, self._block).turns[i % _BLOCK]
 
     def counts(self, count: int) -> list[int]:
-        """Each source's part of the first `count` samples."""
+        """Returns how many of the first `count` samples come from each source."""
         block = self._blocks.get(count // _BLOCK, self._block)
         counts = block.before.copy()
         for source, _ in block.turns[: count % _BLOCK]:
@@ -51,10 +53,13 @@ class Interleaving:
         return _Block(before, list(islice(self._serve(after), _BLOCK)), after)
 
     def _seek(self, turn: int) -> list[int]:
-        """The counts at `turn`, in time proportional to 1 / the smallest share.
+        """Returns each source's sample count at `turn`, without replaying the run from turn 0.
 
-        Samples due by `turn` are all given by then, and always go ahead of those that are not.
-        So it matters only how many of them wait when the first of the others may go, not which.
+        Samples whose deadline is at or before `turn` are all given by then, and always go ahead of
+        samples with a later deadline. So the replay can begin at `start`, the first turn at which
+        one of those later samples may be given. It matters only how many of the earlier samples are
+        still waiting at `start`, not which. The time taken is proportional to 1 / the smallest
+        share.
         """
         total = self._total
         start = min(weight * turn // total * total // weight for weight in self._weights)
@@ -67,7 +72,7 @@ class Interleaving:
         return counts
 
     def _serve(self, counts: list[int]) -> Iterator[tuple[int, int]]:
-        """The turns that follow `counts`, which is kept up to date."""
+        """Yields the turns that follow the state in `counts`, and updates `counts` in place."""
         weights, total, turn = self._weights, self._total, sum(counts)
         waiting = [(counts[s] * total // weight, s) for s, weight in enumerate(weights)]
         heapify(waiting)

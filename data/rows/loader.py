@@ -1,4 +1,4 @@
-"""Training batches from our own data, positioned by a counter and built ahead on a thread."""
+"""Builds training batches from the recipe's data, a few steps ahead, on a background thread."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -14,6 +14,7 @@ STEPS_AHEAD = 2
 def local_batches(
     rows: TrainingRows, start: int, sizes: list[int], replica: int
 ) -> Iterator[LocalBatch]:
+    """Yields this replica's part of every global batch, beginning at the sample number `start`."""
     global_batch_size, replicas = sum(sizes), len(sizes)
 
     def batches() -> Iterator[LocalBatch]:

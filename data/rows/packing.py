@@ -1,4 +1,9 @@
-"""Documents cut into windows, and windows packed whole into rows."""
+"""Cuts documents into windows, and packs whole windows into rows.
+
+A window is a piece of a document, at most `seq_len` long, and a short document is a single window.
+Packing several windows into a row saves the compute that padding would waste. A window is never
+split to fill a row, so the context of each target does not depend on how the rows were packed.
+"""
 
 import logging
 from bisect import bisect_left, insort
@@ -16,15 +21,15 @@ logger = logging.getLogger(__name__)
 
 class Windows(NamedTuple):
     documents: Ints
-    firsts: Ints  # each window's first pair, within its document
-    counts: Ints
+    firsts: Ints  # the offset of each window's first pair within its document
+    counts: Ints  # the number of pairs in each window
 
     def take(self, which: Ints | slice) -> "Windows":
         return Windows(self.documents[which], self.firsts[which], self.counts[which])
 
 
 def cut_windows(corpus: Corpus, seq_len: int, label: str) -> Windows:
-    """Every document's pairs, cut every `seq_len`, in order."""
+    """Cuts every document into windows of at most `seq_len` pairs, and returns them in order."""
     each = -(-corpus.pairs // seq_len)
     if corpus.is_chat and len(long := np.flatnonzero(each > 1)):
         (file,), (line,) = corpus.origins(long[:1])
@@ -39,10 +44,10 @@ def cut_windows(corpus: Corpus, seq_len: int, label: str) -> Windows:
 
 
 def best_fit(sizes: Ints, capacity: int) -> Ints:
-    """Each item's row: the largest first, each into the fullest row that has room for it."""
+    """Returns the row of each item. Largest first, each goes in the fullest row that has room."""
     order = np.argsort(-sizes, kind="stable")
     rows_with_room: dict[int, list[int]] = {}
-    rooms: list[int] = []  # that mapping's keys, sorted
+    rooms: list[int] = []  # the keys of `rows_with_room`, sorted
     placed, opened = [], 0
     for size in sizes[order].tolist():
         at = bisect_left(rooms, size)
@@ -66,12 +71,15 @@ def best_fit(sizes: Ints, capacity: int) -> Ints:
 
 
 def row_bounds(rows: Ints) -> Ints:
-    """Where each run of equal values starts, and where the last one ends."""
+    """Returns where each run of equal values starts, and then where the last run ends."""
     return np.flatnonzero(np.diff(rows, prepend=-1, append=-1))
 
 
 class ValidationRows:
-    """A set's rows. They and their order depend only on the set and `seq_len`."""
+    """The rows of a validation set.
+
+    The rows and their order depend only on the set, `seq_len` and `pack`.
+    """
 
     def __init__(self, corpus: Corpus, seq_len: int, *, pack: bool = True, label: str = "") -> None:
         self.corpus = corpus
@@ -79,9 +87,10 @@ class ValidationRows:
         windows = cut_windows(corpus, seq_len, label or corpus.label)
         is_last = windows.firsts + windows.counts == corpus.pairs[windows.documents]
 
-        # Only a document's last window can share a row. That row goes with all its documents'
-        # earlier windows, just ahead of it, so that a run of rows holds mostly whole documents.
-        # These groups are shuffled: packing sorts by length, and files are often sorted too.
+        # Only a document's last window can share a row, as its earlier windows fill a row each.
+        # A shared row forms a group with the earlier windows of its documents, which come just
+        # before it, so that any run of consecutive rows holds mostly whole documents. The groups
+        # are shuffled, because packing sorts by length and files are often sorted too.
         if pack:
             mixed = permutation(len(corpus), "documents")
             shared = np.empty(len(corpus), np.int64)

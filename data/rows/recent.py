@@ -5,7 +5,7 @@ T = TypeVar("T")
 
 
 class Recent(Generic[T]):
-    """The last few results. Unlike `lru_cache`, it pickles and goes away with its owner."""
+    """Caches the last few results. Unlike `lru_cache`, it pickles and is freed with its owner."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -15,6 +15,6 @@ class Recent(Generic[T]):
         value = self.values.get(key)
         if value is None:
             value = compute(key)
-            # Replaced, never changed, so that the prefetch thread needs no lock.
+            # The dict is replaced, never mutated, so that the prefetch thread needs no lock.
             self.values = dict([*self.values.items(), (key, value)][-self._size :])
         return value

@@ -1,4 +1,4 @@
-"""One sample: `seq_len` input and target pairs."""
+"""Defines `Row`, one sample of `seq_len` input and target pairs, and reads one from a corpus."""
 
 from typing import NamedTuple
 
@@ -12,17 +12,20 @@ NO_DOCUMENT = -1
 
 
 class Row(NamedTuple):
-    """Every field is `[seq_len]`. Padding has input 0, `NO_TARGET` and `NO_DOCUMENT`."""
+    """One sample, as arrays of `[seq_len]`. Padding has input 0, `NO_TARGET` and `NO_DOCUMENT`."""
 
     inputs: NDArray[np.int64]
     targets: NDArray[np.int64]
-    positions: NDArray[np.int64]  # attention never reaches back past a position 0
+    positions: NDArray[np.int64]  # 0 starts a new sequence, which attends to nothing before it
     document_ids: NDArray[np.int64]  # the index of each pair's document in its corpus
-    is_text: NDArray[np.bool_]  # targets that spell text, as opposed to closing it
+    is_text: NDArray[np.bool_]  # true for targets that are text, not an EOS or end of turn
 
 
 def read_row(corpus: Corpus, documents: Ints, firsts: Ints, counts: Ints, seq_len: int) -> Row:
-    """`counts[k]` pairs of `documents[k]` from its pair `firsts[k]` on, then padding."""
+    """Reads windows of documents into one row, and pads the row to `seq_len`.
+
+    Window k is `counts[k]` pairs of the document `documents[k]`, starting at its pair `firsts[k]`.
+    """
     ids = np.repeat(documents, counts)
     positions = np.arange(len(ids)) - np.repeat(np.cumsum(counts) - counts, counts)
     offsets = positions + np.repeat(firsts, counts)

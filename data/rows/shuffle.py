@@ -1,4 +1,4 @@
-"""Shuffles in plain integer arithmetic. numpy's generators may change between its versions."""
+"""Shuffles with plain integer arithmetic, as numpy's generators may change between versions."""
 
 import hashlib
 import json

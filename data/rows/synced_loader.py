@@ -1,4 +1,10 @@
-"""A user's own loader, kept in step across replicas that have different amounts of data."""
+"""Keeps a user's own loader in step across replicas that have different amounts of data.
+
+All ranks must run the same number of steps, or a collective operation would hang. But a user's
+loader may run out on one replica before the others, and need not have a length. So each replica
+reads ahead and tells the others how many rows it holds. From those counts, every rank works out the
+same division of the next global batch, and sees the end of the data at the same step.
+"""
 
 import copy
 from collections import deque
@@ -14,22 +20,27 @@ from ..errors import DataError
 from .batch import Batch, LocalBatch
 from .row import NO_TARGET
 
-_FAILED = 2**62  # in place of a replica's count of rows
+_FAILED = 2**62  # sent in place of a replica's row count when its loader gave a bad batch
 
 
 @dataclass(frozen=True)
 class Replicas:
+    """Says which replica this rank belongs to, and how to communicate with the other ranks."""
+
     index: int = 0
     count: int = 1
-    reads: bool = True  # one rank of each replica reads, so that its ranks cannot differ
-    everyone: dist.ProcessGroup | None = None  # CPU groups
-    mine: dist.ProcessGroup | None = None
-    # Takes this rank's counts, and returns a function that gives each one's maximum over the ranks.
+    reads: bool = True  # only one rank of a replica reads, so that all its ranks get the same rows
+    everyone: dist.ProcessGroup | None = None  # the CPU group of all ranks
+    mine: dist.ProcessGroup | None = None  # the CPU group of this replica's ranks
+    # Takes this rank's counts. Returns a function that gives their elementwise maximum over ranks.
     post: Callable[[torch.Tensor], Callable[[], torch.Tensor]] = lambda counts: lambda: counts
 
 
 def deal(available: list[int], wanted: int, most: int) -> list[int]:
-    """How many rows each replica gives towards `wanted`: in turn, and at most `most` each."""
+    """Returns how many rows each replica contributes towards a total of `wanted`.
+
+    The replicas give one row each in turn, up to `most` rows each or as many as are `available`.
+    """
     sizes = [0] * len(available)
     for turn in range(most):
         for replica, rows in enumerate(available):
@@ -40,10 +51,13 @@ def deal(available: list[int], wanted: int, most: int) -> list[int]:
 
 
 class SyncedLoader:
-    """Re-cuts a loader's batches into shares of a global batch. Every method is collective.
+    """Regroups a loader's batches into local batches. All ranks must call each method together.
 
-    Replicas read one share ahead and post their row counts, which tell who has run out, to go with
-    the step's other exchange. Rows that were read but not yet used are part of the state.
+    Each replica reads one local batch ahead and posts its row count, which shows whether it has run
+    out. The counts travel in the same message as the other values that ranks exchange in that step.
+    Rows that were read ahead but not yet used are part of the saved state.
+
+    A *pass* here is one iteration over the loader, from its start to its end.
     """
 
     def __init__(
@@ -68,18 +82,22 @@ class SyncedLoader:
         self._counting: Callable[[], torch.Tensor] | None = None
         self._seed = self._epoch = self._to_skip = 0
         self._rng: torch.Tensor | None = None  # torch's generator, as the loader last left it
-        self._restored: dict[str, Any] = {}  # until the loader is iterated
+        self._restored: dict[str, Any] = {}  # the loaded state, kept until the loader is iterated
         self._ended = False
         self._problem: str | None = None
         self.passes = 0
-        self.taken = [0] * replicas.count  # rows from each replica in this pass
+        self.taken = [0] * replicas.count  # rows taken from each replica so far in this pass
 
     @property
     def single_pass(self) -> bool:
         return isinstance(self._loader, Iterator)
 
     def start_pass(self, seed: int, epoch: int = 0) -> None:
-        """Goes back to the loader's start. It may shuffle with torch's RNG or by `set_epoch`."""
+        """Restarts the loader from its beginning.
+
+        So that the loader can shuffle, `seed` seeds torch's RNG and `epoch` goes to any
+        `set_epoch`.
+        """
         self._settle()
         self._epoch, self._rng = epoch, None
         self._iterator, self._counting, self._ended, self._to_skip = None, None, False, 0
@@ -87,9 +105,10 @@ class SyncedLoader:
         self._seed, self.passes, self.taken = seed, self.passes + 1, [0] * len(self.taken)
 
     def take(self, wanted: int, limits: list[int] | None = None) -> LocalBatch | None:
-        """Up to `wanted` rows over all replicas, or None when all have run out.
+        """Returns this replica's part of the next global batch, which has up to `wanted` rows.
 
-        `limits` ends a replica's pass early, at that many rows.
+        Returns None once every replica has run out. `limits` gives, for each replica, a number of
+        rows at which its pass ends early.
         """
         if self._counting is None:
             self._read_ahead()
@@ -131,7 +150,10 @@ class SyncedLoader:
         self._ended, self._rng, self._restored = state["ended"], state["rng"], state
 
     def _settle(self) -> list[int]:
-        """Every replica's count of rows read ahead. A bad batch is raised on all."""
+        """Waits for the posted counts, and returns how many rows each replica has read ahead.
+
+        If any replica read a bad batch, every rank raises the error.
+        """
         if self._counting is None:
             return []
         counts = self._counting()
@@ -180,7 +202,8 @@ class SyncedLoader:
             if set_epoch := getattr(part, "set_epoch", None):
                 set_epoch(self._epoch)
         restored, self._restored = self._restored, {}
-        # Restored at the end of a pass, some loaders start the next and some yield nothing once.
+        # After a restore at the end of a pass, some loaders start the next pass, while others
+        # first give one empty iteration. If this iteration is empty, start another.
         if restored and restored["ended"]:
             iterator = iter(self._loader)
             if first := list(islice(iterator, 1)):
@@ -193,7 +216,7 @@ class SyncedLoader:
                 f"a batch is {batch.width} tokens wide; "
                 f"raise data.seq_len, which is {self._seq_len}"
             )
-        # The chunked loss would give a target outside the vocabulary a value, and no error.
+        # The chunked loss would silently score a target that is outside the vocabulary.
         ids = torch.cat([batch.inputs.flatten(), batch.targets[batch.targets != NO_TARGET]])
         if (ids < 0).any():
             raise DataError(f"a batch has the id {int(ids.min())}; mask a target with {NO_TARGET}")
