@@ -40,7 +40,7 @@ class Source(Section):
     weight: PositiveFloat | None = None
     """This source's share of a training blend, relative to the others."""
     split_by: NonEmpty | None = None
-    """A field whose every value becomes a validation set of its own."""
+    """A field to split the documents by; each of its values becomes a validation set."""
     format: Format | None = None
     """How to read the files; by default their extensions decide."""
     text_field: NonEmpty | None = None
@@ -52,7 +52,7 @@ class Source(Section):
     completion_field: NonEmpty | None = None
     """The field that holds the reply to the prompt, `completion` by default."""
     chat_template: NonEmpty | Literal[False] | None = None
-    """Jinja text or a file of it, in place of the tokenizer's; false for no template."""
+    """A Jinja template, as text or a file, that replaces the tokenizer's; false for none."""
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     """The character between the cells of a table; by default its header decides."""
     quoted: bool | None = None
@@ -94,12 +94,12 @@ class Source(Section):
         return self
 
     def reading_options(self) -> dict[str, object]:
-        """The options that were set and that decide which documents the files give."""
+        """Returns the options that the user set and that affect how the files are read."""
         options = {name: getattr(self, name) for name in _FORMATS_OF_OPTION}
         return {name: value for name, value in options.items() if value is not None}
 
     def misplaced_option(self, file_format: str) -> str | None:
-        """A message if some option would have no effect on files of this format."""
+        """Returns an error message if an option that was set does not apply to this format."""
         for option in self.reading_options():
             if file_format not in (formats := _FORMATS_OF_OPTION[option]):
                 return (
@@ -111,9 +111,9 @@ class Source(Section):
 
 class DataConfig(Section):
     seq_len: PositiveInt
-    """Input and target pairs in one sample."""
+    """The length of one sample (a row of a batch), in input tokens."""
     train: dict[Name, Source] | None = None
-    """One source, or name -> source for a blend."""
+    """The training data: one source, or a mapping from names to sources for a blend."""
     tokenizer: NonEmpty | None = None
     """A hub id, a folder, a tokenizer.json or `bytes`; the model's by default."""
     mask_documents: bool = True

@@ -1,4 +1,4 @@
-"""Validation documents that also occur in the training data."""
+"""Finds validation documents that also occur in the training data."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -13,9 +13,10 @@ _PROBES = 8
 
 
 def find_leaks(train: Sequence[Corpus], sets: Mapping[str, Corpus]) -> dict[str, Ints]:
-    """For every set, the indices of the documents whose tokens equal a training document's.
+    """Returns, for each set, the indices of documents whose tokens equal a training document's.
 
-    Lengths and a few probed tokens rule out almost everything; only the rest is read in full.
+    Documents are first compared by a cheap sketch of their length and a few of their tokens. That
+    rules out almost all of them, so only the few that remain are read in full and hashed.
     """
     if not sets:
         return {}
@@ -46,6 +47,7 @@ def find_leaks(train: Sequence[Corpus], sets: Mapping[str, Corpus]) -> dict[str,
 
 
 def _sketch(corpus: Corpus, documents: Ints) -> NDArray[np.uint64]:
+    """Hashes each document's length and `_PROBES` evenly spaced tokens into one integer."""
     pairs = corpus.pairs[documents]
     sketch = pairs.astype(np.uint64)
     for probe in range(1, _PROBES + 1):
