@@ -119,3 +119,10 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_path_in_the_source_that_the_manual_names_exists():
+    pattern = r"`((?:trainer|data|checkpointing|tests|scripts)/[\w/]*(?:\.py|\.sh|/))[` ]"
+    paths = {path for page in PAGES for path in re.findall(pattern, page.read_text("utf-8"))}
+    assert "trainer/loop.py" in paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
