@@ -1,4 +1,4 @@
-"""Comet."""
+"""Mirrors a run to Comet."""
 
 from collections.abc import Sequence
 
@@ -35,7 +35,7 @@ class CometTracker:
                 parse_args=False,
             ),
         )
-        if not self._experiment.alive:  # Comet's own report is a log line
+        if not self._experiment.alive:  # Comet only logs this failure, and does not raise
             raise RunError("could not start the experiment; check the API key and the service")
         self.location = self._experiment.url if self._online else f"offline in {archives}"
         self._experiment.log_parameters(flat_params(spec.params))

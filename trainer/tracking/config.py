@@ -8,7 +8,7 @@ from ...data.schema import Name, Section
 
 
 class _Private(Section):
-    # A rejected value may be a key or a password.
+    # Errors must not quote a rejected value, which may be an API key or a password.
     model_config = ConfigDict(hide_input_in_errors=True)
 
 
@@ -63,8 +63,8 @@ class LoggingConfig(_Private):
 
 
 def without_credentials(uri: str) -> str:
-    """`uri` without its user, password and query."""
-    # Not urlsplit, which takes a "/" or "#" in a password for the end of the host.
+    """Returns `uri` without its user name, password and query string."""
+    # Split by hand, because urlsplit mistakes a "/" or "#" in a password for the end of the host.
     scheme, separator, rest = uri.partition("://") if "://" in uri else ("", "", uri)
     if not rest.startswith("/"):
         rest = rest.rpartition("@")[2]

@@ -1,4 +1,4 @@
-"""What a run shows: progress bars on a terminal, plain lines in a log file."""
+"""Shows a run's progress: as bars on a terminal, or as plain lines in a log file."""
 
 import logging
 import math
@@ -73,7 +73,7 @@ class Console:
         self._work("scoring", set_name, done, total, f"{_fraction(done, total)} samples")
 
     def tokenising(self, label: str, done: int, total: int | None, seconds: float) -> None:
-        """`done` and `total` are bytes."""
+        """Shows the progress of tokenising a source. `done` and `total` are in bytes."""
         status = f"{done / 1e6:,.1f} MB at {done / 1e6 / seconds:.1f} MB/s"
         self._work("tokenising", label, done, total, status)
 
@@ -98,7 +98,7 @@ class Console:
             if name == self._name_shown and now - self._shown_at < 0.1:
                 return
             self._show_bar(name, done, total, status)
-        elif self._name_shown is not None:  # work that is over quickly gets only its result
+        elif self._name_shown is not None:  # work that ends quickly prints no progress line
             if now - self._shown_at < _QUIET_SECONDS:
                 return
             self.say(f"{verb} {name}  {status}")
@@ -109,7 +109,7 @@ class Console:
             self._bars.start()
             self._working = self._bars.add_task(name, total=total, status=status)
         elif name != self._name_shown:
-            # `update` cannot take a total back to unknown.
+            # Set directly, because rich's `update` cannot reset a total to None (unknown).
             self._bars.tasks[self._bars.task_ids.index(self._working)].total = total
         self._bars.update(self._working, description=name, completed=done, status=status)
 

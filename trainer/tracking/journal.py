@@ -1,4 +1,4 @@
-"""Where records go: the console, the caller's results and, in a run, `run_dir`."""
+"""Sends records to the console and to the run's log, and keeps the latest scores for the caller."""
 
 import logging
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ log = logging.getLogger(__name__)
 
 class Journal:
     def __init__(self, console: Console, run_log: RunLog | None) -> None:
-        """Only rank 0 of a run has a `run_log`."""
+        """`run_log` is None except on rank 0 of a job that records to a `run_dir`."""
         self._console, self._run_log = console, run_log
-        self.results: list[Record] = []  # each set's and group's latest
+        self.results: list[Record] = []  # the latest record of each set and each group
 
     def write(self, records: Sequence[Record]) -> None:
         if records and self._run_log:
@@ -23,7 +23,10 @@ class Journal:
         self._show(records)
 
     def recall(self, records: Sequence[Record], state: TrainState) -> None:
-        """Shows the results that this step already has, as it will not score them again."""
+        """Shows the scores already recorded at the resumed step, which will not be scored again.
+
+        A validation set whose contents have changed since then is left out, with a warning.
+        """
         scored = [record for record in records if record["step"] == state.step and "set" in record]
         now = state.set_fingerprints
         stale = [

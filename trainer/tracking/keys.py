@@ -1,4 +1,4 @@
-"""How a record becomes points on a dashboard. Every key is derived here."""
+"""Turns a record into points on a dashboard. Every dashboard key is derived here."""
 
 import hashlib
 import re
@@ -9,7 +9,7 @@ from .record import Record
 
 BY_SAMPLES = "by_samples"
 
-# Comet cuts keys at 100 characters, and a key holds two names at most.
+# Comet truncates keys at 100 characters, and a key holds at most two user-chosen names.
 _LONGEST_NAME = 40
 _PLAIN = re.compile(r"\w[\w.\-]*")
 _DERIVED = re.compile(r".*-[0-9a-f]{8}", re.IGNORECASE)
@@ -17,12 +17,16 @@ _DERIVED = re.compile(r".*-[0-9a-f]{8}", re.IGNORECASE)
 
 class Point(NamedTuple):
     key: str
-    x: int  # the step, or under BY_SAMPLES the training samples consumed
+    x: int  # the step or, for a key under BY_SAMPLES, the training samples consumed
     value: float
 
 
 def safe_name(name: str, *, ignores_case: bool = False) -> str:
-    """`name` if every dashboard takes it, else something readable that ends in its hash."""
+    """Returns `name` if every dashboard accepts it, or else a readable stem followed by a hash.
+
+    The hash keeps different names apart. Set `ignores_case` for a dashboard that would otherwise
+    merge two names that differ only in case.
+    """
     plain = len(name) <= _LONGEST_NAME and _PLAIN.fullmatch(name) and not _DERIVED.fullmatch(name)
     if plain and not (ignores_case and name != name.casefold()):
         return name
@@ -31,7 +35,7 @@ def safe_name(name: str, *, ignores_case: bool = False) -> str:
 
 
 def series(record: Record, *, ignores_case: bool = False) -> str:
-    """What the keys of `record` start with."""
+    """Returns the prefix of all the keys of `record`, such as `train` or `validation/code`."""
     kind: str = record["kind"]
     if kind in ("train", "test"):
         return kind
@@ -39,7 +43,7 @@ def series(record: Record, *, ignores_case: bool = False) -> str:
 
 
 def points(record: Record, *, ignores_case: bool = False) -> Iterator[Point]:
-    """Every number in `record` by step, then its loss by training samples."""
+    """Yields each number in `record` against the step, then the loss against training samples."""
     prefix, step = series(record, ignores_case=ignores_case), record["step"]
     fields = {name: value for name, value in record.items() if name != "step"}
     for path, value in leaves(fields):

@@ -1,4 +1,4 @@
-"""The run's record, and the dashboards that mirror it."""
+"""Writes a run's `metrics.jsonl`, and starts the processes that mirror it to dashboards."""
 
 import json
 import logging
@@ -20,7 +20,11 @@ _CHECK_SECONDS = 20.0
 
 
 class RunLog:
-    """Appends to `metrics.jsonl`, which each dashboard follows from a process of its own."""
+    """Appends to `metrics.jsonl`, which each dashboard follows from a process of its own.
+
+    On opening, the file is rewritten with only the records that `keep` accepts. That is how a
+    resumed run drops what a crashed attempt logged after the checkpoint.
+    """
 
     def __init__(
         self,
@@ -56,7 +60,10 @@ class RunLog:
         os.fsync(self._file.fileno())
 
     def close(self, *, failed: bool = False) -> None:
-        """Gives the dashboards `closing_seconds` to catch up. `failed` marks the run there."""
+        """Closes the log, giving the dashboards up to `closing_seconds` to catch up.
+
+        With `failed`, the dashboards that show a run's status mark it as failed.
+        """
         mirrors, self._mirrors = self._mirrors, []
         for mirror in mirrors:
             mirror.finish(failed=failed)
@@ -66,7 +73,10 @@ class RunLog:
 
 
 def check_dashboards(config: LoggingConfig) -> None:
-    """Refuses a dashboard whose library or credentials are missing. One that is down passes."""
+    """Raises `RunError` if a dashboard's library or credentials are missing.
+
+    A service that is merely down passes the check, because its worker retries during the run.
+    """
     services = [name for name in config.dashboards if name != "tensorboard"]
     _run_to_the_end(
         [MirrorSpec(name, config, "check", closing_seconds=_CHECK_SECONDS) for name in services]

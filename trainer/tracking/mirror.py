@@ -1,8 +1,9 @@
-"""The trainer's handle on one dashboard's process, whose own side is `worker.py`.
+"""Starts and controls the process that mirrors a run to one dashboard. It runs `worker.py`.
 
-A process, because these libraries draw from the global random generator, install signal and exit
-handlers, print, and block for minutes when a service is down. It reads `metrics.jsonl` for itself,
-so a backlog waits on disk and costs the trainer nothing.
+Each dashboard gets its own process because the client libraries draw from the global random
+generator, install signal and exit handlers, print, and block for minutes when a service is down.
+The worker reads `metrics.jsonl` for itself, so a backlog waits on disk and costs the trainer
+nothing.
 """
 
 import json
@@ -26,13 +27,13 @@ logger = logging.getLogger(__name__)
 
 FINISHED, FAILED = b"0", b"1"
 
-# The user's own settings win over these.
+# Environment variables for the worker. The user's own environment overrides them.
 _DEFAULTS = {
     "COMET_AUTO_LOG_ENV_DETAILS": "false",  # it would query the cloud's metadata address
     "COMET_DISABLE_AUTO_LOGGING": "1",
     "COMET_ERROR_TRACKING_ENABLE": "false",
     "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the worker retries, having asked what arrived
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the worker retries, after asking what arrived
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     "WANDB_ERROR_REPORTING": "false",
 }
@@ -40,6 +41,12 @@ _DEFAULTS = {
 
 @dataclass(frozen=True)
 class MirrorSpec:
+    """Everything that a worker process is told when it starts.
+
+    The "check" task only tests the library and the credentials, "follow" mirrors a live run, and
+    "sync" sends what an existing run's dashboard lacks.
+    """
+
     dashboard: str
     config: LoggingConfig
     task: Literal["check", "follow", "sync"]
@@ -55,13 +62,13 @@ class Mirror:
         self._complained = False
         self._deadline: float | None = None
         self._process = subprocess.Popen(
-            # -P: a `wandb` folder in the working directory is not the library.
+            # -P stops a `wandb` folder in the working directory from shadowing the library.
             [sys.executable, "-P", "-m", f"{__package__}.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # the libraries print addresses with their passwords
             env=_DEFAULTS | os.environ,
-            start_new_session=True,  # it outlives a killed trainer for long enough to close
+            start_new_session=True,  # so that it can still close the run if the trainer is killed
         )
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()

@@ -1,4 +1,8 @@
-"""MLflow. The server is asked what it has, so an outage leaves neither gaps nor duplicates."""
+"""Mirrors a run to MLflow.
+
+Each connection first asks the server which steps it already has, so an outage leaves neither gaps
+nor duplicates.
+"""
 
 import json
 import time
@@ -37,7 +41,7 @@ class MlflowTracker:
     @staticmethod
     def check(spec: MirrorSpec) -> None:
         if _uri(spec).startswith(_DATABASES):
-            return  # connecting migrates a new one, which the check's time limit could cut short
+            return  # connecting migrates a new database, and the time limit could interrupt that
         try:
             client = mlflow.MlflowClient(_uri(spec))
         except UnsupportedModelRegistryStoreURIException as error:
@@ -67,7 +71,7 @@ class MlflowTracker:
     def _find_or_create(self, experiment: str, name: str, ledger: Ledger) -> Run:
         found = self._client.get_experiment_by_name(experiment)
         where = found.experiment_id if found else self._client.create_experiment(experiment)
-        # By a tag that we chose, in case the reply to `create_run` was lost.
+        # Search by our own tag: if the reply to `create_run` was lost, MLflow's run id is unknown.
         runs = self._client.search_runs([where], f"tags.`{_ID_TAG}` = '{ledger.run_id}'")
         if runs:
             return self._client.get_run(runs[0].info.run_id)
@@ -81,7 +85,7 @@ class MlflowTracker:
             if key not in run.data.params:
                 params.append(Param(key, text))
             elif text != run.data.tags.get(edited, run.data.params[key]):
-                tags.append(RunTag(edited, text))  # a param can never be changed
+                tags.append(RunTag(edited, text))  # MLflow never lets a param change
         self._client.log_batch(self._run_id, params=params, tags=tags, synchronous=True)
 
 

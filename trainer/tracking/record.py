@@ -1,4 +1,8 @@
-"""`metrics.jsonl`: one JSON object a line, each (kind, step, set) once."""
+"""Reads `metrics.jsonl`, the file that holds all of a run's metrics.
+
+Each line is a JSON object, called a record. Its `kind` is "train", "validation", "group" or "test".
+The file has at most one record for each (kind, step, set).
+"""
 
 import json
 import math
@@ -22,7 +26,7 @@ def require_metrics(run_dir: Path) -> None:
 
 
 def read_records(run_dir: Path) -> list[Record]:
-    """Every whole record, in order. Empty if the run has logged nothing."""
+    """Returns every complete record in order, or an empty list if the run has logged nothing."""
     return [record for _, record in read_lines(run_dir)]
 
 
@@ -32,7 +36,7 @@ def read_lines(run_dir: Path) -> Iterator[tuple[bytes, Record]]:
         return
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n"):  # torn by a kill, or still being written
+            if not line.endswith(b"\n"):  # cut short by a kill, or still being written
                 return
             try:
                 record = json.loads(line)
@@ -44,7 +48,7 @@ def read_lines(run_dir: Path) -> Iterator[tuple[bytes, Record]]:
 
 
 def verdict(low: float | None, high: float | None) -> Verdict:
-    """What the 95% interval of a change in loss says."""
+    """Judges a change in loss by whether its 95% interval lies wholly below or above zero."""
     if low is None or high is None or not (math.isfinite(low) and math.isfinite(high)):
         return "unclear"
     return "better" if high < 0 else "worse" if low > 0 else "unclear"

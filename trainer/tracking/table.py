@@ -1,4 +1,4 @@
-"""The console's table of a round's sets and groups."""
+"""Builds the console table that shows each set's and group's scores after a validation round."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,10 @@ _NARROWEST_NAME = 8
 
 
 def round_table(records: Sequence[Record], width: int) -> Table:
-    """Only names give way to `width`, by folding, for as long as the numbers fit."""
+    """Builds a table with one row for each record, to fit in `width` columns.
+
+    If the table is too wide, the set names wrap. The numbers stay whole for as long as they fit.
+    """
     columns = {
         "set": [Text(_name(record)) for record in records],
         "loss": _cells(records, "loss", ".4f"),
@@ -63,7 +66,7 @@ def _change(record: Record) -> str:
     delta, low, high = (record.get(field) for field in ("delta", "delta_low", "delta_high"))
     if delta is None or low is None or high is None:
         return _number(delta, "+.4f")
-    # A change that has a verdict must not read as 0.0000.
+    # Show a tiny change in scientific notation, so that a verdict never stands beside 0.0000.
     spec = ".1e" if 0 < abs(delta) < 5e-5 else ".4f"
     return f"{_number(delta, '+' + spec)} ±{_number((high - low) / 2, spec)}"
 

@@ -1,4 +1,8 @@
-"""TensorBoard. Its server cannot be told to forget a crashed attempt, so each start rewrites it."""
+"""Mirrors a run to TensorBoard event files.
+
+TensorBoard's server cannot be told to forget the steps of a crashed attempt, so each start deletes
+the old event file and writes a new one from `metrics.jsonl`.
+"""
 
 import re
 import time
@@ -29,14 +33,14 @@ class TensorboardTracker:
         folder.mkdir(exist_ok=True)
         for stale in folder.glob("events.out.tfevents.*.heldout"):
             stale.unlink()
-        # A new name, or a running server would go on reading from its old offset.
+        # The file needs a new name, or a running server would go on reading from its old offset.
         path = folder / f"events.out.tfevents.{time.time():.6f}.heldout"
         self._writer = RecordWriter(path.open("wb"))
         self._write([Event(file_version="brain.Event:2"), Event(summary=_overlays())])
 
     @staticmethod
     def check(spec: MirrorSpec) -> None:
-        """It needs no credentials."""
+        """Does nothing, because TensorBoard needs no credentials."""
 
     def send(self, records: Sequence[Record]) -> None:
         for record in records:

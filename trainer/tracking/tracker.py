@@ -1,4 +1,4 @@
-"""What a dashboard's module provides, and what it is given."""
+"""The interface that each dashboard's module implements, and the helpers that they share."""
 
 import hashlib
 import json
@@ -14,19 +14,23 @@ from .record import Record
 
 
 class Tracker(Protocol):
-    """One connection to a dashboard. It is sent the record from its first line."""
+    """One connection to a dashboard.
+
+    Every new connection is sent `metrics.jsonl` from the first line, so the tracker itself must
+    skip the records that the dashboard already has.
+    """
 
     location: str | None
-    """Where the user finds the run, if that is worth saying."""
+    """Where the user can find the run, such as a URL, or None if there is nothing to announce."""
 
     def __init__(self, spec: MirrorSpec) -> None: ...
 
     @staticmethod
     def check(spec: MirrorSpec) -> None:
-        """Raises RunError if waiting cannot help, as with a missing key."""
+        """Raises `RunError` for a problem that retrying cannot fix, such as a missing API key."""
 
     def send(self, records: Sequence[Record]) -> None:
-        """Passes on those of `records` that the dashboard lacks."""
+        """Sends the dashboard whichever of `records` it does not have yet."""
 
     def close(self, *, failed: bool) -> None: ...
 
@@ -40,13 +44,17 @@ def run_name(spec: MirrorSpec) -> str:
 
 
 class Ledger:
-    """The run's id at one destination, and the last step that each series has sent there."""
+    """A file that lets a resumed run continue the same run on a dashboard, without duplicates.
+
+    It holds the run's id at one destination, such as a W&B project, and the last step that was sent
+    there for each series.
+    """
 
     def __init__(self, spec: MirrorSpec, *destination: object) -> None:
         self._path = folder(spec) / f"{spec.dashboard}-{_digest(destination)}.json"
         self._recipe = _digest(spec.params)
         saved = json.loads(self._path.read_bytes()) if self._path.exists() else None
-        # Another recipe started from nothing is another run, though the folder is the same.
+        # A different recipe that starts from scratch is a new run, even in the same folder.
         if saved is None or (spec.from_scratch and saved["recipe"] != self._recipe):
             saved = {"run_id": uuid.uuid4().hex, "last_steps": {}}
         self.run_id: str = saved["run_id"]

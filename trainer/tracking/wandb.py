@@ -1,4 +1,4 @@
-"""Weights & Biases."""
+"""Mirrors a run to Weights & Biases."""
 
 import json
 from collections.abc import Sequence
@@ -37,11 +37,12 @@ class WandbTracker:
         )
         self.location = f"offline in {self._run.settings.sync_dir}" if offline else self._run.url
         self._run.config.update(spec.params, allow_val_change=True)  # type: ignore[no-untyped-call]
-        # Axes of our own: W&B drops a row whose `step=` is behind, as a set's is after a resume.
+        # Define our own x axes, because W&B drops a row whose `step=` is lower than the last one,
+        # as a validation set's step can be after a resume.
         for kind in ("train", "validation", "group", "test"):
             self._run.define_metric(f"{kind}/*", step_metric="step")
         self._run.define_metric(f"{BY_SAMPLES}/*", step_metric="samples")
-        # The ledger is saved only by a clean close. After any other end, the server knows more.
+        # Only a clean close saves the ledger's steps. After a crash, the server's copy is newer.
         received = self._run.summary.get(_RECEIVED, "{}")  # type: ignore[no-untyped-call]
         self._ledger.last_steps |= json.loads(received)
 

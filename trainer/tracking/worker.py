@@ -1,4 +1,4 @@
-"""A dashboard's process: follows `metrics.jsonl` until the trainer finishes or dies."""
+"""The process that copies `metrics.jsonl` to one dashboard until the trainer finishes or dies."""
 
 import importlib
 import json
@@ -25,7 +25,8 @@ _BATCH_BYTES = 1 << 18
 
 class Worker:
     def __init__(self) -> None:
-        # The pipes are the trainer's alone: a library that prints or prompts gets neither.
+        # stdin and stdout are pipes to the trainer. Keep private copies and point the originals at
+        # the null device, so that a library that prints or prompts cannot disturb them.
         self._orders = os.fdopen(os.dup(0), "rb")
         self._messages = os.fdopen(os.dup(1), "wb", buffering=0)
         nowhere = os.open(os.devnull, os.O_RDWR)
@@ -42,7 +43,8 @@ class Worker:
             if self._spec.task == "check":
                 self._tracker_class().check(self._spec)
                 return
-            # Opened first: a later attempt replaces the file, and its lines are not this worker's.
+            # Open the file before waiting for the lock. A restarted run replaces the file, and the
+            # new file's lines belong to that run's worker.
             with metrics_path(self._spec.run_dir).open("rb") as file, self._lock():
                 self._mirror(file)
         except Timeout:
@@ -51,7 +53,7 @@ class Worker:
             self._say("problem", _describe(error))
 
     def _lock(self) -> FileLock:
-        # A killed attempt's worker may still be closing.
+        # The worker of an earlier, killed trainer may still be closing its connection.
         path = folder(self._spec) / f"{self._spec.dashboard}.lock"
         return FileLock(path, timeout=-1 if self._spec.task == "follow" else 5)
 
@@ -105,7 +107,7 @@ class Worker:
         self._failed = self._orders.read(1) != FINISHED  # a killed trainer says nothing
         self._ending.set()
         if self._spec.closing_seconds is not None:
-            time.sleep(self._spec.closing_seconds + 1)  # a living trainer acts first
+            time.sleep(self._spec.closing_seconds + 1)  # a live trainer kills this process first
             os.killpg(0, signal.SIGKILL)
 
     def _say(self, kind: str, text: str) -> None:
@@ -128,7 +130,7 @@ def _describe(error: Exception) -> str:
 
 
 if __name__ == "__main__":
-    # A scheduler signals every process of a job, and the trainer still has records to write.
+    # A scheduler signals every process of a job. Keep going: the trainer has more records to write.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     Worker().run()
