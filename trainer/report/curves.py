@@ -1,4 +1,4 @@
-"""The numbers behind each chart, as JSON for `report.js`."""
+"""Computes the points of each chart, as JSON values for `report.js` to draw."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,11 @@ _TRAINING = {
 
 
 def set_curves(runs: Sequence[Run], series: Series, field: str, colour: int) -> list[Curve]:
-    """A set keeps its colour in every chart, and a run its dash."""
+    """Returns the curve of one set's `field` for each run that scored the set.
+
+    The colour identifies the set and the dash pattern identifies the run, in every validation
+    chart.
+    """
     return [
         {"name": run.name, "colour": colour, "dash": dash, **_banded(run.series[series], field)}
         for dash, run in enumerate(runs)
@@ -56,7 +60,10 @@ def _banded(records: Sequence[Record], field: str) -> Curve:
 
 
 def _thinned(records: Sequence[Record], field: str) -> Curve:
-    """Means of runs of steps, with their range as the band, so that a spike stays visible."""
+    """Returns a curve of at most `_MOST_POINTS` points, each the mean of consecutive records.
+
+    The band shows the minimum and maximum behind each mean, so that a spike stays visible.
+    """
     known = [record for record in records if record.get(field) is not None]
     steps = np.array([record["step"] for record in known], dtype=np.int64)
     values = np.array([record[field] for record in known], dtype=np.float64)

@@ -1,4 +1,8 @@
-"""Tables of estimates with their intervals on one axis: each set's change, and run against run."""
+"""Builds the report's forest plots: tables that draw estimates and intervals on a shared axis.
+
+`overview` shows how each set's loss has changed from the baseline, and `comparison` shows how it
+differs between runs.
+"""
 
 import math
 from collections import Counter
@@ -14,6 +18,8 @@ FEATURED = 12  # sets shown before the reader asks for the rest
 
 @dataclass(frozen=True)
 class Bar:
+    """One run's estimate for one set: `value`, with its 95% interval from `low` to `high`."""
+
     run: str
     before: float | None
     after: float | None
@@ -30,7 +36,11 @@ class Bar:
 
 
 class Forest:
-    """Rows from the most worsened to the most improved, then groups and the test set."""
+    """The rows of a forest plot, and the axis that they share.
+
+    Validation sets come first, from the most worsened to the most improved, then groups and the
+    test set. `signed` says that the values are changes in loss, not the losses themselves.
+    """
 
     def __init__(self, rows: dict[Series, list[Bar]], *, signed: bool = True) -> None:
         self.signed = signed
@@ -51,7 +61,7 @@ class Forest:
         self._left, self._right = min(extent) - margin, max(extent) + margin
 
     def percent(self, value: float) -> float:
-        """Where `value` lies along the axis."""
+        """Returns the position of `value` along the axis, from 0 to 100."""
         return round(min(max(100 * (value - self._left) / (self._right - self._left), 0), 100), 2)
 
     def verdicts(self, run: str) -> Counter[str]:
@@ -60,7 +70,7 @@ class Forest:
 
 
 def overview(runs: Sequence[Run]) -> Forest:
-    """Changes from the baseline or, where no set has one, the losses themselves."""
+    """Plots each set's change from the baseline, or the losses if no set has such a change."""
     signed = any(change(records[-1]) is not None for r in runs for records in r.series.values())
     rows = {
         series: [_latest(run, series, signed) for run in runs if series in run.series]
@@ -85,7 +95,10 @@ def _limits(record: Record, field: str) -> tuple[float | None, float | None]:
 
 
 def comparison(reference: Run, others: Sequence[Run]) -> Forest:
-    """Each of `others` minus `reference`, paired by document at their latest rounds."""
+    """Plots the loss of each run in `others` minus the loss of `reference`, for each set.
+
+    Each run's latest round is used, and the two runs' scores are paired document by document.
+    """
     sets = [series for series in all_series([reference, *others]) if series[0] != "group"]
     return Forest({s: [_paired(reference, other, s) for other in others] for s in sets})
 

@@ -1,4 +1,4 @@
-"""The documents whose loss moved most between the baseline and a set's latest round."""
+"""Finds the documents whose loss changed most between the baseline and a set's latest round."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ _LONGEST_EXCERPT = 280
 
 @dataclass
 class Mover:
-    key: tuple[str, int]  # fingerprint and document
+    key: tuple[str, int]  # the set's fingerprint and the document's index
     change: float  # nats per target
     targets: int
     file: str | None

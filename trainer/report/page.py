@@ -1,4 +1,4 @@
-"""Writes `report.html`: one file, with its data and its charting library inside."""
+"""Writes `report.html`, a single file that embeds its data and its charting library."""
 
 import math
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from .forest import comparison, overview
 from .movers import movers
 from .runs import Run, load_runs
 
-_SLATE = 7  # of report.css's colours
+_SLATE = 7  # the index of slate grey in report.css's palette, for sets that are not featured
 
 
 def write_report(run_dirs: Sequence[Path]) -> Path:
-    """Reports on the first run, and compares the others with it."""
+    """Writes a report into the first run's folder, comparing any other runs with that one."""
     page = _render(load_runs(run_dirs))
     path = run_dirs[0] / "report.html"
     with replacing(path) as file:

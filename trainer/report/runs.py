@@ -1,4 +1,4 @@
-"""A run as the report sees it: its records by series, and its per-document scores."""
+"""Loads a run for the report: its records, grouped by set, and its per-document scores."""
 
 import os
 from collections.abc import Sequence
@@ -7,7 +7,8 @@ from pathlib import Path
 from ..tracking.record import Record, read_records, require_metrics
 from ..validation.documents import DocumentStore, ScoredSet
 
-Series = tuple[str, str]  # kind and name: a set may be called "test", or share a group's name
+# (kind, name). The name alone is ambiguous: a set may be called "test", or share a group's name.
+Series = tuple[str, str]
 
 
 class Run:
@@ -28,7 +29,7 @@ class Run:
         return self.series[series][-1] if series in self.series else None
 
     def baseline(self, series: Series) -> Record | None:
-        """The step-zero record, if the latest one is measured against it."""
+        """Returns the series' step-0 record, or None if its latest record has no change from it."""
         first, last = self.series[series][0], self.series[series][-1]
         return first if first["step"] == 0 and change(last) is not None else None
 
@@ -44,7 +45,7 @@ def change(record: Record) -> float | None:
 
 
 def load_runs(run_dirs: Sequence[Path]) -> list[Run]:
-    """Each named by as much of its path as tells it from the others."""
+    """Loads the runs, naming each by its path from the deepest folder that holds them all."""
     paths = list(dict.fromkeys(run_dir.resolve() for run_dir in run_dirs))
     shared = os.path.commonpath([path.parent for path in paths])
     return [Run(path, str(path.relative_to(shared))) for path in paths]
