@@ -1,4 +1,4 @@
-"""pydantic's findings about a recipe, as one line for each key that says what to do."""
+"""Rewrites pydantic's errors about a recipe as one line for each bad key, saying what to do."""
 
 import typing
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from ..errors import did_you_mean
 
 MAX_PROBLEMS_SHOWN = 10
 
-# What other trainers call things.
+# Other trainers' option names, and the recipe key to suggest for each.
 SYNONYMS = {
     "adam_epsilon": "optimizer.eps",
     "batch_size": "training.global_batch_size",
@@ -72,7 +72,8 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
             message = f"expected a mapping, such as {{{first}: ...}}"
         else:
             message = _reworded(detail)
-            if kind != "value_error" and "logging" not in path:  # which may hold a credential
+            # A value under `logging` is never quoted, as it may hold a credential.
+            if kind != "value_error" and "logging" not in path:
                 given[key] = f" (got {detail['input']!r:.60})"
         problems.setdefault(key, []).append(message)
     lines = [
@@ -96,7 +97,11 @@ def _reworded(detail: ErrorDetails) -> str:
 def _locate(
     location: Sequence[int | str], root: type[BaseModel]
 ) -> tuple[list[str], type[BaseModel], Any]:
-    """A location's keys without pydantic's union labels; the last key's section, and its type."""
+    """Follows the location of a pydantic error through the recipe's schema.
+
+    Returns the keys along the way, without the labels that pydantic adds for the members of a
+    union, then the section that holds the last key, and that key's type.
+    """
     path: list[str] = []
     owner = root
     annotation: Any = root

@@ -1,4 +1,4 @@
-"""The recipe that a run was saved with, as the base for scoring it on any machine."""
+"""Loads the recipe that a run was saved with, adapted so that any machine can score the run."""
 
 import json
 from contextlib import suppress
@@ -9,7 +9,12 @@ from .recipe import Recipe
 
 
 def recipe_of_run(checkpoint: Path | None, overrides: list[str]) -> Recipe:
-    """With no RECIPE, the named run's own is the base. It may be a stranger's, so runs no code."""
+    """Returns the recipe for `heldout eval` when the command is given no RECIPE.
+
+    If `checkpoint` or a `run_dir=` override names a run, the overrides apply on top of that run's
+    saved recipe. The run may come from a stranger, so the saved options that would run code are
+    turned off. If no run is named, the overrides alone make the recipe.
+    """
     named = [Path(o.partition("=")[2]) for o in overrides if o.startswith("run_dir=")]
     if not (folder := checkpoint or next(reversed(named), None)):
         if not overrides:
@@ -28,7 +33,10 @@ def recipe_of_run(checkpoint: Path | None, overrides: list[str]) -> Recipe:
 
 
 def _on_any_layout(folder: Path) -> list[str]:
-    """Overrides that drop the run's layout but keep its global batch, which sizes the windows."""
+    """Returns overrides that drop the run's parallel layout and per-device batch sizes.
+
+    The global batch size is kept, because it decides how many samples `eval_iters` scores.
+    """
     overrides = [
         "parallelism={}",
         "training.gradient_accumulation_steps=null",

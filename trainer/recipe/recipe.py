@@ -1,4 +1,4 @@
-"""The recipe: YAML and overrides in, checked once. Nothing here imports torch."""
+"""Defines `Recipe`, the validated settings of a run. Nothing here imports torch."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -30,7 +30,7 @@ _NEEDED_TO_TRAIN = {
 class Recipe(Section):
     """Everything that defines a run. Build one with `Recipe.load` or from its sections."""
 
-    model_config = ConfigDict(hide_input_in_errors=True)  # it may hold a credential
+    model_config = ConfigDict(hide_input_in_errors=True)  # a bad value may hold a credential
 
     run_dir: UserPath | None = None
     """Where the run is kept. If it holds a checkpoint, the run resumes."""
@@ -64,7 +64,7 @@ class Recipe(Section):
             raise RunError(explain(error, cls)) from None
 
     def check_for_training(self, *, own_loader: bool = False) -> None:
-        """Refuses a recipe that lacks what only training needs."""
+        """Raises `RunError` if the recipe lacks a key that training needs but scoring does not."""
         needed: dict[str, object] = {"run_dir": self.run_dir}
         if own_loader and self.data.train:
             raise RunError("data.train and train_loader both give training data; keep one")
@@ -80,7 +80,10 @@ class Recipe(Section):
             raise RunError("\n".join(lines))
 
     def idle_training_options(self) -> Iterator[str]:
-        """Warnings, not errors, so that an override can shorten a run for a trial."""
+        """Yields a warning for each training option that cannot take effect in this run.
+
+        These are not errors, so that an override can shorten a run for a trial.
+        """
         iters, profile, optimizer = self.training.train_iters, self.training.profile, self.optimizer
         if iters and profile and profile.start > iters:
             yield f"training.profile starts after the last step, {iters}, so nothing is traced"
@@ -90,7 +93,7 @@ class Recipe(Section):
             yield "validation.early_stopping cannot stop the run early without eval_interval"
 
     def sources(self) -> dict[str, Source]:
-        """Every source, by its key in the recipe."""
+        """Returns every training, validation and test source, by its dotted key in the recipe."""
         sets, test = self.validation.sets, self.validation.test
         return {
             **{self.training_key(name): source for name, source in (self.data.train or {}).items()},
@@ -102,10 +105,11 @@ class Recipe(Section):
         return "data.train" if list(self.data.train or ()) == ["train"] else f"data.train.{name}"
 
     def resolved(self) -> dict[str, Any]:
-        """The recipe as JSON values, defaults filled in, that loads back as the same run."""
+        """Returns the recipe as JSON values, with defaults, that load back as the same run."""
         values = self.model_dump(mode="json")
         values["model"] = {k: v for k, v in values["model"].items() if v is not None}
-        # In a source, an option that was left out differs from one that was given.
+        # Sources keep only the options that were given, because leaving an option out can mean
+        # something different from giving its default value.
         given = self.model_dump(mode="json", exclude_unset=True)
         for section, key in (
             ("data", "train"),

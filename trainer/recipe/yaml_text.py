@@ -1,4 +1,4 @@
-"""YAML and `key=value` overrides, read into plain values. What they mean is `config.py`'s job."""
+"""Parses YAML and `key=value` overrides into plain values, which `recipe.py` then validates."""
 
 import io
 import json
@@ -17,7 +17,7 @@ MAX_BYTES = 2_000_000
 MAX_VALUES = 200_000  # with aliases expanded
 MAX_DEPTH = 20
 _TAG = "tag:yaml.org,2002:"
-_ADVICE = {  # by a phrase of the parser's complaint
+_ADVICE = {  # keyed by a phrase in the parser's error message
     "undefined alias": "put quotes around a value that starts with *",
     "character '\\t'": "indent with spaces, not tabs",
     "duplicate key": "keep one of them",
@@ -53,13 +53,16 @@ def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> None:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise RunError(f"{override}: write an override as key=value, such as optimizer.lr=1e-4")
-        # A glob, since an override has no anchor for a YAML alias to refer to.
+        # A leading * is a glob, not a YAML alias: an override has no anchor to refer to.
         value = text if text.startswith("*") else _parse(text, key)
         _assign(values, key.split("."), value, key)
 
 
 def _assign(section: Any, parts: list[str], value: Any, key: str) -> Any:
-    """Returns `section`, or the mapping that it is short for, with `value` at `parts`."""
+    """Sets `value` at the path `parts` inside `section`, and returns the updated section.
+
+    A section that was written in shorthand, as a bare path, is first expanded into a mapping.
+    """
     if not parts:
         return value
     part, *rest = parts
@@ -89,7 +92,7 @@ def _parse(text: str | bytes, where: str) -> Any:
     yaml = YAML(typ="safe", pure=True)
     too_deep = f"{where}: a recipe may nest {MAX_DEPTH} levels deep"
     too_many = f"{where}: a recipe may have {MAX_VALUES:,} values, with aliases"
-    # Parsing that many takes seconds, and their separators can be counted at once.
+    # Parsing too many values would take seconds, so first estimate their number from separators.
     if sum(map(os.fsencode(text).count, b"\n,:")) > MAX_VALUES:
         raise RunError(too_many)
     try:
@@ -103,7 +106,7 @@ def _parse(text: str | bytes, where: str) -> Any:
             if max(seen, len(pending)) > MAX_VALUES:
                 raise RunError(too_many)
             pending += [(child, depth + 1) for child in _children(node)]
-        # Through JSON, so that an override of one alias leaves the others alone.
+        # The JSON round trip copies aliased values, so overriding one leaves the others alone.
         return json.loads(json.dumps(yaml.constructor.construct_document(root)))
     except RecursionError:
         raise RunError(too_deep) from None
@@ -117,7 +120,7 @@ def _parse(text: str | bytes, where: str) -> Any:
 
 
 def _children(node: Node) -> list[Node]:
-    """The nodes under `node`. On the way, keys and dates are marked as the text that was typed."""
+    """Returns the children of `node`, and tags keys and dates so that they load as typed text."""
     if node.tag == f"{_TAG}timestamp":
         node.tag = f"{_TAG}str"
     if isinstance(node, MappingNode):
