@@ -1,4 +1,4 @@
-"""The command line: each command's arguments and help. Its work is in `commands/`.
+"""Defines each command's arguments and help. The commands do their work in `commands/`.
 
 A command's module is imported only once its recipe has been accepted, because torch takes seconds
 to import and neither `--help` nor a typing mistake should wait for that.
@@ -18,7 +18,8 @@ from .errors import USER_ERRORS, LoneRankError, RunError
 from .recipe.of_run import recipe_of_run
 from .recipe.recipe import Recipe
 
-# torchrun ends every rank as soon as one exits, so the others leave rank 0 time to speak.
+# torchrun kills every rank as soon as one exits, so after an error the other ranks wait this long
+# for local rank 0 to print its message.
 SECONDS_FOR_FIRST_RANK = 5
 
 app = typer.Typer(
@@ -117,7 +118,7 @@ def export(
         bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
     ] = False,
 ) -> None:
-    """Write a Hugging Face folder."""
+    """Export a checkpoint as a Hugging Face model folder."""
     from .commands.export import export
 
     export(run_dir, out_dir, step, best, dtype, trust_remote_code)
@@ -151,7 +152,7 @@ def demo(
 
 
 def _bytes_of_card(size: str) -> int:
-    """A bare number is GB, as cards are sold."""
+    """Parses a GPU's memory size into bytes. A bare number means GB, as cards are sold."""
     with suppress(ValidationError):
         unit = "" if size.strip()[-1:].isalpha() else "GB"
         # No card has less than a megabyte or more than a terabyte: the unit was mistaken.

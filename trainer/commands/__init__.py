@@ -1,1 +1,4 @@
-"""One module for each command. `cli.py` has their arguments."""
+"""The work of each `heldout` command, one module each.
+
+Read `trainer/cli.py` first: it defines the commands' arguments and help.
+"""

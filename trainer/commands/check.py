@@ -1,4 +1,4 @@
-"""`heldout check`: what a recipe would do, without building its model."""
+"""`heldout check`: show what a recipe would do, without allocating the model's weights."""
 
 import logging
 from pathlib import Path
@@ -15,7 +15,7 @@ from ..tracking.console import Console, show_warnings
 from ..training.dropout import declares_dropout, warn_of_dropout
 from .check_memory import show_memory
 
-FORWARDS_PER_TRAINING_SAMPLE = 3  # the backward pass costs two
+FORWARDS_PER_TRAINING_SAMPLE = 3  # one forward pass, and a backward pass that costs two
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,10 @@ def check(recipe: Recipe, world_size: int, gpu_bytes: int | None = None) -> None
 
 
 def _check_local_weights(job: Job) -> None:
-    """Only a warning, and no download: a run can be planned before its weights arrive."""
+    """Warns if a new run could not load its weights from the local `from_pretrained` folder.
+
+    This neither fails nor downloads anything, so a run can be planned before its weights arrive.
+    """
     if (origin := job.recipe.model.from_pretrained) and Path(origin).expanduser().is_dir():
         try:
             job.model_spec.check_weights()
@@ -59,7 +62,7 @@ def _check_local_weights(job: Job) -> None:
 
 def _costs(job: Job) -> Table:
     iters = job.recipe.training.train_iters or 0
-    rows = []  # name, documents, tokens, what the run does with it, forward passes of one sample
+    rows = []  # (name, corpus, how the run uses it, cost in forward passes of one sample)
     if job.train_rows and job.train_plan:
         total = iters * job.train_plan.global_batch_size
         samples, epochs = job.train_rows.samples(total), job.train_rows.epochs(total)

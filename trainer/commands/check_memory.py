@@ -1,4 +1,4 @@
-"""`heldout check --gpu-memory`: what each rank will need, and a layout that fits."""
+"""`heldout check --gpu-memory`: estimate each rank's memory, and suggest a layout that fits."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from ..training.config import TrainingConfig
 RECENT_GPU = Defaults("bf16", compile=True, async_save=True)
 OUTSIDE_TORCH = 1e9  # bytes allowed for CUDA's context and NCCL's communicators
 GPUS_IN_A_NODE = 8  # TP is too slow across nodes to suggest
-MOST_DOUBLINGS = 6  # of the rank count, in looking for one that fits
+MOST_DOUBLINGS = 6  # how many times the rank count is doubled in search of a layout that fits
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,10 @@ class Estimator:
     def within(
         self, room: float, layout: Layout, execution: Execution, plan: BatchPlan
     ) -> MemoryEstimate:
-        """With an `auto` size, at the largest that fits, or at 1 if none does."""
+        """Estimates the memory of `plan`, first fitting an `auto` micro-batch to `room` bytes.
+
+        An `auto` micro-batch shrinks to the largest size that fits, or to 1 if none does.
+        """
         if plan.auto:
             sizes = range(1, plan.micro_batch_size + 1)
             cap = bisect_right(
@@ -78,10 +81,11 @@ class Estimator:
     def alternatives(
         self, room: float, execution: Execution, ranks: int
     ) -> Iterator[MemoryEstimate]:
-        """Those that fit, with an `auto` micro-batch.
+        """Yields the configurations of `ranks` ranks that fit in `room` bytes, best first.
 
-        The recipe's own layout comes first, with its own recomputation or more. Then come those
-        with no idle replica, by least PP, TP and recomputation.
+        Each has an `auto` micro-batch. The recipe's own layout comes first, with at least as much
+        recomputation as the recipe asks for. Next come the layouts that leave no replica idle,
+        ordered by least PP, then TP, then recomputation. Layouts with idle replicas come last.
         """
         job, model = self._job, self._job.model_spec.divisibility
         assert job.train_plan is not None
@@ -100,7 +104,10 @@ class Estimator:
 
 
 def show_memory(job: Job, model: nn.Module, capacity: int, console: Console) -> None:
-    """Raises `RunError`, with what would fit, if the recipe does not."""
+    """Prints each rank's estimated memory in training, on GPUs of `capacity` bytes.
+
+    If the recipe does not fit, raises `RunError` with overrides that would, if there are any.
+    """
     estimator, execution = Estimator(job, model), job.execution(RECENT_GPU)
     if job.train_plan is None or estimator.widths is None:
         reason = "the model's config has unusual names" if job.train_plan else "nothing is trained"
@@ -148,7 +155,7 @@ def _by_rank(estimate: MemoryEstimate) -> Table:
 
 
 def _overrides(job: Job, other: MemoryEstimate) -> list[str]:
-    """What turns the recipe into `other`, with the same global batch."""
+    """Returns the overrides that turn the recipe into `other`, keeping the global batch size."""
     same_layout = other.layout == job.layout
     wanted: dict[str, dict[str, object]] = {
         "parallelism": {

@@ -1,4 +1,8 @@
-"""`heldout demo`: a recipe and three kinds of real text, from Python's and torch's own files."""
+"""`heldout demo`: write a recipe and its data, without downloading anything.
+
+The data is three kinds of real text: Python's standard library, Python's help topics and torch's
+C++ headers.
+"""
 
 import json
 import random
@@ -16,7 +20,10 @@ LENGTHS = range(200, 1200)  # characters in a document
 
 
 def write_demo(folder: Path) -> Path:
-    """Returns the recipe, which is written once so that it can be edited and run again."""
+    """Writes the demo's data and recipe into `folder`, and returns the recipe's path.
+
+    An existing recipe is left alone, so that the user can edit it and run the demo again.
+    """
     path = folder / "demo.yaml"
     if path.exists():
         return path
@@ -45,7 +52,7 @@ def _texts(paths: Iterable[Path]) -> list[str]:
 
 
 def _passages(texts: Iterable[str]) -> list[str]:
-    """Distinct, so that none is both trained on and held out."""
+    """Returns shuffled paragraphs without duplicates, so none is both trained on and held out."""
     passages = sorted({p for text in texts for p in text.split("\n\n") if len(p) in LENGTHS})
     random.Random(0).shuffle(passages)
     return passages

@@ -31,7 +31,7 @@ def evaluate(recipe: Recipe, checkpoint: Path | None, as_json: bool) -> None:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """At the descriptor too, because gloo and NCCL print from C++."""
+    """Redirects stdout to stderr, at the file descriptor too, as gloo and NCCL print from C++."""
     original = os.dup(1)
     os.dup2(2, 1)
     try:

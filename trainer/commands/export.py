@@ -1,4 +1,4 @@
-"""`heldout export`: choosing the checkpoint."""
+"""`heldout export`: choose one of a run's checkpoints and write it as a Hugging Face folder."""
 
 import logging
 from pathlib import Path
@@ -38,5 +38,5 @@ def _choose(run_dir: Path, step: int | None, best: bool) -> Checkpoint:
     if (folder := step_folder(root, step)) not in (kept := committed(root)):
         names = ", ".join(path.name for path in kept) or "none"
         raise RunError(f"{root} has no checkpoint of step {step}; it has {names}")
-    # Opening checks every byte, so is not done twice.
+    # Opening a checkpoint verifies every byte, so reuse the one that is already open.
     return newest if newest and newest.path == folder else open_checkpoint(folder)

@@ -1,4 +1,4 @@
-"""`heldout prepare`: tokenise now, so that the job's GPUs do not wait for it."""
+"""`heldout prepare`: tokenise the data ahead of a job, so that its GPUs do not wait for that."""
 
 import time
 from collections.abc import Callable
@@ -34,8 +34,9 @@ def prepare(recipe: Recipe) -> None:
 
 
 def _most_text(source: Source, label: str) -> int | None:
-    """A bound on the bytes of text in a source. Compressed files give none."""
-    with show_warnings(Console(enabled=False)), suppress(DataError):  # open_corpus says it again
+    """Returns an upper bound on a source's bytes of text, or None if its files are compressed."""
+    # Stay quiet here, because `open_corpus` will report the same warnings and errors.
+    with show_warnings(Console(enabled=False)), suppress(DataError):
         files = find_files(source, label)
         if not any(file.compression or file.format in ("parquet", "arrow") for file in files):
             return sum(file.path.stat().st_size for file in files)

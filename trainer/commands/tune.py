@@ -1,4 +1,8 @@
-"""`heldout tune`: the fastest micro-batch is not always the largest."""
+"""`heldout tune`: time micro-batch sizes and activation checkpointing modes, to find the fastest.
+
+The fastest micro-batch is not always the largest that fits. So for each mode, the command finds the
+largest size, then times real training steps at that size and at a few halvings of it.
+"""
 
 import time
 from contextlib import ExitStack
@@ -94,7 +98,10 @@ def _lines_to_keep(config: TrainingConfig, plan: BatchPlan, fastest: Trial) -> s
 
 
 def _time(job: Job, mesh: Mesh, plan: BatchPlan) -> Trial:
-    """Whole steps on the real ranks, with the run's first rows, after one step to warm up."""
+    """Times whole training steps on the run's first rows, after one step to warm up.
+
+    Every rank must call this. The result has the slowest rank's speed and the highest peak memory.
+    """
     release_memory()
     torch.compiler.reset()
     mesh.device.reset_peak_memory(even_for_observers=True)
