@@ -1,4 +1,8 @@
-"""The `validation` section. Every spelling of the sets becomes one name -> set mapping here."""
+"""The recipe's `validation` section.
+
+A recipe can give its sets as one source, a list or a mapping. All three become a mapping from name
+to set here, so the rest of the code handles only that form.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -24,17 +28,17 @@ _NEED_A_SET = ("eval_interval", "eval_at_step_zero", "eval_iters", "validation_s
 
 class SetOptions(Section):
     eval_interval: PositiveInt | None = None
-    """This set's own interval."""
+    """Overrides `validation.eval_interval` for this set."""
     eval_iters: PositiveInt | None = None
-    """This set's own cap. An explicit null scores the whole set."""
+    """Overrides `validation.eval_iters` for this set. An explicit null scores the whole set."""
     eval_window: Window | None = None
-    """This set's own kind of window."""
+    """Overrides `validation.eval_window` for this set."""
     max_regression: NonNegativeFloat | None = None
     """A forgetting budget: how many nats above its baseline the loss may go."""
 
 
 class ValidationSet(SetOptions, Source):
-    """A source, and the options that it may set for itself."""
+    """A validation set's data source, together with its per-set options."""
 
 
 class Group(Section):
@@ -53,9 +57,9 @@ class EarlyStopping(Section):
     set: Name
     """The set or group to watch."""
     patience: PositiveInt = 3
-    """Stop after this many of its rounds in a row without a new lowest loss."""
+    """Stop when the set or group is scored this many times in a row without a new lowest loss."""
     min_delta: NonNegativeFloat = 0.0
-    """How many nats lower a loss must be to count as lower."""
+    """A loss counts as a new lowest only if it beats the old one by more than this many nats."""
 
 
 class ValidationConfig(Section):
@@ -64,11 +68,11 @@ class ValidationConfig(Section):
     validation_set_names: tuple[Name, ...] | None = None
     """Names for a list of sets or of your own loaders."""
     multiple_validation_sets: bool | None = None
-    """Inferred from the sets. false refuses names and a second set."""
+    """Inferred from the sets. If false, a second set or `validation_set_names` is an error."""
     loader_options: dict[Name, SetOptions] = {}
     """Name -> per-set options, for sets that come from your own loaders."""
     test: Source | None = None
-    """One source, scored whole, once, when the run ends."""
+    """The test set: a single source that is scored once, in full, when the run ends."""
     eval_interval: PositiveInt | None = None
     """Steps between rounds. There is always a round at `train_iters`."""
     start_eval_at_iter: NonNegativeInt = 0
@@ -78,11 +82,11 @@ class ValidationConfig(Section):
     eval_iters: PositiveInt | None = None
     """Score `eval_iters` × `eval_global_batch_size` samples of a set. null is the whole set."""
     eval_window: Window | None = None
-    """With `eval_iters`: `rolling` (the default) goes on from the counter, `fixed` starts at 0."""
+    """With `eval_iters`: `rolling` (the default) moves on each round, `fixed` starts at row 0."""
     full_validation: bool | None = None
-    """true insists on whole sets, which is the default, and false on `eval_iters`."""
+    """true forbids `eval_iters`, and false requires it. Sets are scored whole by default."""
     eval_global_batch_size: PositiveInt | None = None
-    """By default the training one, or 16 where there is none."""
+    """Samples in one validation batch. Defaults to training's global batch, or 16 without one."""
     eval_micro_batch_size: MicroBatchSize = "auto"
     """Samples in one replica's forward pass. `auto` finds the largest that fits."""
     eval_per_device_batch_size: PositiveFloat | None = None
@@ -152,7 +156,10 @@ class ValidationConfig(Section):
         return bool(self.eval_interval or any(options.eval_interval for options in per_set))
 
     def idle_options(self, set_count: int) -> str | None:
-        """A warning about options that are allowed, so overrides can leave them, but do nothing."""
+        """Returns a warning about options that have no effect, or None if there are none.
+
+        They are not errors, because an override that removes the sets or the cap leaves them set.
+        """
         if not set_count:
             idle = [key for key in _NEED_A_SET if getattr(self, key)]
             return f"validation: {', '.join(idle)} will do nothing without sets" if idle else None
@@ -167,7 +174,7 @@ class ValidationConfig(Section):
         return options.eval_iters if "eval_iters" in options.model_fields_set else self.eval_iters
 
     def names(self, count: int) -> list[str]:
-        """The names of `count` sets that were given as a list."""
+        """Returns names for `count` sets given as a list: `validation_set_names`, or indices."""
         names = self.validation_set_names
         if names is not None and len(names) != count:
             raise ValueError(

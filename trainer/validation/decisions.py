@@ -1,4 +1,9 @@
-"""What follows from a round: the best checkpoint, early stopping and forgetting budgets."""
+"""Acts on a round's results: picks the best checkpoint and decides whether to stop early.
+
+A set's `max_regression` is its forgetting budget: how far its loss may rise above its baseline. A
+step can be the best only if every set with a budget was scored at that step and was within it. The
+history that these rules need is kept in `TrainState`, so it survives a resume.
+"""
 
 import hashlib
 import logging
@@ -57,7 +62,11 @@ class Decisions:
         return list(members)
 
     def forget_changed(self, state: TrainState, changed: set[str]) -> None:
-        """On a resume, drops the history of what is no longer watched or no longer the same."""
+        """On a resume, drops the lowest losses and regressions that no longer apply.
+
+        A lowest loss is dropped if the recipe no longer watches that set or group, or if it covers
+        different samples. `changed` names the sets that were added, changed or removed.
+        """
 
         def kept(lowest: Lowest | None, name: str | None) -> Lowest | None:
             if lowest is None or lowest.name != name:
@@ -76,7 +85,10 @@ class Decisions:
     def observe(
         self, state: TrainState, results: Mapping[str, Record], earlier: Mapping[str, Record] = {}
     ) -> None:
-        """`earlier` was observed at this same step, before the round gained the other results."""
+        """Updates the best step, the early-stopping count and the regressions in `state`.
+
+        If the round was reopened, `earlier` has the results already observed at this same step.
+        """
         checked = {name: results[name]["delta"] for name in self._budgets if name in results}
         for name in [name for name, delta in checked.items() if delta is None]:
             del checked[name]
@@ -118,11 +130,12 @@ class Decisions:
         name, loss = result["set"], result["loss"]
         if loss < (before.loss - margin if before else math.inf):
             return Lowest(name=name, step=result["step"], loss=loss, basis=self._basis(name))
-        if before and before.step == result["step"]:  # a group that was worked out again
+        if before and before.step == result["step"]:  # a group recomputed at the same step
             return before
         return before and before.model_copy(update={"rounds_since": before.rounds_since + 1})
 
     def _basis(self, name: str) -> str:
+        """Hashes what a loss is measured over: its sets, their caps and the kind of average."""
         group = self._config.groups.get(name)
         windows = sorted((m, self._schedules[m].limit) for m in self.members.get(name, [name]))
         return hashlib.sha256(repr((group and group.average, windows)).encode()).hexdigest()[:16]

@@ -1,4 +1,8 @@
-"""`run_dir/documents/`: each round's per-document scores, and an excerpt of each document."""
+"""Reads and writes the Parquet files in `run_dir/documents/`.
+
+Each round has a file with the score of every document that it scored whole. One more file holds an
+excerpt of each document's text.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -29,7 +33,8 @@ EXCERPTS = pa.schema({"fingerprint": pa.string(), "document": pa.int64(), "text"
 @dataclass(frozen=True)
 class ScoredSet:
     name: str
-    fingerprint: str  # of the content, the tokenizer and seq_len: scores pair only if it is equal
+    # A hash of the content, the tokenizer and seq_len. Scores are compared only if it is equal.
+    fingerprint: str
     scores: DocumentScores
     files: Sequence[str | None]
     lines: Sequence[int | None]
@@ -40,7 +45,7 @@ class DocumentStore:
         self.folder = run_dir / "documents"
 
     def add(self, kind: str, step: int, sets: Sequence[ScoredSet]) -> None:
-        """Adds to a round's file, which already exists if a stop cut the round short."""
+        """Adds `sets` to a round's file, which already exists if a stop cut the round short."""
         merged = self.read(kind, step) | {scored.name: scored for scored in sets}
         table = pa.Table.from_batches(map(_as_batch, merged.values()), SCORES)
         _write(table, self._path(kind, step))
@@ -85,7 +90,7 @@ class DocumentStore:
             _write(pa.concat_tables(tables), path)
 
     def excerpts(self, wanted: Iterable[tuple[str, int]]) -> dict[tuple[str, int], str]:
-        """The text of each (fingerprint, document) that has one."""
+        """Returns the stored excerpt of each wanted (fingerprint, document) pair that has one."""
         path, keys = self.folder / "excerpts.parquet", list(wanted)
         if not keys or not path.exists():
             return {}

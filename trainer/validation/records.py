@@ -1,4 +1,4 @@
-"""Scores as the records that are logged."""
+"""Turns the scores of a set or a group into the fields of the record that is logged."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,11 @@ from .statistics import DocumentScores, Estimate, differences, estimate, weighte
 
 
 def set_fields(entry: AnySet, score: Score, baseline: DocumentScores | None) -> Record:
+    """Returns the result fields of one set's record.
+
+    The loss covers every target that was scored. The standard error, `delta` and bits per byte use
+    only the documents that were scored whole.
+    """
     whole = estimate(score.whole) or Estimate(math.nan, None, 0)
     loss = Estimate(score.nats / score.targets, whole.stderr, whole.degrees_of_freedom)
     paired = differences(score.whole, baseline) if baseline else None
@@ -53,7 +58,7 @@ def _estimates(loss: Estimate, delta: Estimate | None) -> dict[str, Any]:
     delta_low, delta_high = (delta and delta.interval()) or (None, None)
     return {
         "loss": loss.mean,
-        "perplexity": math.inf if loss.mean > 709 else math.exp(loss.mean),  # exp would raise
+        "perplexity": math.inf if loss.mean > 709 else math.exp(loss.mean),  # exp would overflow
         "stderr": loss.stderr,
         "loss_low": loss_low,
         "loss_high": loss_high,

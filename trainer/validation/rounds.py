@@ -1,4 +1,8 @@
-"""A validation round: score what is due, commit the counters, and say what was found."""
+"""Runs a validation round: scores the due sets, advances their counters and builds their records.
+
+A signal or a time limit can cut a round short. `TrainState` remembers which sets were finished, so
+a resumed run scores only the others. Groups and decisions wait until the round is complete.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -30,14 +34,18 @@ class Validator:
     baseline: dict[str, ScoredSet]  # each set's scores at step 0; only rank 0 has them
 
     def due(self, state: TrainState, last_step: bool) -> list[AnySet]:
-        # A finished round can gain sets: a restart from step 0 adds one, or the step turns out to
-        # be the last, because the data ends or train_iters is cut.
+        # A finished round is reopened in two cases: a resume at step 0 may have added a set, or the
+        # step turns out to be the last, because the data ended or train_iters was lowered.
         if state.round_finished and state.step and not last_step:
             return []
         return [entry for entry in self.sets if entry.schedule.due(state.step, last_step)]
 
     def round(self, state: TrainState, sets: Sequence[AnySet]) -> list[Record]:
-        """The records of the sets that were finished, then of the groups if all were."""
+        """Scores those of `sets` that this step has not scored yet. Every rank must call this.
+
+        Returns a record for each set that was finished. Once all of `sets` are finished, it also
+        returns the groups' records and passes the results to `Decisions`.
+        """
         counters = state.consumed_valid_samples_per_set
         scores = self.scorer.score(sets, counters, state.evaluated)
         for name, score in scores.items():
@@ -95,7 +103,10 @@ class Validator:
         return self.world.from_first(on_first_rank)
 
     def _concluded(self, state: TrainState) -> dict[str, Record]:
-        """What a round found before it gained sets. From the log, as a resume may lie between."""
+        """Returns the records that this step's round produced before it was reopened.
+
+        They are read from the log, because the run may have been resumed since then.
+        """
         run_dir, fingerprints = self.run_dir, state.set_fingerprints
         assert run_dir is not None
         logged = self.world.from_first(

@@ -1,4 +1,4 @@
-"""What is due when, and which rows a round scores. Plain functions of plain values."""
+"""Decides at which steps a set is scored, and which of its rows each round scores."""
 
 import math
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from .config import SetOptions, ValidationConfig
 
 @dataclass(frozen=True)
 class Schedule:
-    """One set's."""
+    """When one validation set is scored, and how much of it is scored in each round."""
 
     interval: int | None = None
     start: int = 0
-    baseline: bool = False
+    baseline: bool = False  # whether the set is scored at step 0
     limit: int | None = None  # samples in a round; None is the whole set
-    rolling: bool = False
+    rolling: bool = False  # whether a round starts at the row where the previous one ended
 
     @classmethod
     def of(
@@ -35,7 +35,7 @@ class Schedule:
         return last_step or bool(self.interval and step >= self.start and step % self.interval == 0)
 
     def rounds(self, train_iters: int) -> int:
-        """In a whole run, the baseline and the last round included."""
+        """Counts the set's rounds in a whole run, including the baseline and the last round."""
         if self.interval is None:
             return self.baseline + 1
         first = max(1, math.ceil(self.start / self.interval)) * self.interval
@@ -45,5 +45,6 @@ class Schedule:
         return min(rows, self.limit or rows)
 
     def window(self, counter: int, rows: int) -> list[int]:
+        """Returns the row indices to score, for a set that has had `counter` samples scored."""
         first = counter if self.rolling else 0
         return [(first + offset) % rows for offset in range(self.samples(rows))]

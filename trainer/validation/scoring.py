@@ -1,4 +1,9 @@
-"""Running sets through the engine: sum by document, reduce once."""
+"""Runs validation sets through the engine and sums the loss of each document.
+
+Each replica adds its losses to a table on the device that has a column for each document. The
+tables are reduced to rank 0 once, after the last batch. Only float64 sums and counts are kept,
+never means, so the way that rows are batched does not change how they are weighted.
+"""
 
 import hashlib
 import time
@@ -23,9 +28,11 @@ from .statistics import DocumentScores
 
 
 class Scorer:
-    """With `mix_sets`, rows of several sets share a forward pass, so small sets cost no filler.
+    """Scores validation sets with the engine's current weights.
 
-    That needs a model without auxiliary losses, which belong to a pass and not to a row.
+    With `mix_sets`, rows of several file sets can share a micro-batch, so small sets need no filler
+    rows. That requires a model without auxiliary losses, because those are reported for a whole
+    micro-batch and cannot be divided among its rows.
     """
 
     def __init__(
@@ -43,9 +50,10 @@ class Scorer:
     def score(
         self, sets: Sequence[AnySet], counters: Mapping[str, int], done: Collection[str] = ()
     ) -> dict[str, Score]:
-        """The sets not yet `done`, in order, up to the first that a stop cuts short. Collective.
+        """Scores, in order, the sets that are not in `done`. Every rank must call this.
 
-        Only rank 0 gets the documents' scores. On other ranks a score has only its samples.
+        If a stop cuts a set short, that set and those after it are left out of the result. Only
+        rank 0 gets the losses and the per-document scores. Other ranks get the sample counts.
         """
         scores: dict[str, Score] = {}
         for _, members in groupby(
@@ -76,12 +84,13 @@ class Scorer:
         queue = [(index, row) for index, window in enumerate(windows) for row in window]
         ends = list(accumulate(map(len, windows)))
         first_document = [0, *accumulate(len(s.rows.corpus) for s in sets)]
-        # For each document: nats, nats without what closes it, and targets.
+        # The table has a column for each document: nats, nats without closing tokens, and targets.
         device = self._mesh.device
         table = torch.zeros(3, first_document[-1], dtype=torch.float64, device=device.location)
         width, aux = sets[0].rows.seq_len, []
 
-        # After a stop, filler holds the finished sets' places, so the passes are the same ones.
+        # A resumed round runs filler in place of the finished sets' rows, so that the other rows
+        # fall into the same micro-batches as they would have without the stop.
         at = next(place for place, (index, _) in enumerate(queue) if sets[index].name not in done)
         at -= at % self._backoff.plan.forward_size
         with self._engine.scoring():
@@ -118,7 +127,7 @@ class Scorer:
         return scores
 
     def _score_loader(self, entry: LoaderSet) -> dict[str, Score]:
-        """Each row of a user's loader is a document, known by its tokens."""
+        """Scores a user's loader. Each row is a document, identified by a hash of its tokens."""
         keys: list[int] = []
         counts, sums, aux = [], [], []
         taken = np.zeros(self._mesh.layout.replicas, np.int64)  # each replica's rows
@@ -136,8 +145,8 @@ class Scorer:
                 taken += local_batch.sizes
                 self._console.scoring(entry.name, int(taken.sum()), entry.schedule.limit)
 
-        # For each row: its key, the bits of its nats, and its targets. Each replica fills in its
-        # own columns, so the sum of the ranks' tables is exact.
+        # The table has a column for each row: its key, its float64 nats viewed as int64, and its
+        # targets. Each replica fills in only its own columns, so summing the tables is exact.
         device, samples = self._mesh.device, int(taken.sum())
         table = torch.zeros(3, samples, dtype=torch.int64, device=device.location)
         if keys:
@@ -164,7 +173,7 @@ class Scorer:
                 samples += sum(local_batch.sizes)
                 yield local_batch
             elif any(began) and until is None and not loader.single_pass:
-                loader.start_pass(seed=0)  # wrap, as far as the row at which this round began
+                loader.start_pass(seed=0)  # wrap around, up to the row where this round began
                 until = began
             elif samples and not (any(began) and loader.single_pass):
                 return
@@ -226,7 +235,7 @@ def _loader_score(table: Tensor) -> Score:
 
 
 def _row_key(inputs: Tensor, targets: Tensor) -> int:
-    """The same for a row however it is padded, and whichever rank or round it comes in."""
+    """Hashes a row without its padding, so that it has the same key on any rank, in any round."""
     length = len(np.trim_zeros((targets != NO_TARGET).numpy(), "b"))
     content = inputs[:length].numpy().tobytes() + targets[:length].numpy().tobytes()
     return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest())

@@ -1,4 +1,4 @@
-"""The two kinds of validation set, and what scoring one gives."""
+"""The two kinds of validation set, from files or from a user's loader, and a set's `Score`."""
 
 import hashlib
 import logging
@@ -44,12 +44,15 @@ AnySet = FileSet | LoaderSet
 
 @dataclass
 class Score:
+    """The totals from scoring one set in one round."""
+
     samples: int
     nats: float = 0.0
     targets: int = 0
-    documents: int = 0  # with any target scored
-    whole: DocumentScores = NO_SCORES
-    text_nats: float = 0.0  # of the whole documents
+    documents: int = 0  # how many had at least one target scored
+    whole: DocumentScores = NO_SCORES  # the documents that had all their targets scored
+    # For bits per byte: the loss of those documents without their closing tokens, and their size.
+    text_nats: float = 0.0
     utf8_bytes: int = 0
     seconds: float = 0.0
     aux: dict[str, float] = field(default_factory=dict)
@@ -83,6 +86,7 @@ def file_sets(
 
 
 def held_back_set(source: Source, opener: Opener, seq_len: int, pack: bool) -> FileSet:
+    """Opens the test set, which is scored whole and has no rounds of its own."""
     label = "validation.test"
     if source.weight is not None:
         log.warning("%s: weight is ignored", label)

@@ -1,4 +1,9 @@
-"""Losses and their error bars, with the document as the sampling unit."""
+"""Computes losses and their error bars, with the document as the sampling unit.
+
+The tokens of a document are not independent, so an error bar over tokens would be too narrow. A
+change from the baseline is estimated from each document's own change. That pairing cancels out how
+hard the document is, so the change usually has a much smaller error than the loss.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +16,7 @@ from scipy.special import stdtrit
 
 @dataclass(frozen=True, eq=False)
 class DocumentScores:
-    """One entry for each document that a round scored whole."""
+    """The id, summed loss and target count of each document that a round scored whole."""
 
     document: NDArray[np.int64]
     nats: NDArray[np.float64]
@@ -31,7 +36,7 @@ class Estimate:
     degrees_of_freedom: float
 
     def interval(self) -> tuple[float, float] | None:
-        """The 95% interval, from Student's t because a set can be a handful of documents."""
+        """Returns the 95% interval. It uses Student's t, as a set may have only a few documents."""
         if self.stderr is None:
             return None
         margin = float(stdtrit(self.degrees_of_freedom, 0.975)) * self.stderr
@@ -39,7 +44,10 @@ class Estimate:
 
 
 def estimate(scores: DocumentScores) -> Estimate | None:
-    """Nats per target, with the standard error of a ratio. None if there are no documents."""
+    """Returns the loss in nats per target and its standard error, or None without documents.
+
+    The loss is a ratio of two sums over documents, so the error is that of a ratio estimator.
+    """
     count, total = len(scores), int(scores.targets.sum())
     if total == 0:
         return None
@@ -51,7 +59,7 @@ def estimate(scores: DocumentScores) -> Estimate | None:
 
 
 def differences(scores: DocumentScores, baseline: DocumentScores) -> DocumentScores:
-    """Each document's nats minus its nats in `baseline`, for the documents in both."""
+    """Returns each document's nats minus its nats in `baseline`, for the documents in both."""
     shared, here, there = np.intersect1d(scores.document, baseline.document, return_indices=True)
     with np.errstate(all="ignore"):
         return DocumentScores(
@@ -60,7 +68,7 @@ def differences(scores: DocumentScores, baseline: DocumentScores) -> DocumentSco
 
 
 def weighted_average(parts: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
-    """The average of independent estimates, with Welch-Satterthwaite degrees of freedom."""
+    """Averages independent estimates, with Welch-Satterthwaite degrees of freedom."""
     shares = np.array(weights, dtype=np.float64) / sum(weights)
     with np.errstate(all="ignore"):
         mean = float(shares @ [part.mean for part in parts])
