@@ -1,12 +1,8 @@
-"""The `training` section."""
+"""The recipe's `training` section."""
 
 from typing import Literal
 
-from ...data.schema import (
-    PositiveFloat,
-    PositiveInt,
-    Section,
-)
+from ...data.schema import PositiveFloat, PositiveInt, Section
 from ..engine.config import BatchConfig
 from ..parallel.config import Recompute
 
@@ -22,7 +18,7 @@ class ProfileConfig(Section):
 
 class TrainingConfig(BatchConfig):
     train_iters: PositiveInt | None = None
-    """Updates in the run. Only a run on your own loader may leave it out, to make one pass."""
+    """Updates in the run. Optional only with your own loader, which then runs for one epoch."""
     precision: Literal["auto"] | Precision = "auto"
     """`auto` is bf16 from compute capability 8.0, else fp32. bf16 keeps fp32 weights and sums."""
     compile: Literal["auto"] | bool = "auto"
@@ -30,9 +26,9 @@ class TrainingConfig(BatchConfig):
     activation_checkpointing: Recompute | bool = "none"
     """Recompute each block (`full` or true), or all but its matmuls and attention (`selective`)."""
     log_interval: PositiveInt = 1
-    """Steps between training records. Only at these does the native decoder wait for a GPU."""
+    """Steps between training records. The native decoder waits for the GPU only at these steps."""
     exit_interval: PositiveInt | None = None
-    """Save and exit at each multiple of this step."""
+    """Save and exit whenever the step is a multiple of this number."""
     exit_duration_in_mins: PositiveFloat | None = None
     """Save and exit this long after the job started."""
     profile: ProfileConfig | None = None

@@ -1,4 +1,8 @@
-"""Telling the user that a model has dropout, the one exception to "the same on any layout"."""
+"""Detects dropout in a model and warns about it.
+
+Training otherwise gives the same results on any layout and at any micro-batch size. Dropout is the
+one exception, because the random numbers that a row gets depend on how the batch is split.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -22,7 +26,10 @@ def warn_of_dropout() -> None:
 
 
 def declares_dropout(model: nn.Module) -> bool:
-    """What can be told without running it: from its layers, and rates that they keep by name."""
+    """Guesses whether the model has dropout, without running it.
+
+    It looks for a positive float attribute with "dropout" in its name or its module's class name.
+    """
     return any(
         "dropout" in f"{type(module).__name__}.{name}".lower()
         for module in model.modules()
@@ -33,7 +40,10 @@ def declares_dropout(model: nn.Module) -> bool:
 
 @contextmanager
 def watching_for_dropout(world: World) -> Iterator[None]:
-    """Warns if the block draws from torch's generators on any rank, in whatever way. Collective."""
+    """Warns if the `with` block draws from torch's random generators on any rank.
+
+    Comparing the generators' states catches any draw, not only dropout. Every rank must call this.
+    """
     before = world.device.rng_state()
     yield
     drew = not all(map(Tensor.equal, before, world.device.rng_state()))

@@ -1,4 +1,4 @@
-"""Where a run's time goes."""
+"""Measures training throughput, and the fraction of time spent on validation, data and saving."""
 
 import logging
 import time
@@ -22,7 +22,7 @@ class Meter:
         yield
         seconds = time.perf_counter() - started
         self._spent[activity] += seconds
-        if activity != "data":  # tokens/s is of training, which includes waiting for data
+        if activity != "data":  # tokens/s leaves out validation and saving, but not data waits
             self._last_reading += seconds
 
     def count(self, targets: int, tokens: int) -> None:
@@ -30,11 +30,12 @@ class Meter:
         self._tokens += tokens
 
     def take_counts(self) -> tuple[int, int]:
-        """This rank's targets and tokens since the last reading."""
+        """Returns this rank's counts of targets and tokens since the last call, and resets them."""
         counts, self._targets, self._tokens = (self._targets, self._tokens), 0, 0
         return counts
 
     def reading(self, targets: int, tokens: int) -> dict[str, Any]:
+        """Returns the throughput since the last reading, given the counts summed over all ranks."""
         now = time.perf_counter()
         seconds, self._last_reading = now - self._last_reading, now
         return {
@@ -44,7 +45,10 @@ class Meter:
         }
 
     def log_shares(self) -> None:
-        """Unlike the last training record, this covers the last round and the last save."""
+        """Logs the fraction of time spent on each activity, at the end of the run.
+
+        Unlike the last training record, this includes the last validation round and the last save.
+        """
         shares = self._shares(time.perf_counter())
         log.info("Time spent on %s", ", ".join(f"{name} {s:.1%}" for name, s in shares.items()))
 

@@ -6,7 +6,7 @@ from ..engine.config import OptimizerConfig
 
 
 def learning_rate(config: OptimizerConfig, step: int, train_iters: int | None) -> float:
-    """The rate of update number `step`, counted from 1. No update has a rate of zero."""
+    """Returns the learning rate of update `step`, counted from 1. No update has a rate of zero."""
     if step <= config.warmup_iters:
         return config.lr * step / config.warmup_iters
     if config.schedule == "constant" or train_iters is None:

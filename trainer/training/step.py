@@ -1,4 +1,4 @@
-"""One update, and its record."""
+"""Runs one training step, from fetching the batch to updating the weights, and records it."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -32,7 +32,11 @@ class Stepper:
     _first_step: bool = field(default=True, init=False)
 
     def step(self, state: TrainState) -> list[Record]:
-        """Updates the weights and `state`. There is a record only at a log point."""
+        """Trains on the next global batch and advances `state`. Every rank must call this.
+
+        Returns one record every `log_interval` steps and at `train_iters`, and otherwise none. If
+        the data has run out, it sets `state.data_ended` and makes no update.
+        """
         with self.meter.timing("data"):
             local_batch = self.stream.next()
         if local_batch is None:
@@ -41,7 +45,7 @@ class Stepper:
         engine, mesh, step = self.engine, self.engine.mesh, state.step + 1
 
         def accumulate(plan: BatchPlan) -> list[MicroBatch]:
-            # Dropout depends on the step alone, so there is no RNG state to save or to disturb.
+            # Each step reseeds dropout, so there is no RNG state to save or to disturb.
             torch.manual_seed(derived_seed(self.seed, step, mesh.replica, mesh.pipeline_rank))
             with watching_for_dropout(mesh.world) if self._first_step else nullcontext():
                 return engine.accumulate(local_batch, plan)

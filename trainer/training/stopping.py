@@ -1,4 +1,10 @@
-"""Whether to stop, decided by all ranks together."""
+"""Decides when a run ends or pauses, in a way that all ranks agree on.
+
+A run ends at its last step or when a validation rule says so. It pauses, to be resumed later, for a
+signal, a time limit or `exit_interval`. A rank that stopped alone would leave the others waiting in
+a collective, so a signal only sets a flag, which the ranks exchange between steps and between
+validation batches.
+"""
 
 import logging
 import signal
@@ -26,7 +32,10 @@ class Stop:
         step: int,
         started: float,
     ) -> None:
-        """`reason_to_stop` applies validation's rules. This job began at `step` and `started`."""
+        """`reason_to_stop` applies validation's stopping rules, such as early stopping.
+
+        `step` is the step that this job began at, and `started` is its `time.monotonic()` then.
+        """
         self._config, self._reason_to_stop, self._world = config, reason_to_stop, world
         self._first_step = step
         self._deadline = started + 60 * (config.exit_duration_in_mins or float("inf"))
@@ -48,20 +57,21 @@ class Stop:
                 signal.signal(number, handler)
 
     def interrupted(self) -> bool:
-        """Whether any rank has had a signal or run out of time. Collective."""
+        """Returns whether any rank got a signal or ran out of time. Every rank must call this."""
         if not self._cause:
             out_of_time = time.monotonic() >= self._deadline
             self._cause = self._world.highest(self._received or _OUT_OF_TIME * out_of_time)
         return bool(self._cause)
 
     def ended(self, state: TrainState) -> bool:
-        """Whether the run has made its last update, as opposed to pausing."""
+        """Returns whether the run has made its last update. A run that only pauses has not."""
         return self.last_step(state) or self._reason_to_stop(state) is not None
 
     def last_step(self, state: TrainState) -> bool:
         return state.data_ended or state.step == self._config.train_iters
 
     def agreed(self, state: TrainState) -> bool:
+        """Returns whether to end or pause at this step, and logs why. Every rank must call this."""
         interval, step = self._config.exit_interval, state.step
         if self.interrupted():
             late = self._cause == _OUT_OF_TIME

@@ -16,13 +16,16 @@ log = logging.getLogger(__name__)
 
 class Stream(Protocol):
     def next(self) -> LocalBatch | None:
-        """This replica's share of the next step, or None at the end of the data."""
+        """Returns this replica's local batch for the next step, or None at the end of the data."""
 
     def sources(self, first: int, samples: int) -> list[str] | None:
-        """In a blend, the source of each row of the share that began at sample `first`."""
+        """Returns the source name of each row in a local batch, or None for a user's loader.
+
+        The local batch is this replica's part of the `samples` rows that start at sample `first`.
+        """
 
     def progress(self, consumed: int) -> dict[str, dict[str, Any]]:
-        """In a blend, each source's samples and epochs so far."""
+        """Returns each source's samples and epochs so far. A user's loader has no sources."""
 
 
 class FileStream:
@@ -45,7 +48,10 @@ class FileStream:
 
 
 class LoaderStream:
-    """With `repeat`, the loader is iterated again whenever all replicas have run out."""
+    """Takes training batches from a user's loader.
+
+    With `repeat`, the loader is iterated again whenever all replicas have run out.
+    """
 
     def __init__(
         self, loader: SyncedLoader, global_batch_size: int, seed: int, repeat: bool
