@@ -1,1 +1,4 @@
-"""The only wiring: reads a whole recipe, builds each part from its section, and connects them."""
+"""Builds each part of a run from its section of the recipe, and connects the parts.
+
+All of that wiring is in this folder. Read `run.py` first, and then `parts.py`.
+"""

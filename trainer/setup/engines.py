@@ -1,4 +1,9 @@
-"""A job on this machine's ranks: its engine, and the micro-batches that fit."""
+"""Builds a job's engine, and finds the largest micro-batches that fit in memory.
+
+An `auto` micro-batch size is found by rehearsal: each rank tries sizes on a throwaway copy of its
+part of the model, with made-up rows shaped like the heaviest real ones. A rehearsal's collectives
+reach no other rank, so a rank that runs out of memory leaves nobody waiting.
+"""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -31,7 +36,10 @@ Rehearser = Callable[[BatchPlan, bool, Execution], None]
 
 
 def new_engine(job: Job, mesh: Mesh, execution: Execution, model: nn.Module) -> Engine:
-    """A model that starts on the meta device has no values in its weights yet."""
+    """Shards `model` and wraps it in an engine, with an optimizer if the job trains.
+
+    If `model` is on the meta device, the caller must still fill in the weights' values.
+    """
     kernels = Kernels().compiled() if execution.compile else Kernels()
     new_stage = partial(ModelWithLoss, dtype=execution.dtype, kernels=kernels)
     sharded = ShardedModel(model, job.model_spec.plan, mesh, execution, new_stage)
@@ -47,14 +55,15 @@ def start_engine(
     *,
     resume: bool = False,
 ) -> Engine:
-    """The run's engine, with the checkpoint's `weights` or else the model's initial ones.
+    """Builds the run's engine, with the checkpoint's `weights` or else the model's initial ones.
 
     With `resume`, the optimizer's state is loaded from the checkpoint too.
     """
     world = mesh.world
     torch.manual_seed(derived_seed(job.recipe.seed))
     with world.together("loading the model"):
-        # One process trains the user's own object. Sharding would take it apart, so gets a copy.
+        # A single process trains the user's model in place. Several ranks train a copy, because
+        # sharding would take the original apart.
         model = user_model if user_model is not None and world.size == 1 else job.model_spec.build()
     on_meta = any(parameter.is_meta for parameter in model.parameters())
     if user_model is not None and world.host and not on_meta:
@@ -63,7 +72,7 @@ def start_engine(
     with world.together("filling in the weights"):
         engine = new_engine(job, mesh, job.execution(mesh.device.defaults), model.train())
         if on_meta and (fill := job.model_spec.plan.initialize):
-            # No checkpoint holds a buffer that is not persistent, so those are always filled.
+            # Buffers are filled even with a checkpoint, which lacks the non-persistent ones.
             engine.model.fill(fill, weights=weights is None)
     if weights:
         weights.load(engine.tensors() if resume else engine.weights(), world.host)
@@ -71,19 +80,23 @@ def start_engine(
 
 
 def throwaway_engine(job: Job, mesh: Mesh, execution: Execution) -> Engine:
-    """An engine that takes the real one's memory, for which no weights are read or drawn."""
+    """Builds an engine that uses as much memory as the real one, without loading real weights."""
     model = job.model_spec.build_unloaded()
     on_meta = any(parameter.is_meta for parameter in model.parameters())
     engine = new_engine(job, mesh, execution, model.train())
     if on_meta:
         engine.model.zero()
         if fill := job.model_spec.plan.initialize:
-            engine.model.fill(fill, weights=False)  # a forward pass may index with the others
+            # Buffers and integer parameters need real values, as a forward pass may index by them.
+            engine.model.fill(fill, weights=False)
     return engine
 
 
 def rehearser(job: Job, world: World, headroom: Headroom) -> Rehearser:
-    """A function that tries a plan, for training or not, on this rank alone. Collective."""
+    """Returns a function that rehearses a batch plan, for training or for validation.
+
+    Every rank must call `rehearser`, but the function that it returns runs on one rank alone.
+    """
     mesh, seq_len = Mesh(world, job.layout, rehearsal=True), job.recipe.data.seq_len
     shapes, unpacked = cache(job.row_shapes), not job.model_spec.isolates_documents
 
@@ -99,7 +112,11 @@ def rehearser(job: Job, world: World, headroom: Headroom) -> Rehearser:
 def fit_micro_batches(
     job: Job, world: World, eval_plan: BatchPlan, policy: BackoffPolicy, folder: Path | None
 ) -> tuple[Backoff | None, Backoff]:
-    """Training's and validation's, found before the real model takes up its memory."""
+    """Finds micro-batch sizes that fit, and returns a `Backoff` for training and for validation.
+
+    Every rank must call this, before the real model takes up its memory. The first `Backoff` is
+    None if the job does not train.
+    """
     device, execution = world.device, job.execution(world.device.defaults)
     devices = sorted(set(world.gather(f"{device.name} with {device.capacity} bytes")))
     # Runs store this text, so renaming a field of `Layout` or `Execution` makes them search again.
@@ -118,6 +135,6 @@ def fit_micro_batches(
         training = fit("training.micro_batch_size", plan, training=True) if plan else None
         validation = fit("validation.eval_micro_batch_size", eval_plan, training=False)
     if execution.compile:
-        torch.compiler.reset()  # having seen several sizes, it would compile for any size
-    device.reset_peak_memory()  # the search's is not the run's
+        torch.compiler.reset()  # having seen several sizes, it would compile for dynamic shapes
+    device.reset_peak_memory()  # so that the run does not report the search's peak
     return training, validation

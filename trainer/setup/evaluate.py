@@ -1,4 +1,4 @@
-"""Scoring one set of weights, outside any run."""
+"""Scores a checkpoint or a model outside any run, for `heldout eval` and `Trainer.evaluate`."""
 
 import logging
 from contextlib import ExitStack
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def score_weights(
     recipe: Recipe, user: UserParts, path: Path | None, *, stderr: bool = False
 ) -> list[Record]:
-    """Scores the checkpoint at `path`, or else the model as it is given. Changes no run."""
+    """Scores the checkpoint at `path`, or else the model's initial weights. No run is changed."""
     config = recipe.validation
     if not (config.sets or config.test or user.validation_loaders is not None):
         raise RunError("validation.sets: name at least one set to score")
@@ -43,7 +43,11 @@ def score_weights(
 
 
 def default_checkpoint(recipe: Recipe) -> Path | None:
-    """What to score when no checkpoint is named. None is the model as the recipe gives it."""
+    """Returns the path to score when the user names no checkpoint.
+
+    That is `run_dir` if it has a checkpoint, or else `checkpoint.finetune_from`. None means that
+    the model is scored with its initial or pretrained weights.
+    """
     run_dir, named = recipe.run_dir, recipe.model.from_pretrained
     if not (run_dir and committed(run_dir / "checkpoints")):
         return recipe.checkpoint.finetune_from
@@ -58,6 +62,9 @@ def default_checkpoint(recipe: Recipe) -> Path | None:
 
 
 def _at_the_step_of(checkpoint: Checkpoint) -> TrainState:
-    """Records carry the checkpoint's step, but every set is scored from its start."""
+    """Returns a state with the checkpoint's step, for the records, but no validation counters.
+
+    Without the counters, every set is scored from its first row.
+    """
     saved = TrainState.from_json(checkpoint.state)
     return TrainState(step=saved.step, consumed_train_samples=saved.consumed_train_samples)

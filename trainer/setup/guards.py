@@ -1,4 +1,4 @@
-"""Whether a checkpoint and a recipe are the same run."""
+"""Checks that a recipe is compatible with the checkpoint that it resumes, fine-tunes or scores."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def differences(before: Any, now: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Yields (dotted key, old value, new value) wherever two nested mappings differ."""
     if isinstance(before, Mapping) and isinstance(now, Mapping):
         for name in {**before, **now}:
             yield from differences(before.get(name), now.get(name), f"{key}.{name}".lstrip("."))
@@ -28,7 +29,10 @@ def _described(changes: list[tuple[str, Any, Any]]) -> str:
 
 
 def check_same_weights(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
-    """For fine-tuning and scoring, which may change RoPE, the data and everything else."""
+    """Raises if the checkpoint's weights are for another model or tokenizer.
+
+    This is the check for fine-tuning and scoring, which may change everything else, even RoPE.
+    """
     changes = [
         change
         for change in differences(read_run(checkpoint)["identity"], identity)
@@ -48,7 +52,7 @@ def check_resume(
     now: Mapping[str, Any],
     plan: BatchPlan | None,
 ) -> None:
-    """Refuses what would change the steps already taken, and shows the recipe's other changes."""
+    """Raises if the recipe contradicts the steps already taken, and logs its other changes."""
     run, step = read_run(checkpoint), checkpoint.step
     if past := list(differences({key: run["identity"].get(key) for key in identity}, identity)):
         raise RunError(

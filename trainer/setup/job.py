@@ -1,4 +1,7 @@
-"""What a recipe comes to on some number of ranks, before any model is built."""
+"""Resolves a recipe into a `Job` for a given number of ranks, before any model is built.
+
+Planning needs no process group, so `heldout check` can plan a job of any size in one process.
+"""
 
 import logging
 from collections import Counter
@@ -49,6 +52,8 @@ class UserParts:
 
 @dataclass(frozen=True)
 class Job:
+    """A recipe resolved for a number of ranks: its model spec, layout, batch plans and data."""
+
     recipe: Recipe
     model_spec: ModelSpec
     layout: Layout
@@ -64,13 +69,19 @@ class Job:
         return [*self.sets, self.test_set] if self.test_set else self.sets
 
     def eval_plan_for_files(self) -> BatchPlan:
-        """No wider than a round, because a compiled model pads every pass to one shape."""
+        """Returns `eval_plan`, limited to the number of samples that one round of the files has.
+
+        A compiled model pads every micro-batch to one shape, so a larger plan would waste work.
+        """
         samples = sum(entry.schedule.samples(len(entry.rows)) for entry in self.file_sets)
         plan = self.eval_plan.limited_to(max(1, samples))
         return plan.capped(plan.local_batch_size) if plan.auto else plan
 
     def row_shapes(self, training: bool) -> RowShapes:
-        """Of the rows that come from files. Nothing is known of a user's loader in advance."""
+        """Returns the shapes of the training or validation rows, for rehearsing their memory use.
+
+        Only rows from files are included, because nothing is known of a user's loader in advance.
+        """
         if not training:
             return RowShapes.joined(entry.rows.shapes() for entry in self.file_sets)
         if not (self.train_rows and self.train_plan):
@@ -79,7 +90,7 @@ class Job:
         return self.train_rows.shapes(steps * self.train_plan.global_batch_size)
 
     def identity(self) -> dict[str, Any]:
-        """What decides the run's past, by the recipe key that sets it."""
+        """Returns the values that a resume must not change, under the recipe keys that set them."""
         tokenizer, recipe = self.model_spec.tokenizer, self.recipe
         identity = {
             "model": self.model_spec.identity,
@@ -100,7 +111,11 @@ class Job:
         return Execution(DTYPES[precision], compiled, config.recompute)
 
     def decisions(self, sets: Sequence[AnySet], *, watching: bool = True) -> Decisions:
-        """Without `watching`, the run's stopping rules are left out, so any sets may be scored."""
+        """Builds the `Decisions` that act on the results of `sets`.
+
+        Without `watching`, it leaves out `keep_best`, early stopping and the forgetting budgets, so
+        the sets that those rules name need not be among `sets`.
+        """
         if repeated := [name for name, n in Counter(s.name for s in sets).items() if n > 1]:
             raise RunError(f"validation: two sets are named {repeated[0]}")
         config, schedules = self.recipe.validation, {s.name: s.schedule for s in sets}
@@ -120,7 +135,10 @@ def plan_job(
     training: bool,
     saved_model: Path | None = None,
 ) -> Job:
-    """Cheap checks come first, and the corpora, which may need tokenising, last."""
+    """Resolves `recipe` into a `Job` for `world_size` ranks.
+
+    The cheap checks come first. The corpora are opened last, because they may need tokenising.
+    """
     data, validation = recipe.data, recipe.validation
     model_spec = model_spec_of(recipe, user, saved_model)
     layout = choose_layout(recipe.parallelism, world_size, model_spec.divisibility)

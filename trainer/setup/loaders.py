@@ -1,4 +1,8 @@
-"""A user's own loaders: what they are told, how they are named, and how they are wrapped."""
+"""Opens a user's own loaders: names them, and wraps each in a `SyncedLoader`.
+
+In place of a loader, a user may give a provider: a function that takes a `LoaderContext` and
+returns the loader or loaders.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -24,22 +28,23 @@ Loaders = Loader | Mapping[str, Loader]
 
 @dataclass(frozen=True)
 class LoaderContext:
-    """What a provider needs in order to make this replica's loaders."""
+    """The argument to a provider, which is a function that builds this replica's loaders."""
 
     replica: int
     """Which data-parallel replica this is. Each must yield its own part of the data."""
     replicas: int
     seq_len: int
-    """No batch may be wider."""
+    """The most tokens that a row of a batch may have."""
     train_samples: int | None
-    """What the whole run trains on, over all replicas. None without `train_iters`."""
+    """How many samples the whole run trains on, over all replicas. None without `train_iters`."""
     _schedule_of: Callable[[str], Schedule] = field(repr=False)
     _train_iters: int | None = field(repr=False)
 
     def samples_needed(self, name: str) -> int | None:
-        """What the whole run scores of this set, over all replicas, with the step-zero round.
+        """Returns how many samples of the set `name` the whole run scores, over all replicas.
 
-        None if that is not fixed: each round takes the whole set, or the run has no set length.
+        The count includes the step-zero round. It is None if it cannot be known in advance, because
+        each round takes the whole set or the run has no `train_iters`.
         """
         schedule = self._schedule_of(name)
         if schedule.limit is None or self._train_iters is None:
@@ -52,7 +57,7 @@ def _provided(given: Any, context: LoaderContext) -> Any:
 
 
 def name_loaders(loaders: Loaders, config: ValidationConfig) -> dict[str, Loader]:
-    """One loader, a list and a mapping all become name -> loader."""
+    """Turns one loader, a list of loaders or a mapping into a mapping from name to loader."""
     try:
         if isinstance(loaders, Mapping):
             named = {str(name): loader for name, loader in loaders.items()}

@@ -1,4 +1,7 @@
-"""Building the parts that training and scoring both need, in the order that fails soonest."""
+"""Builds the parts that training and scoring both need.
+
+The cheap steps come first, so that a mistake is reported before time is spent loading a model.
+"""
 
 import logging
 from dataclasses import dataclass
@@ -32,9 +35,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StartingPoint:
+    """The state and the weights that a job starts from."""
+
     state: TrainState
     weights: Checkpoint | None  # None takes the model's initial or pretrained weights
-    resume: bool = False  # whether the optimizer and the loaders also go on from `weights`
+    resume: bool = False  # whether to restore the optimizer and the loaders from `weights` too
 
 
 @dataclass(frozen=True)
@@ -58,9 +63,10 @@ def build_parts(
     training: bool,
     run_dir: Path | None,
 ) -> Parts:
-    """Refuses whatever can be refused before it builds a model. Collective.
+    """Checks the recipe, then builds the loaders, engine and scorer. Every rank must call this.
 
-    It also brings `start.state` up to date with any sets that were added, changed or removed.
+    The checks that do not need the model run before it is built. This function also brings
+    `start.state` up to date with any sets that were added, changed or removed.
     """
     world, state, weights = session.world, start.state, start.weights
     with world.together():
@@ -91,7 +97,10 @@ def build_parts(
 
 
 def build_validator(parts: Parts, *, run_dir: Path | None, baseline_dir: Path | None) -> Validator:
-    """It stores scores in `run_dir`, and compares them with step 0 of the run in `baseline_dir`."""
+    """Builds a validator that stores its per-document scores in `run_dir`.
+
+    Its baseline is the step-0 scores of the run in `baseline_dir`. Every rank must call this.
+    """
     job, world, baseline = parts.job, parts.engine.mesh.world, {}
     with world.together():
         if baseline_dir and world.rank == 0:
@@ -111,7 +120,7 @@ def build_validator(parts: Parts, *, run_dir: Path | None, baseline_dir: Path | 
 def _checked_job(
     recipe: Recipe, user: UserParts, world: World, start: StartingPoint, training: bool
 ) -> Job:
-    """The job, once it is known to suit the checkpoint and to be the same on every rank."""
+    """Plans the job, and checks that it suits the checkpoint and is the same on every rank."""
     weights = start.weights
     saved_model = weights.path / MODEL_FOLDER if weights else None
 
@@ -135,12 +144,15 @@ def _checked_job(
 
 
 def _shared_settings(job: Job, execution: Execution) -> dict[str, str]:
-    """What would hang or skew a job if ranks differed on it. Paths of data may differ by node."""
+    """Returns the settings that would hang a job or skew its results if ranks differed on them.
+
+    Data paths are left out, because they may differ from node to node.
+    """
     recipe, settings = job.recipe.resolved(), job.identity()
     for section in ("training", "optimizer", "validation", "parallelism", "checkpoint"):
         settings |= {f"{section}.{key}": value for key, value in recipe[section].items()}
-    # As resolved, because `auto` means different things on different cards.
+    # Compare the resolved values, because `auto` means different things on different GPUs.
     settings |= {"training.precision": execution.dtype, "training.compile": execution.compile}
-    for key in ("sets", "validation_set_names", "test"):  # compared by content, later
+    for key in ("sets", "validation_set_names", "test"):  # compared later, by fingerprint
         settings.pop(f"validation.{key}", None)
     return {key: str(value) for key, value in settings.items()}

@@ -1,4 +1,4 @@
-"""Starting or resuming a run: its parts are built, and handed to the loop."""
+"""Starts or resumes a run: builds its parts and hands them to the training loop."""
 
 import logging
 from contextlib import ExitStack
@@ -30,7 +30,10 @@ log = logging.getLogger(__name__)
 
 
 def train(recipe: Recipe, user: UserParts) -> tuple[TrainState, list[Record]]:
-    """Returns where the run stands, and the latest record of each set and group."""
+    """Runs the recipe until it ends or pauses. Every rank must call this.
+
+    Returns the run's state, and the latest record of each set and group.
+    """
     recipe.check_for_training(own_loader=user.train_loader is not None)
     run_dir, training = recipe.run_dir, not recipe.validation.skip_train
     assert run_dir is not None
@@ -43,7 +46,7 @@ def train(recipe: Recipe, user: UserParts) -> tuple[TrainState, list[Record]]:
         start = _starting_point(recipe, store, world)
         parts = build_parts(recipe, user, session, start, training=training, run_dir=run_dir)
 
-        # Only now, when nothing is left to refuse, are the run's files changed.
+        # The log and recipe.yaml are changed only here, after the recipe has passed its checks.
         state = start.state
         saved = state.model_copy(deep=True) if start.resume else None
         with world.together():

@@ -1,4 +1,4 @@
-"""Opening what a run writes to in `run_dir`: its checkpoints, its log and its documents' scores."""
+"""Opens a run's outputs in `run_dir`: its checkpoints, its log and its per-document scores."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ def checkpoint_store(recipe: Recipe, run_dir: Path, world: World) -> Iterator[Ch
     config, defaults = recipe.checkpoint, world.device.defaults
     store = CheckpointStore(
         run_dir / "checkpoints",
-        world.new_host_group(),  # its own, because a background save uses it
+        world.new_host_group(),  # a separate group, because a background save uses it
         keep_last=config.keep_last,
         background=defaults.async_save if config.async_save == "auto" else config.async_save,
         device=world.device,
@@ -32,14 +32,18 @@ def checkpoint_store(recipe: Recipe, run_dir: Path, world: World) -> Iterator[Ch
     try:
         yield store
     except BaseException as error:
-        # A save must not outlive the lock. But any other error may mean that a rank is gone.
+        # Wait for a background save, which must not outlive the lock on run_dir. After any other
+        # kind of error, a rank that the save needs may be gone, so waiting could hang.
         if world.size == 1 or isinstance(error, RunError):
             store.settle()
         raise
 
 
 def open_log(run_dir: Path, job: Job, resumed: TrainState | None, stack: ExitStack) -> RunLog:
-    """For rank 0. First takes back whatever a crashed attempt wrote after the `resumed` state."""
+    """Writes `recipe.yaml` and the documents' excerpts, and opens the log. Only rank 0 calls this.
+
+    It also removes the records and scores that a crashed attempt wrote after the `resumed` state.
+    """
     recipe = job.recipe
     with replacing(run_dir / "recipe.yaml") as file:
         file.write(recipe.to_yaml().encode())
@@ -58,7 +62,10 @@ def open_log(run_dir: Path, job: Job, resumed: TrainState | None, stack: ExitSta
 
 
 def _past_of(state: TrainState) -> Callable[[Record], bool]:
-    """Says of each record in turn whether it stays. A group goes if a set before it has gone."""
+    """Returns a filter that keeps the records that `state` covers. Call it in the log's order.
+
+    Once a record is dropped, so are the group records after it, which may average the dropped set.
+    """
     undone = False
 
     def stays(record: Record) -> bool:

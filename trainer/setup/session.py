@@ -1,4 +1,4 @@
-"""What any command that runs on several ranks begins with."""
+"""Connects the ranks and opens the console. Every multi-rank command begins with this."""
 
 import time
 from contextlib import ExitStack
@@ -15,11 +15,11 @@ from ..tracking.console import Console, show_warnings
 class Session:
     world: World
     console: Console
-    started: float
+    started: float  # time.monotonic() when the job began
 
 
 def connect(recipe: Recipe, stack: ExitStack, *, stderr: bool = False) -> Session:
-    """Joins the other ranks, and gives the console to the first."""
+    """Joins the other ranks, and opens a console that prints only on rank 0."""
     started = time.monotonic()
     timeout = timedelta(minutes=recipe.parallelism.distributed_timeout_minutes)
     world = stack.enter_context(join(timeout))
