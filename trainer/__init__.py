@@ -1,4 +1,8 @@
-"""The trainer. `__all__` is its public API, imported on first use to keep the commands quick."""
+"""The trainer: trains a model on one or many ranks, and scores it on held-out sets.
+
+Read `loop.py` first, for the order of events in a run. `__all__` is the public API. Each of its
+names is imported on first use, so that the command line starts quickly.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

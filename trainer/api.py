@@ -1,4 +1,4 @@
-"""The trainer, from Python."""
+"""`Trainer`, the entry point for training and scoring from Python."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -21,13 +21,13 @@ class Trainer:
 
     Args:
         model: your own module, in place of the recipe's `model`.
-        plan: how to divide `model`; needed for TP, PP and the meta device.
+        plan: how to divide `model` among ranks; needed for TP, PP or a model on the meta device.
         train_loader: this replica's batches, in place of `data.train`; or a function that takes
             a `LoaderContext` and returns them.
         validation_loaders: one loader, a list or a name -> loader mapping, scored after the
             recipe's sets; or a function that takes a `LoaderContext` and returns one of these.
-        backoff_policy: takes the size that ran out of memory and the exception, and returns the
-            next size.
+        backoff_policy: a function that takes the micro-batch size that ran out of memory and the
+            exception, and returns the next size to try.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class Trainer:
     ) -> None:
         self.recipe = recipe
         self.state = TrainState()
-        """Where the run stood when `train` last returned."""
+        """The run's step and counters when `train` last returned."""
         self._user = UserParts(model, plan, train_loader, validation_loaders, backoff_policy)
 
     def train(self) -> dict[str, Record]:
@@ -51,15 +51,17 @@ class Trainer:
         return _by_name(records)
 
     def evaluate(self, checkpoint: str | Path | None = None) -> dict[str, Record]:
-        """Scores every set and changes no run. Returns each set's record, on every rank.
+        """Scores every set without changing the run. Returns each set's record, on every rank.
 
-        By default it scores the newest checkpoint in `run_dir`, or else the run's first weights.
+        By default it scores the newest checkpoint in `run_dir`. If there is none, it scores the
+        weights that the run would start from.
         """
         path = Path(checkpoint) if checkpoint else default_checkpoint(self.recipe)
         return _by_name(score_weights(self.recipe, self._user, path))
 
 
 def _by_name(records: list[Record]) -> dict[str, Record]:
+    """Keys records by set name. The test set is "test", or "validation.test" if that is taken."""
     taken = {record["set"] for record in records if record["kind"] != "test"}
     test = "validation.test" if "test" in taken else "test"
     return {test if record["kind"] == "test" else record["set"]: record for record in records}

@@ -12,14 +12,14 @@ class RunError(Exception):
 
 
 class LoneRankError(RunError):
-    """Only this rank knows of it. The others are left waiting until this one exits."""
+    """An error that only this rank knows of. The other ranks wait until this one exits."""
 
 
 USER_ERRORS = (RunError, DataError, CheckpointError)
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
-    """The nearest valid name as the end of a message, or nothing if none is near."""
+    """Returns "; did you mean X?" to end an error message, or "" if no valid name is close."""
     spellings = {option.lower(): option for option in valid}
     nearest = difflib.get_close_matches(name.lower(), spellings, n=1)
     return f"; did you mean {spellings[nearest[0]]}?" if nearest else ""

@@ -1,4 +1,9 @@
-"""The order of events in a run."""
+"""The training loop, which shows the order of events in a run.
+
+Every rank runs this same loop, on parts that `setup/run.py` builds. `TrainState` records what is
+already done at the current step, so a resumed run takes the same path as a new one and repeats no
+finished validation.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

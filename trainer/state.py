@@ -1,4 +1,4 @@
-"""Where a run stands: its step and counters, saved as `state.json`."""
+"""A run's progress: its step and counters, which each checkpoint saves as `state.json`."""
 
 import logging
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ class TrainState(BaseModel):
     # The results of a round that a stop cut short, which its groups and decisions still need.
     unfinished_round: dict[str, dict[str, Any]] = {}
 
-    data_ended: bool = False  # a user's training loader has made its one pass
+    data_ended: bool = False  # a user's training loader has run out and will not restart
     best: Lowest | None = None  # for keep_best
     plateau: Lowest | None = None  # for early_stopping
     regressions: dict[str, float] = {}  # the latest delta of each set that has a budget
@@ -62,7 +62,7 @@ class TrainState(BaseModel):
         self.evaluated, self.round_finished, self.tested = [], False, False
 
     def covers(self, record: Mapping[str, Any]) -> bool:
-        """Whether a logged record belongs to the past of this state."""
+        """Returns whether a logged record is for work that this state counts as already done."""
         if record["step"] != self.step:
             return bool(record["step"] < self.step)
         if record["kind"] == "validation":
@@ -70,7 +70,11 @@ class TrainState(BaseModel):
         return {"group": self.round_finished, "test": self.tested}.get(record["kind"], True)
 
     def match_sets(self, fingerprints: Mapping[str, str], *, warn: bool) -> set[str]:
-        """Keeps the counter of each set with the same name and content. Returns the other names."""
+        """Matches the saved validation counters to the current sets, given as name -> fingerprint.
+
+        A set keeps its counter only if its name and content are unchanged. Returns the names of the
+        sets that were added, changed or removed.
+        """
         saved, before = self.consumed_valid_samples_per_set, self.set_fingerprints
         new = [name for name in fingerprints if name not in saved]
         changed = [name for name, now in fingerprints.items() if before.get(name, now) != now]
@@ -86,6 +90,6 @@ class TrainState(BaseModel):
             name: 0 if name in changed else saved.get(name, 0) for name in fingerprints
         }
         self.set_fingerprints = dict(fingerprints)
-        if self.step == 0:  # the weights are still the baseline's, so a changed set can get one
+        if self.step == 0:  # no update has been made, so a changed set can still get a baseline
             self.evaluated = [name for name in self.evaluated if name not in changed]
         return {*new, *changed, *removed}
