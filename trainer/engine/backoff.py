@@ -1,4 +1,9 @@
-"""An `auto` micro-batch: searched for at the start, and lowered if memory runs out later."""
+"""Finds the size of an `auto` micro-batch at the start, and lowers it if memory runs out later.
+
+The global batch never changes: a smaller micro-batch only means more micro-steps. A job of one rank
+tries again at once. In a larger job the other ranks are waiting in a collective, so the rank that
+ran out of memory records a lower cap in a file and exits, and the job's next start reads that cap.
+"""
 
 import json
 import logging
@@ -23,21 +28,21 @@ log = logging.getLogger(__name__)
 class Cap:
     """The largest micro-batch that a run may use."""
 
-    setting: str  # the hardware, layout and shapes that it holds for
+    setting: str  # the hardware, layout and shapes for which this cap is valid
     size: int
     tried: bool  # whether this size was seen to fit, so that no search is needed
-    restarts: int = 0  # of the job, for running out of memory
+    restarts: int = 0  # how many times running out of memory has made the job restart
 
 
 @dataclass(frozen=True)
 class CapFiles:
-    """Keeps caps for the next start of a run: a file for each rank that has lowered one."""
+    """Stores caps for the next start of a run. Each rank that records a cap has its own file."""
 
-    key: str  # the recipe's, such as training.micro_batch_size
-    folder: Path | None  # None keeps nothing
+    key: str  # the recipe key that is capped, such as training.micro_batch_size
+    folder: Path | None  # with None, nothing is stored
 
     def lowest(self, default: Cap) -> Cap:
-        """The lowest of the caps that were recorded for the same setting as `default`."""
+        """Returns the lowest cap that was recorded for `default`'s setting, or else `default`."""
         caps = []
         for path in self._paths():
             try:
@@ -82,7 +87,8 @@ class Backoff:
         """Starts at the largest size at which `attempt` has enough memory on every rank.
 
         There is no search for a fixed size, or if an earlier start made one for this `setting`.
-        Collective, so `attempt` must not be: ranks may need different numbers of attempts.
+        Every rank must call this. `attempt` must not communicate with other ranks, because ranks
+        may need different numbers of attempts.
         """
         start = Cap(f"{setting}, {plan.describe()}", plan.micro_batch_size, tried=False)
         if not plan.auto:
@@ -99,7 +105,11 @@ class Backoff:
         return cls(plan.capped(cap.size), cap, policy, world, files)
 
     def run(self, work: Callable[[BatchPlan], T]) -> T:
-        """Runs `work`, which must be safe to start again, with a smaller plan if need be."""
+        """Runs `work(plan)`, and shrinks the plan if it runs out of memory.
+
+        A job of one rank then runs `work` again, so `work` must be safe to repeat. A larger job,
+        or one with a fixed size, raises an error instead.
+        """
         while True:
             try:
                 return work(self.plan)
@@ -124,8 +134,8 @@ class Backoff:
             self._cap, self.plan = Cap(cap.setting, size, True), self.plan.capped(size)
             self._files.record(self._cap, rank)
             return
-        # The other ranks are inside a collective, and only this rank's exit frees them. Restarts
-        # are few, so each one after the first gives up twice as much as the one before.
+        # The other ranks are inside a collective, and only this rank's exit frees them. A job gets
+        # few restarts, so the second at least halves the size, the third quarters it, and so on.
         while size > max(1, failed >> cap.restarts):
             size = next_size(self._policy, size, error)
         self._files.record(Cap(cap.setting, size, False, cap.restarts + 1), rank)

@@ -1,4 +1,9 @@
-"""All of the batch arithmetic."""
+"""Works out how a global batch divides among replicas, and then into micro-batches.
+
+A replica's part of the global batch is its local batch. In a micro-step, every replica runs one
+micro-batch. All replicas run the same number of micro-steps, so that their collectives match, and
+a replica that has no rows left runs filler.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,14 +22,14 @@ MICRO_STEPS_PER_STAGE = 4
 class BatchPlan:
     """How a global batch is dealt to replicas and cut into forward passes.
 
-    Sample j goes to replica `j % replicas` and to pass `j // forward_size`. So a replica's share
-    does not depend on the micro-batch, which can change while its samples are already loaded.
+    Sample j goes to replica `j % replicas` and to micro-step `j // forward_size`. So a local batch
+    does not depend on the micro-batch size, which can change after the samples are loaded.
     """
 
     global_batch_size: int
     replicas: int
     forward_size: int  # samples in one forward pass of the whole job
-    auto: bool = False  # whether the size is ours to change
+    auto: bool = False  # whether the micro-batch size is `auto`, so that back-off may change it
     pipeline_ranks: int = 1
     interleaved: bool = False
 
@@ -42,7 +47,7 @@ class BatchPlan:
         return max(0, self.replicas - min(self.forward_size, self.global_batch_size))
 
     def micro_steps(self, samples: int) -> int:
-        """Forward passes for `samples`, with any filler passes that a pipeline schedule needs."""
+        """How many micro-steps `samples` take, counting filler that a pipeline schedule needs."""
         steps = max(math.ceil(samples / self.forward_size), self.pipeline_ranks)
         while self.interleaved and steps % (steps // self.pipeline_ranks):
             steps += 1
@@ -53,9 +58,10 @@ class BatchPlan:
         return [len(range(replica, samples, self.replicas)) for replica in range(self.replicas)]
 
     def split(self, sizes: Sequence[int], replica: int) -> list[slice]:
-        """The part of its share that `replica` runs in each pass. An empty part is filler.
+        """Returns the slice of its local batch that `replica` runs in each micro-step.
 
-        `sizes` has every replica's rows: with a user's loader they differ, yet all make each pass.
+        An empty slice means filler. `sizes` is every replica's number of rows. With a user's loader
+        these can differ freely, yet every replica must run the same number of micro-steps.
         """
         last = max((size - 1) * self.replicas + other for other, size in enumerate(sizes))
         edges = [
@@ -68,14 +74,14 @@ class BatchPlan:
         return replace(self, forward_size=micro_batch_size * self.replicas)
 
     def capped(self, cap: int) -> Self:
-        """The plan that splits a share evenly into micro-batches of at most `cap`."""
+        """Returns a plan that splits a local batch evenly into micro-batches of at most `cap`."""
         steps = math.ceil(self.local_batch_size / cap)
         if self.pipeline_ranks > 1:
             steps = max(steps, MICRO_STEPS_PER_STAGE * self.pipeline_ranks)
         return self.with_size(math.ceil(self.local_batch_size / steps))
 
     def limited_to(self, samples: int) -> Self:
-        """The plan whose passes are no wider than is needed when there are only `samples`."""
+        """Returns a plan whose global batch and micro-batches are no larger than `samples` need."""
         enough = math.ceil(samples / self.replicas) * self.replicas
         return replace(
             self,
@@ -133,6 +139,7 @@ def validation_plan(
 def _forward_size(
     micro: MicroBatchSize, per_device: float | None, layout: Layout, prefix: str
 ) -> int | None:
+    """Returns the samples in one forward pass of the whole job, or None if the size is `auto`."""
     if per_device is None:
         return None if micro == "auto" else micro * layout.replicas
     ranks = layout.world_size

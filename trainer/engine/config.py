@@ -24,7 +24,7 @@ class BatchConfig(Section):
     per_device_batch_size: PositiveFloat | None = None
     """Samples in one forward pass of the whole job, divided by its ranks. May be a fraction."""
     gradient_accumulation_steps: PositiveInt | None = None
-    """Without `global_batch_size`, multiplies the step's samples. With it, must agree."""
+    """Micro-batches per update. If `global_batch_size` is also set, the sizes must agree."""
     backoff_factor: Annotated[PositiveFloat, Field(lt=1)] = 0.9
     """What an `auto` micro-batch is multiplied by after it runs out of memory."""
     backoff_policy: str | None = None
@@ -41,7 +41,7 @@ class OptimizerConfig(Section):
     lr: NonNegativeFloat = 3e-4
     """AdamW's peak learning rate."""
     min_lr: NonNegativeFloat = 0.0
-    """The rate that a decaying schedule heads for."""
+    """The learning rate that a decaying schedule heads for."""
     betas: tuple[Proportion, Proportion] = (0.9, 0.95)
     """AdamW's betas."""
     eps: PositiveFloat = 1e-8

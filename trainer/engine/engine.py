@@ -1,4 +1,9 @@
-"""Forward and backward for any model and layout: the one path for training and validation."""
+"""Runs forward and backward for any model and layout. Training and validation share this path.
+
+A training step is `accumulate` and then `update`. Losses and gradients are summed, not averaged,
+over micro-batches and replicas, and `update` divides once by the step's count of targets. So every
+target has the same weight, however the batch was split.
+"""
 
 import math
 from collections import defaultdict
@@ -26,7 +31,10 @@ PACKED_PIPELINE = (
 
 
 class Engine:
-    """Nothing here waits for the device, except `check_finite` and `auxiliary`."""
+    """Trains and scores this rank's part of the model, one local batch at a time.
+
+    Only `check_finite` and `auxiliary` wait for the device. The other methods just queue work.
+    """
 
     def __init__(
         self, model: ShardedModel, optimizer: AdamW | None, execution: Execution, seq_len: int
@@ -45,11 +53,11 @@ class Engine:
 
     @property
     def reports_loss(self) -> bool:
-        """True on one rank of each replica."""
+        """Whether this rank reports its replica's loss. Exactly one rank of each replica does."""
         return self.model.stages[-1].last and self.mesh.tp_rank == 0
 
     def _micro_batches(self, local_batch: LocalBatch, plan: BatchPlan) -> list[MicroBatch]:
-        """This replica's share as micro-batches on the device, with filler."""
+        """Cuts the local batch into micro-batches on the device, adding filler where needed."""
         parts = plan.split(local_batch.sizes, self.mesh.replica)
         return [self._micro_batch(local_batch.batch[part], plan.micro_batch_size) for part in parts]
 
@@ -70,7 +78,10 @@ class Engine:
         return MicroBatch.of(batch.padded(shape[0], width), counts, self.mesh.device, repack)
 
     def accumulate(self, local_batch: LocalBatch, plan: BatchPlan) -> list[MicroBatch]:
-        """Leaves the gradient of the summed loss, over all replicas, on the parameters."""
+        """Runs forward and backward on each micro-batch. Every rank must call this.
+
+        Afterwards the parameters hold the gradient of the loss summed over all replicas.
+        """
         self.optimizer.clear_gradients()
         micro_batches = self._micro_batches(local_batch, plan)
         if self._pipeline:
@@ -78,13 +89,16 @@ class Engine:
             self.model.sum_tied_gradients()
             return micro_batches
         for micro_batch in micro_batches:
-            for unit in self.model.fsdp_units:  # copies of the model meet only once in a step
+            for unit in self.model.fsdp_units:  # all-reduce across model copies only once a step
                 unit.set_requires_all_reduce(micro_batch is micro_batches[-1], recurse=False)
             self.model.stages[0].run(micro_batch).backward()
         return micro_batches
 
     def update(self, micro_batches: Sequence[MicroBatch], step: int, lr: float) -> Tensor:
-        """Divides by the global count of targets, clips and steps. Returns the gradient's norm."""
+        """Divides the gradients by the global count of targets, clips them and updates the weights.
+
+        Returns the gradient's norm before clipping. Every rank must call this.
+        """
         totals = torch.zeros(3, dtype=torch.float64, device=self.mesh.device.location)
         squares, loss, targets = totals
         by_copies = defaultdict(list)
@@ -103,7 +117,7 @@ class Engine:
         norm: Tensor = squares.sqrt() / divisor
         if clip := self.optimizer.config.grad_clip:
             divisor *= ((norm + 1e-6) / clip).clamp(min=1)
-        # From the first bad step on, no update is applied, however late the host hears of it.
+        # After a non-finite step the device skips every update, however late `check_finite` runs.
         newly_bad = ~totals.isfinite().all() & (self._first_bad_step == 0)
         self._first_bad_step += newly_bad * step
         self.optimizer.update(step, lr, divisor, skip=self._first_bad_step > 0)
@@ -119,7 +133,10 @@ class Engine:
 
     @contextmanager
     def scoring(self) -> Iterator[None]:
-        """Surrounds calls of `score`, and leaves nothing behind that training could see."""
+        """The context in which to call `score`: eval mode, with no gradients.
+
+        Afterwards it restores the RNG, the sharding and the modes, so training is not affected.
+        """
         rng_state = self.mesh.device.rng_state()
         modes = [(m, m.training) for stage in self.model.stages for m in stage.modules()]
         for stage in self.model.stages:
@@ -142,7 +159,7 @@ class Engine:
         return micro_batches
 
     def rehearse(self, local_batch: LocalBatch, plan: BatchPlan, training: bool) -> None:
-        """Takes the memory that `accumulate` or `score` would, with no other pipeline rank."""
+        """Uses the memory that `accumulate` or `score` would, but needs no other pipeline rank."""
         with nullcontext() if training else self.scoring():
             if self._pipeline:
                 self._pipeline.rehearse(self._micro_batches(local_batch, plan))
@@ -150,18 +167,21 @@ class Engine:
                 (self.accumulate if training else self.score)(local_batch, plan)
 
     def auxiliary(self, sums: Iterable[Mapping[str, Tensor]], targets: int) -> dict[str, float]:
-        """Each auxiliary loss per target, from every stage's and replica's sums. Collective."""
+        """Returns each auxiliary loss per target, from the sums of every stage and replica.
+
+        Every rank must call this.
+        """
         mine = Tally()
         for named in sums if self.mesh.tp_rank == 0 else ():
             for name, total in named.items():
                 mine.add(name, float(total), 0)
         tally = Tally.merged(self.mesh.world.gather(mine))
-        for name in list(tally.totals):  # counted once, however many stages added to the name
+        for name in list(tally.totals):  # count the targets once, however many stages added a sum
             tally.add(name, 0, targets)
         return tally.means()
 
     def tensors(self) -> dict[str, Tensor]:
-        """All that a checkpoint holds, under names that no layout changes."""
+        """Returns the weights and moments for a checkpoint, named the same on every layout."""
         moments = self._optimizer.moments if self._optimizer else {}
         return self.weights() | {f"optimizer.{name}": t for name, t in moments.items()}
 

@@ -1,4 +1,4 @@
-"""The forward pass. Training and validation both run this one, on every layout."""
+"""The one forward pass that training and validation both run, on every layout."""
 
 from typing import Any
 
@@ -13,7 +13,10 @@ from .micro_batch import MicroBatch
 
 
 class ModelWithLoss(Stage):
-    """Runs a stage of the model and, on the last stage, the loss. Results go on the micro-batch."""
+    """Runs one stage of the model and, on the last stage, the loss.
+
+    Each target's nats and the sums of any auxiliary losses are stored on the `MicroBatch`.
+    """
 
     def __init__(self, model: nn.Module, last: bool, dtype: torch.dtype, kernels: Kernels) -> None:
         super().__init__(model, last, dtype)
@@ -48,9 +51,10 @@ class ModelWithLoss(Stage):
 
 
 class _AlsoMinimise(torch.autograd.Function):
-    """Trains on a loss from any stage, without sending it down the pipeline.
+    """Attaches an auxiliary loss to a stage's output, so that backward minimises that loss too.
 
-    The objective is a plain sum until the update divides it, so each term's gradient is 1.
+    This lets any stage add a loss without sending it down the pipeline. The objective is a plain
+    sum until the update divides it, so the gradient of each auxiliary loss is 1.
     """
 
     @staticmethod

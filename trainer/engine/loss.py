@@ -1,4 +1,10 @@
-"""Cross-entropy in chunks, so that all of a batch's logits never exist at once."""
+"""Computes cross-entropy in chunks of tokens, so that a batch's logits never all exist at once.
+
+The logits, `[tokens, vocabulary]`, are often the largest tensor in a step. So a model may return a
+`Projection` in their place: its last hidden states and its output weight. The loss then computes
+one chunk's logits, takes their loss and gradients, and frees them before the next chunk. A model
+that returns plain logits gets PyTorch's ordinary cross-entropy.
+"""
 
 import math
 from collections.abc import Callable
@@ -26,7 +32,7 @@ def _log_partition(logits: Tensor) -> Tensor:
 
 
 def _picked(logits: Tensor, columns: Tensor) -> Tensor:
-    """Each row's logit at its column, or 0 where that is outside this slice of the vocabulary."""
+    """Returns each token's logit for its target, or 0 if this vocabulary slice lacks the target."""
     if not logits.shape[1]:
         return _exact(logits.new_zeros(len(logits)))
     inside = columns.clamp(0, logits.shape[1] - 1)
@@ -34,18 +40,20 @@ def _picked(logits: Tensor, columns: Tensor) -> Tensor:
 
 
 def _to_gradient(logits: Tensor, log_partition: Tensor, columns: Tensor) -> None:
-    """Overwrites logits with softmax minus one-hot."""
+    """Overwrites `logits` with the loss's gradient: their softmax minus the one-hot target."""
     is_target = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
     probabilities = (_exact(logits) - log_partition[:, None]).exp()
     logits.copy_(torch.where(is_target, probabilities - 1, probabilities))
 
 
 def _add(total: Tensor, part: Tensor) -> None:
-    total += part  # uncompiled, mixed types go through a full-size copy
+    total += part  # worth compiling, as eager mode makes a full-size copy when the dtypes differ
 
 
 @dataclass(frozen=True)
 class Kernels:
+    """The steps of the chunked loss that can be compiled. By default they run eagerly."""
+
     log_partition: Callable[[Tensor], Tensor] = _log_partition
     to_gradient: Callable[[Tensor, Tensor, Tensor], None] = _to_gradient
     add: Callable[[Tensor, Tensor], None] = _add
@@ -57,14 +65,14 @@ class Kernels:
 def cross_entropy(
     output: Tensor | Projection, targets: Tensor, kernels: Kernels
 ) -> tuple[Tensor, Tensor]:
-    """The differentiable sum of nats, and the nats of each target (0 where there is none)."""
+    """Returns the differentiable sum of nats, and each position's nats (0 if it has no target)."""
     if isinstance(output, Tensor):
         logits = output.full_tensor() if isinstance(output, DTensor) else output
         nats = F.cross_entropy(_exact(logits).flatten(0, 1), targets.flatten(), reduction="none")
         return nats.sum(), nats.detach().view_as(targets)
 
     hidden, weight = output
-    # No chunk would hold such a target, and its loss would look like any other.
+    # A target past the vocabulary would match no logit, and get a wrong but plausible loss.
     assert_on_device(targets.max() < len(weight), "a target is past the model's vocabulary")
     group, first_token, widest = None, 0, len(weight)
     if isinstance(weight, DTensor):  # each TP rank holds a slice of the vocabulary
@@ -94,7 +102,10 @@ def cross_entropy(
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
-    """Takes each chunk's gradient while its logits exist, so that none is computed twice."""
+    """Computes each chunk's gradients in `forward`, so that its logits are never computed twice.
+
+    `backward` only scales the stored gradients.
+    """
 
     @staticmethod
     def forward(
@@ -148,6 +159,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 def _across_vocabulary(
     log_partition: Tensor, picked: Tensor, group: dist.ProcessGroup
 ) -> tuple[Tensor, Tensor]:
+    """Combines the TP ranks' results for their vocabulary slices. All of `group` must call this."""
     parts = picked.new_zeros(group.size(), 2, len(picked))
     parts[group.rank()] = torch.stack([log_partition, picked])
     dist.all_reduce(parts, group=group)

@@ -1,7 +1,8 @@
-"""A rank's peak GPU memory in training, worked out from sizes alone.
+"""Estimates a rank's peak GPU memory in training from sizes alone, without running the model.
 
-Memory rises and falls within a step, so this adds up what is alive at each of the moments that can
-be the highest, and takes the largest. The tests hold it to the tensors that real runs allocate.
+Memory rises and falls within a step. So the estimate adds up the tensors that are alive at each
+moment that could be the peak, and takes the largest sum. The tests compare the estimate with the
+tensors that real runs allocate.
 """
 
 import math
@@ -15,12 +16,12 @@ from ..parallel.blocks import Execution
 from ..parallel.layout import Layout
 from .batch_plan import BatchPlan
 
-BATCH_BYTES = 4 * 8  # for a token: its input, target, position and document
+BATCH_BYTES = 4 * 8  # per token: its input, target, position and document id, each an int64
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """The model, and its heaviest micro-batch."""
+    """The sizes of the model, and of the micro-batch that needs the most memory."""
 
     widths: Widths
     layers: int
@@ -32,7 +33,7 @@ class Sizes:
 
 
 class Peak(NamedTuple):
-    """In bytes."""
+    """A rank's memory at its peak, in bytes, broken down by what it is used for."""
 
     state: float  # the weights' and the optimizer's shards
     activations: float  # what grows with the micro-batch
@@ -58,10 +59,11 @@ def peak_memory(
     ends = head * (has_first + has_last) if pipelined else sizes.other_parameters / layout.tp
     parameters = block * layers + ends
 
-    # Activations, when the most forward passes await their backward pass.
+    # Activations, at the moment when the most forward passes are waiting for their backward pass.
     kept, remade = _kept_per_token(widths, sizes.row_length, layout.tp, execution)
     in_flight = _stages_in_flight(layout, steps, pipeline_rank)
-    # A schedule keeps all that it receives in a step; an interleaved one, also all that it sends.
+    # A pipeline schedule keeps every tensor that it receives in a step. An interleaved schedule
+    # also keeps every tensor that it sends.
     messages = steps * (2 * len(stages) - has_first - has_last) * (1 + layout.interleaved)
     buffers = messages * size * tokens * widths.hidden / layout.tp
     activations = (
@@ -70,14 +72,14 @@ def peak_memory(
     activations += tokens * (BATCH_BYTES * steps + exact * widths.head_dim)  # and RoPE's table
     backward = tokens * remade + _backward_of_block(sizes, layout.tp, execution)
 
-    # Weights in the type that they are used in: gathered by FSDP, or else cast by autocast.
+    # Copies of the weights in the compute dtype: gathered by FSDP, or else cast by autocast.
     shard = exact * parameters / layout.dp_shard
     resharded = layout.dp_shard > 1 and not pipelined  # so only the block in use is gathered
     gathered = size * (ends + block if resharded else parameters) if under_fsdp else 0
     cast = 0 if under_fsdp or size == exact else size * block
     cast *= layers if execution.recompute == "none" else 1
 
-    # Gradients. A pipeline holds them whole, and reduces them once at the end of the step.
+    # Gradients. A pipeline holds them unsharded, and reduces them once at the end of the step.
     gradients = exact * parameters if pipelined else shard
     earlier = gradients if steps * len(stages) > in_flight else 0  # from earlier micro-batches
     of_blocks = earlier or gradients * (1 - ends / parameters)
@@ -85,7 +87,7 @@ def peak_memory(
     reducing = block * (size + exact * (not pipelined) + 2 * size * resharded) if under_fsdp else 0
 
     held = gathered + cast + earlier
-    moments = [  # each as activations and working memory
+    moments = [  # the candidates for the peak, each as (activations, working memory)
         *(
             (activations + a, held + w)
             for a, w in (_loss(sizes, layout, execution) if has_last else [])
@@ -108,22 +110,22 @@ def peak_memory(
 def _kept_per_token(
     widths: Widths, length: int, tp: int, execution: Execution
 ) -> tuple[float, float]:
-    """The bytes that a block keeps for its backward pass, and those that it then makes again."""
+    """Returns the bytes per token that a block saves for backward, and the bytes it recomputes."""
     size, exact, hidden = execution.dtype.itemsize, execution.master_dtype.itemsize, widths.hidden
     queries, keys, mlp = widths.queries / tp, widths.keys / tp, widths.mlp / tp
     attention = 2 * queries + 2 * (keys if _flash(widths, execution) else queries)
     # A norm's input is this rank's part of the sequence. Its output is gathered under TP.
     normed = 2 * hidden / tp + (queries + keys) * widths.head_norms
-    if execution.compile:  # which makes elementwise results again rather than keep them
+    if execution.compile:  # compiled code recomputes elementwise results instead of saving them
         everything = size * (normed + 2 * hidden + attention + 3 * mlp)
     else:
         everything = (exact + size) * normed + size * (2 * hidden + attention + 4 * mlp)
-    if widths.whole_scores:  # and their softmax
+    if widths.whole_scores:  # the attention scores and their softmax
         everything += (2 * size + exact) * length * widths.queries / widths.head_dim
     block_input = size * hidden / tp
     if execution.recompute == "selective":
         inner = size * 2 * (queries + keys + mlp)
-        # Also the outputs of attention and, unless compiled, of the MLP: whole ones under TP.
+        # Attention's output is saved too, and the MLP's unless compiled. TP does not divide them.
         return block_input + inner + size * hidden * (
             1 if execution.compile else 2
         ), everything - inner
@@ -135,10 +137,10 @@ def _kept_per_token(
 
 
 def _backward_of_block(sizes: Sizes, tp: int, execution: Execution) -> float:
+    """Returns the most bytes that temporary gradients take in one block's backward pass."""
     widths, size, tokens = sizes.widths, execution.dtype.itemsize, sizes.rows * sizes.row_length
-    whole = (
-        4 if tp > 1 and execution.compile else 2
-    )  # gradients of the whole sequence's hidden states
+    # How many gradients of the whole sequence's hidden states are alive at once.
+    whole = 4 if tp > 1 and execution.compile else 2
     through_mlp = size * tokens * (2 * widths.mlp / tp + whole * widths.hidden)
     if not _flash(widths, execution):
         return through_mlp
@@ -148,7 +150,7 @@ def _backward_of_block(sizes: Sizes, tp: int, execution: Execution) -> float:
 
 
 def _loss(sizes: Sizes, layout: Layout, execution: Execution) -> list[tuple[float, float]]:
-    """At each of the loss's high points: the bytes of activations, and of the head's copies."""
+    """Returns the bytes of (activations, copies of the head) at each memory peak in the loss."""
     widths, size, exact = sizes.widths, execution.dtype.itemsize, execution.master_dtype.itemsize
     tokens, vocabulary = sizes.rows * sizes.row_length, math.ceil(widths.vocabulary / layout.tp)
     logits, head = tokens * vocabulary, vocabulary * widths.hidden
@@ -164,7 +166,10 @@ def _loss(sizes: Sizes, layout: Layout, execution: Execution) -> list[tuple[floa
 
 
 def _stages_in_flight(layout: Layout, steps: int, pipeline_rank: int) -> int:
-    """The most forward passes of one of its stages whose backward pass a rank has yet to run."""
+    """Returns the most forward passes that wait for their backward pass on this rank at once.
+
+    One micro-batch going through one stage counts as one forward pass.
+    """
     later_ranks = layout.pp - 1 - pipeline_rank
     if not layout.interleaved:
         return min(steps, later_ranks + 1)

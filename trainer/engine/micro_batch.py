@@ -1,4 +1,4 @@
-"""A micro-batch: the rows of one forward pass, and the losses that the pass finds for them."""
+"""A micro-batch: the rows of one forward pass, and the losses that are computed for them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,15 +12,15 @@ from ..devices import Device
 
 @dataclass
 class MicroBatch:
-    """One micro-batch on the device, and what this rank's stages made of it."""
+    """One micro-batch on the device, with the losses that this rank's stages add to it."""
 
     batch: Batch
-    offsets: Tensor
-    host_offsets: Tensor  # the same on the host, where reading them waits for nothing
-    targets_per_row: list[int]  # of the rows as given: not unpacked, and without filler
-    repack: Tensor | None = None  # from `Batch.unpacked`
-    nats: Tensor | None = None  # [rows, width], on the last stage
-    aux: dict[str, Tensor] = field(default_factory=dict)  # each summed over the targets
+    offsets: Tensor  # where each document starts in the flattened rows, and where the last ends
+    host_offsets: Tensor  # a host copy of `offsets`, which is read without waiting for the device
+    targets_per_row: list[int]  # of the original rows, before unpacking and without filler
+    repack: Tensor | None = None  # from `Batch.unpacked`: where each original target was moved to
+    nats: Tensor | None = None  # [rows, width]: each target's loss, set only on the last stage
+    aux: dict[str, Tensor] = field(default_factory=dict)  # auxiliary losses, summed over targets
 
     @classmethod
     def of(
@@ -45,6 +45,9 @@ class MicroBatch:
 
 
 def row_totals(micro_batches: Sequence[MicroBatch]) -> tuple[Tensor, list[int]]:
-    """On the last stage: each row's nats, in float64 and still on the device, and its targets."""
+    """Returns each row's summed nats, in float64 on the device, and each row's count of targets.
+
+    Only a rank that holds the last stage may call this, because only that stage computes the loss.
+    """
     sums = [m.nats.sum(1, dtype=torch.float64) for m in micro_batches if m.nats is not None]
     return torch.cat(sums), [count for m in micro_batches for count in m.targets_per_row]

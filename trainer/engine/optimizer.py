@@ -11,7 +11,7 @@ from .config import OptimizerConfig
 
 
 class AdamW:
-    """Its only state is the two moments: the step comes from the run."""
+    """AdamW whose only state is the two moments. The caller passes the step count to `update`."""
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], config: OptimizerConfig) -> None:
         self.config = config
@@ -24,7 +24,10 @@ class AdamW:
 
     @torch.no_grad()
     def gradients(self) -> dict[str, Tensor]:
-        """This rank's shards. A parameter smaller than the mesh leaves some ranks without one."""
+        """Returns this rank's shard of each gradient, by parameter name.
+
+        Empty shards are left out. Some ranks get one when a parameter is smaller than the mesh.
+        """
         shards = {n: local_shard(p.grad) for n, p in self._parameters.items() if p.grad is not None}
         return {name: shard for name, shard in shards.items() if shard.numel()}
 
@@ -34,7 +37,10 @@ class AdamW:
 
     @torch.no_grad()
     def update(self, step: int, lr: float, divisor: Tensor, skip: Tensor) -> None:
-        """Applies gradient / `divisor`, unless `skip`. Both stay on the device."""
+        """Takes one step with the gradients divided by `divisor`, unless `skip` is true.
+
+        `divisor` and `skip` are tensors on the device, so the host does not wait to read them.
+        """
         gradients = self.gradients()
         if any(gradient.dtype == torch.float64 for gradient in gradients.values()):
             for gradient in gradients.values():  # the fused kernel would divide in fp32

@@ -1,6 +1,9 @@
-"""Trying a micro-batch size on a throwaway copy of this rank's part of the model.
+"""Tests whether a micro-batch size fits in memory, by rehearsing it on this rank alone.
 
-Its collectives reach no other rank, so a rank that runs out of memory leaves nobody waiting.
+A rank that runs out of memory in a real step leaves the others waiting in a collective, so a real
+step cannot be used to search for a size. A rehearsal runs on a throwaway copy of this rank's part
+of the model. Its collectives allocate their usual memory but reach no other rank, so each rank can
+fail and try again by itself.
 """
 
 from contextlib import ExitStack
@@ -10,11 +13,15 @@ from ..devices import Device, release_memory
 from .batch_plan import BatchPlan
 from .engine import Engine
 
-HEADROOM = 0.08  # of the device, for fragmentation and NCCL's buffers
+HEADROOM = 0.08  # the fraction of device memory left free for fragmentation and NCCL's buffers
 
 
 class Headroom:
-    """Held from a search's first attempt to its end, or the heap would grow into it for good."""
+    """Reserves `HEADROOM` of the device during a search, so that the size found has room to spare.
+
+    The memory is held from the first attempt to the end of the search. If it were released between
+    attempts, the heap would grow into it and never give it back.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -34,7 +41,9 @@ class Headroom:
 
 
 def rehearse(engine: Engine, plan: BatchPlan, training: bool, micro_batch: Batch) -> None:
-    # From the second pass on the gradients are there too; a pipeline's buffers grow with each.
+    """Runs `micro_batch` as many times as it takes to reach a real step's peak memory."""
+    # Training peaks by the second micro-batch, when the first one's gradients are in memory too.
+    # A pipeline runs them all, because its buffers grow with each one.
     steps = plan.micro_steps(plan.global_batch_size) if training else 1
     steps = steps if plan.pipeline_ranks > 1 else min(steps, 2)
     rows = Batch.concatenate([micro_batch] * steps)

@@ -1,4 +1,7 @@
-"""Finding a batch size that fits. Nothing here needs the trainer."""
+"""Finds a batch size that fits in memory, by trying smaller sizes until one does.
+
+Nothing here needs a running trainer, so `find_batch_size` can be used on its own.
+"""
 
 import operator
 import pkgutil
@@ -54,7 +57,8 @@ def policy_of(config: BatchConfig) -> BackoffPolicy:
         return shrink_by(config.backoff_factor)
     if config.backoff_factor != BatchConfig().backoff_factor:
         raise RunError("training.backoff_policy replaces backoff_factor; keep one of them")
-    sys.path.append(str(Path.cwd()))  # a console script, unlike `python -m`, does not look here
+    # Unlike `python -m`, a console script does not import from the working directory.
+    sys.path.append(str(Path.cwd()))
     try:
         policy: BackoffPolicy = pkgutil.resolve_name(config.backoff_policy)
     except (ImportError, AttributeError, ValueError) as error:
@@ -65,6 +69,7 @@ def policy_of(config: BatchConfig) -> BackoffPolicy:
 
 
 def next_size(policy: BackoffPolicy, failed: int, error: BaseException) -> int:
+    """Asks `policy` which size to try after `failed`, and checks that the answer is smaller."""
     if failed == 1:
         raise NothingFitsError(
             "out of memory at a micro-batch of 1. Try training.activation_checkpointing: full, "
@@ -82,7 +87,7 @@ def next_size(policy: BackoffPolicy, failed: int, error: BaseException) -> int:
 def find_batch_size(
     attempt: Callable[[int], object], start: int, policy: BackoffPolicy | None = None
 ) -> int:
-    """The first size, from `start` down, at which `attempt(size)` does not run out of memory.
+    """Returns the first size, from `start` down, at which `attempt(size)` has enough memory.
 
     After each failure `policy(size, error)` gives the next size: by default, 0.9 times the last.
     Errors that are not about memory pass through.
@@ -96,4 +101,5 @@ def find_batch_size(
             if not is_out_of_memory(error):
                 raise
             size = next_size(policy or shrink_by(BatchConfig().backoff_factor), size, error)
-        release_memory()  # only out here has the traceback let go of the attempt's tensors
+        # Inside the `except` block, the traceback would still hold the attempt's tensors.
+        release_memory()

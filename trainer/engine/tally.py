@@ -1,11 +1,14 @@
-"""Named sums and counts, which are divided only once."""
+"""Keeps named sums and counts, so that a mean is divided once, after everything is merged."""
 
 from collections.abc import Iterable
 from typing import Self
 
 
 class Tally:
-    """Name -> (float64 sum, count). Merging needs no list of names, so none can be lost."""
+    """A float64 sum and a count for each name.
+
+    Tallies need not agree on their names: merging keeps every name that any of them has.
+    """
 
     def __init__(self) -> None:
         self.totals: dict[str, tuple[float, int]] = {}
@@ -27,5 +30,5 @@ class Tally:
         return sum(t for t, _ in self.totals.values()), sum(n for _, n in self.totals.values())
 
     def means(self) -> dict[str, float]:
-        """A name with a count of zero has no value."""
+        """Returns each name's sum divided by its count, leaving out names whose count is zero."""
         return {name: total / count for name, (total, count) in self.totals.items() if count}
