@@ -1,4 +1,4 @@
-"""What a Hugging Face `config.json` means for the native decoder, family by family."""
+"""Translates a Hugging Face `config.json` into the native decoder's sizes and options."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ FAMILIES = {
 }
 REQUIRED = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
-# Options that change what a model computes, and the values of each that the decoder matches.
+# Options that change what a model computes, and the values that the native decoder supports.
 _IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "attention_dropout": (0,),
     "hidden_act": ("silu", "swish"),
@@ -48,13 +48,13 @@ class Widths:
 
     vocabulary: int
     hidden: int
-    queries: int  # of all heads together
+    queries: int  # the width of all query heads together
     keys: int
     head_dim: int
-    mlp: int  # for experts, of all that one token goes through
+    mlp: int  # in a mixture of experts, the total width of the experts that one token uses
     head_norms: bool
-    whole_scores: bool  # attention holds a score for every pair of tokens
-    native: bool  # so it has the chunked loss, and FlashAttention over documents
+    whole_scores: bool  # whether attention stores a score for every pair of tokens
+    native: bool  # the native decoder has the chunked loss, and FlashAttention over documents
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,10 @@ class Architecture:
         )
 
     def flops_per_token(self, seq_len: int) -> float:
-        """Forward and backward matmuls, with causal attention counted at half its square."""
+        """Returns the matmul FLOPs per token of the forward and backward passes together.
+
+        Causal attention counts as half of the full `seq_len` × `seq_len` score matrix.
+        """
         attention = 2 * self.hidden_size * self.head_dim * (self.heads + self.kv_heads)
         mlp = 3 * self.hidden_size * self.intermediate_size
         scores = self.heads * self.head_dim * min(seq_len, 2 * (self.sliding_window or seq_len))
@@ -138,7 +141,10 @@ def architecture_of(config: Mapping[str, Any]) -> Architecture:
 
 
 def with_classic_rope(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The config with `rope_theta` and `rope_scaling`, which every transformers version reads."""
+    """Returns a copy of `config` with `rope_parameters` spelt as `rope_theta` and `rope_scaling`.
+
+    Every version of transformers reads those two keys.
+    """
     classic = dict(config)
     if parameters := dict(classic.pop("rope_parameters", None) or {}):
         classic["rope_theta"] = parameters.pop("rope_theta", None) or classic.get("rope_theta")

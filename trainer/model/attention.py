@@ -1,4 +1,10 @@
-"""Causal attention that stays inside a document, and rotary positions."""
+"""Causal attention that stays inside a document, and rotary positions.
+
+A row may pack several documents, and its positions restart at 0 with each one. A token must not
+attend to an earlier document. FlashAttention's variable-length kernel ensures that from the
+documents' offsets, with no mask. Where that kernel cannot run, SDPA gets a `seq_len` × `seq_len`
+mask for each row, which is built from the positions.
+"""
 
 import inspect
 import math
@@ -17,7 +23,7 @@ from .architecture import Rope
 _VARLEN_GROUPS_QUERIES = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in 2.11
 
 
-# A document is one index of the kernel's grid, on an axis that CUDA limits to this many.
+# The variable-length kernel puts documents on a grid axis, whose size CUDA limits to this.
 DOCUMENTS_PER_LAUNCH = 65_535
 
 
@@ -26,12 +32,13 @@ class Launch(NamedTuple):
 
     tokens: int
     offsets: Tensor  # [documents + 1], from 0
-    # As long as the longest document. A compiled block is specialised on an int, but not on a size.
+    # Only this tensor's length matters: it is the longest document's. A compiled block would be
+    # specialised on a plain int, but a tensor's size can vary without recompiling.
     longest: Tensor
 
 
 class AttentionMetadata(NamedTuple):
-    """What every layer needs to know of a batch's layout, worked out once per forward pass."""
+    """The rotary tables and document bounds that all layers need, built once per forward pass."""
 
     cos: Tensor  # [rows, seq_len, 1, head_dim / 2]
     sin: Tensor
@@ -60,12 +67,12 @@ def attention_metadata(
 
 
 def _launches(host_offsets: Tensor, device: devices.Device) -> list[Launch]:
-    """Worked out on the host, so that nothing waits for the device."""
+    """Groups the documents into kernel launches, on the host so as not to wait for the device."""
     launches = []
     for first in range(0, len(host_offsets) - 1, DOCUMENTS_PER_LAUNCH):
         bounds = host_offsets[first : first + DOCUMENTS_PER_LAUNCH + 1]
         offsets = device.upload(bounds - bounds[0])
-        longest = offsets.new_empty(max(2, int(bounds.diff().max())))  # a size of 1 is specialised
+        longest = offsets.new_empty(max(2, int(bounds.diff().max())))  # compile specialises size 1
         for varying in (offsets, longest):  # they differ in every batch
             mark_length_as_varying(varying)
         launches.append(Launch(int(bounds[-1] - bounds[0]), offsets, longest))
@@ -73,7 +80,10 @@ def _launches(host_offsets: Tensor, device: devices.Device) -> list[Launch]:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, metadata: AttentionMetadata) -> Tensor:
-    """All are `[rows, seq_len, heads, head_dim]`; `key` and `value` may have fewer heads."""
+    """Applies rotary positions, then causal attention within each document.
+
+    The tensors are `[rows, seq_len, heads, head_dim]`. `key` and `value` may have fewer heads.
+    """
     query, key = _rotate(query, metadata), _rotate(key, metadata)
     if metadata.kernel == "varlen":
         return _attend_varlen(query, key, value, metadata.launches, metadata.window)
@@ -88,10 +98,13 @@ def attend(query: Tensor, key: Tensor, value: Tensor, metadata: AttentionMetadat
 
 
 def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    """The CPU kernel skips no masked work, so each block of queries gets only the keys up to it."""
+    """Runs SDPA on one block of queries at a time, with only the keys up to that block's end.
+
+    The CPU's kernel computes even the scores that are masked, so leaving out later keys saves work.
+    """
     length, dtype = query.shape[1], query.dtype
     size = max(128, -(-length // 4))
-    # Its bf16 backward is also slower than its fp32 one.
+    # The mask is at least fp32, in which the CPU kernel's backward pass is faster than in bf16.
     query, key, value = (x.to(mask.dtype).transpose(1, 2) for x in (query, key, value))
     blocks = []
     with torch.autocast("cpu", enabled=False):
@@ -157,7 +170,8 @@ def _frequencies(rope: Rope, head_dim: int, dtype: torch.dtype, device: torch.de
     frequencies: Tensor = 1 / rope.rope_theta**exponents
     if rope.rope_type != "llama3":
         return frequencies / rope.factor
-    # Waves that are short against the original context stay; long ones stretch; the rest blend.
+    # Wavelengths that are short compared with the original context are kept, long ones are
+    # stretched by `factor`, and those in between get a blend of the two.
     cycles = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
     band = rope.high_freq_factor - rope.low_freq_factor
     kept = ((cycles - rope.low_freq_factor) / band).clamp(0, 1)

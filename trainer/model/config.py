@@ -63,7 +63,7 @@ class ModelConfig(Section):
     """By default the pretrained model's, or else the tokenizer's."""
 
     def settings(self) -> dict[str, Any]:
-        """The keys that belong in a `config.json`."""
+        """Returns the settings that were given and that belong in a `config.json`."""
         return self.model_dump(exclude_none=True, exclude=_LOADING)
 
     @model_validator(mode="after")

@@ -1,4 +1,7 @@
-"""A Llama-style decoder in plain single-device PyTorch. Its names are Hugging Face's."""
+"""A Llama-style decoder in plain single-device PyTorch, with Hugging Face's parameter names.
+
+Parallelism is applied from outside, by the plan in `decoder_plan.py`.
+"""
 
 import hashlib
 
@@ -36,7 +39,7 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, *, metadata: AttentionMetadata) -> Tensor:
-        heads = (-1, self.head_dim)  # under TP, only this rank's
+        heads = (-1, self.head_dim)  # -1, because under TP a rank has only some of the heads
         query = self.q_norm(self.q_proj(x).unflatten(-1, heads))
         key = self.k_norm(self.k_proj(x).unflatten(-1, heads))
         value = self.v_proj(x).unflatten(-1, heads)
@@ -71,7 +74,11 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    """A pipeline stage is a decoder with some parts set to None; layers keep their index."""
+    """The whole decoder, or one pipeline stage of it.
+
+    A stage holds only its own layers, and the other parts that it lacks are None. Layers keep their
+    index in the whole model, so a parameter has the same name on every layout.
+    """
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
@@ -103,7 +110,10 @@ class Decoder(nn.Module):
 
 
 def initial_weight(name: str, shape: torch.Size, std: float, seed: int) -> Tensor:
-    """A whole parameter from its name and the seed alone, so that every layout starts alike."""
+    """Returns a parameter's initial value, unsharded.
+
+    The random numbers depend only on the name and the seed, so every layout starts alike.
+    """
     if name.endswith(".bias"):
         return torch.zeros(shape)
     if len(shape) == 1:

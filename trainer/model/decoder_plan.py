@@ -22,7 +22,11 @@ def decoder_plan(hidden_size: int, initialize: Callable[[str, Tensor], Tensor]) 
 
 
 def layers_of_stage(layers: int, stage: int, stages: int) -> range:
-    """Spare layers go to the middle first, as the ends also run the embedding and the loss."""
+    """Returns the indices of the layers that pipeline stage `stage` holds.
+
+    If the layers do not divide evenly, the middle stages get the spare ones first, because the
+    first stage also runs the embedding and the last also runs the loss.
+    """
     each, spare = divmod(layers, stages)
     heavier = [*range(1, stages - 1), 0][:spare]
     start = stage * each + sum(index < stage for index in heavier)
@@ -40,7 +44,11 @@ def _keep_stage(model: nn.Module, stage: int, stages: int) -> None:
 
 
 def _tensor_styles(model: nn.Module) -> dict[str, ParallelStyle]:
-    """Between blocks, and in the norms, each rank holds its own part of the sequence."""
+    """Returns the TP style of each module.
+
+    The styles use sequence parallelism: between blocks, and in the norms, each rank holds only its
+    own part of the sequence.
+    """
     assert isinstance(model, Decoder)
     whole_sequence = PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
     styles: dict[str, ParallelStyle] = {

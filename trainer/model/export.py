@@ -1,4 +1,4 @@
-"""A checkpoint's weights as a Hugging Face folder."""
+"""Exports a checkpoint's weights as a Hugging Face folder."""
 
 import json
 import shutil
@@ -19,14 +19,17 @@ from .transformers_model import (
     load_transformers_config,
 )
 
-MODEL_FOLDER = "model"  # in a checkpoint: config.json and the tokenizer
+MODEL_FOLDER = "model"  # the folder in a checkpoint that holds config.json and the tokenizer
 SHARD_BYTES = 4 * 2**30
 
 
 def export_checkpoint(
     checkpoint: Checkpoint, out: Path, dtype: torch.dtype | None, trust_remote_code: bool
 ) -> None:
-    """A user's own model has no config, and comes out as safetensors under its own names."""
+    """Writes the checkpoint's model to `out`, which must be a new or empty folder.
+
+    A user's own model has no config.json, so it is written as safetensors under its own names.
+    """
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise RunError(f"{out} is not an empty folder; export to a new one")
     stored = {
@@ -62,7 +65,10 @@ def export_checkpoint(
 def _write_shards(
     checkpoint: Checkpoint, stored: Mapping[str, torch.Tensor], names: Mapping[str, str], out: Path
 ) -> None:
-    """Holds one shard in memory at a time. `names` maps exported names to the checkpoint's."""
+    """Writes the weights as safetensors files, holding only one file's tensors in memory at a time.
+
+    `names` maps each exported name to the tensor's name in the checkpoint.
+    """
     split = split_state_dict_into_shards_factory(
         {exported: stored[name] for exported, name in names.items()},
         get_storage_size=lambda tensor: tensor.nbytes,

@@ -1,4 +1,4 @@
-"""What any model is given and what it returns, whether it is ours, transformers' or a user's."""
+"""What every model is given and must return, be it native, from transformers or a user's own."""
 
 import inspect
 from collections.abc import Mapping
@@ -10,20 +10,27 @@ from ..errors import RunError
 
 
 class Projection(NamedTuple):
-    """Logits that are not computed yet: `hidden @ weight.T`. Return one for the chunked loss."""
+    """Logits that are not computed yet: `hidden @ weight.T`.
+
+    Return this from a model in place of logits, and the loss is computed in chunks, so that the
+    logits are never all in memory at once.
+    """
 
     hidden: Tensor  # [rows, seq_len, hidden_size]
     weight: Tensor  # [vocabulary, hidden_size]
 
 
 def batch_arguments(model: nn.Module) -> set[str]:
-    """What `forward` asks for by name. A model that asks for any keeps documents apart."""
+    """Returns the names of the optional batch tensors that the model's `forward` takes.
+
+    A model that takes any of them is trusted to keep packed documents apart.
+    """
     asked = inspect.signature(model.forward).parameters.keys()
     return asked & {"positions", "document_ids", "offsets", "host_offsets"}
 
 
 def split_output(result: Any) -> tuple[Tensor | Projection, Mapping[str, Tensor]]:
-    """What `forward` returned, as its main output and its auxiliary losses by name."""
+    """Splits what `forward` returned into the main output and the auxiliary losses by name."""
     if isinstance(result, Tensor | Projection):
         return result, {}
     if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):

@@ -33,7 +33,11 @@ def read_config(model: str) -> dict[str, Any]:
 
 
 class PretrainedWeights:
-    """Checks names and shapes against the decoder's before any tensor is read."""
+    """A callable that reads one of the decoder's parameters, by name, from a pretrained model.
+
+    The constructor checks the stored names and shapes against the decoder's, so that a mismatch is
+    reported before any weight is loaded.
+    """
 
     def __init__(self, model: str, shapes: Mapping[str, torch.Size]) -> None:
         self._places: dict[str, tuple[Path, str]] = {}

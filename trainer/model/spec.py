@@ -1,4 +1,7 @@
-"""All that can be known of a model before it is built: native, from transformers or a user's."""
+"""Describes a model before it is built, whether it is native, from transformers or a user's own.
+
+All three kinds become a `ModelSpec`, so a job can be checked and planned without loading weights.
+"""
 
 import copy
 import hashlib
@@ -38,12 +41,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """How to build and divide a model, and what is known of it before it is built."""
+
     build: Callable[[], nn.Module]  # a new instance at each call
     build_unloaded: Callable[[], nn.Module]  # the same, without reading any weights from files
     plan: ParallelPlan
     divisibility: Divisibility
-    identity: dict[str, Any]  # what a checkpoint must share with it
-    isolates_documents: bool
+    identity: dict[str, Any]  # what must match for a checkpoint to be loaded into this model
+    isolates_documents: bool  # whether attention stays inside each document of a packed row
     tokenizer: Tokenizer | None
     config: dict[str, Any] = field(default_factory=dict)  # a config.json; empty for a user's model
     vocab_size: int | None = None
@@ -55,7 +60,10 @@ class ModelSpec:
 def from_recipe(
     section: ModelConfig, tokenizer_spec: str | None, seq_len: int, seed: int, saved: Path | None
 ) -> ModelSpec:
-    """`saved` is a checkpoint's description of its model, for when the recipe gives none."""
+    """Returns the spec of the model that the recipe's `model` section describes.
+
+    `saved` is a checkpoint's model folder. It is used when the recipe describes no model.
+    """
     settings = section.settings()
     origin = section.from_pretrained
     if saved and not origin and "hidden_size" not in settings:
@@ -64,7 +72,7 @@ def from_recipe(
         config = with_classic_rope(read_config(origin)) | settings
     else:
         config = {"model_type": "llama", "max_position_embeddings": seq_len} | settings
-        architecture_of({"vocab_size": 1} | config)  # missing sizes are the first thing to say
+        architecture_of({"vocab_size": 1} | config)  # report missing sizes before other problems
 
     native = config.get("model_type") in FAMILIES and section.implementation == "auto"
     remote = config.get("auto_map") and section.trust_remote_code
@@ -100,6 +108,7 @@ def from_module(
     tokenizer_spec: str | None,
     seed: int,
 ) -> ModelSpec:
+    """Returns the spec of a user's own model."""
     settings = section.settings()
     if section.from_pretrained or settings.keys() - {"bos_token_id", "eos_token_id", "vocab_size"}:
         raise RunError("model: the recipe describes a model and Trainer was given one; keep one")
@@ -130,7 +139,11 @@ def _seeded_value(
     name: str,
     like: Tensor,
 ) -> Tensor:
-    """Stages ask for different tensors, so one stream of random numbers would differ by layout."""
+    """Calls a user's `initialize` with the RNG seeded by the tensor's name, and checks the result.
+
+    Each pipeline stage asks for different tensors, so a single stream of random numbers would give
+    different weights on different layouts.
+    """
     torch.manual_seed(int(_digest([seed, name]), 16))
     value = initialize(name, like)
     if not isinstance(value, Tensor) or value.is_meta or value.shape != like.shape:

@@ -1,4 +1,8 @@
-"""Any other causal model, through the `transformers` extra."""
+"""Runs a causal language model through the optional `transformers` package.
+
+This is the path for families that the native decoder does not implement, and for recipes that ask
+for transformers. Such a model runs under data parallelism only.
+"""
 
 import json
 from collections.abc import Mapping
@@ -11,9 +15,8 @@ from torch import Tensor, nn
 from ..errors import RunError
 from .architecture import Widths
 
-USES_TRANSFORMERS = (
-    "heldout_uses_transformers"  # in a checkpoint's config.json, even of a native family
-)
+# This key in a checkpoint's config.json marks a transformers model, even one of a native family.
+USES_TRANSFORMERS = "heldout_uses_transformers"
 
 # Families that transformers keeps from attending across documents, given their positions.
 ISOLATING = {"gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3"}
@@ -30,6 +33,8 @@ class TransformersModel(nn.Module):
 
 
 class IsolatingTransformersModel(TransformersModel):
+    """A transformers model that uses `positions` to keep packed documents apart."""
+
     def forward(self, inputs: Tensor, positions: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(inputs, position_ids=positions)
 
@@ -64,12 +69,15 @@ def load_transformers_config(
 
 
 def isolates_documents(config: Any) -> bool:
-    # A model's own code may take any family's name.
+    # A model with its own code (`auto_map`) may claim any family's name, so it is not relied on.
     return config.model_type in ISOLATING and not getattr(config, "auto_map", None)
 
 
 def widths_of(model: Any) -> Widths | None:
-    """From the names that most families use. None if the config does not have them."""
+    """Reads the model's widths from its config, under the names that most families use.
+
+    Returns None if the config does not have those names.
+    """
     text_config = model.lm.config.get_text_config()
 
     def first(*names: str) -> int:
@@ -95,7 +103,10 @@ def widths_of(model: Any) -> Widths | None:
 
 
 def describe(config: Any, model: str) -> dict[str, Any]:
-    """The config.json for a checkpoint, which holds no code and so says where the model's is."""
+    """Returns the config.json to store in a checkpoint.
+
+    A checkpoint holds no code, so `auto_map` is rewritten to say where the model's own code is.
+    """
     values = json.loads(config.to_json_string())
     home = Path(model).resolve() if Path(model).is_dir() else model
     for role, reference in values.get("auto_map", {}).items():
@@ -107,7 +118,10 @@ def describe(config: Any, model: str) -> dict[str, Any]:
 def build_transformers_model(
     config: Any, weights: str | None, trust_remote_code: bool
 ) -> TransformersModel:
-    """With `weights` None the model is random, for a checkpoint to fill."""
+    """Builds the model and loads `weights`, which is a hub id or a folder.
+
+    If `weights` is None, the parameters are random, for a checkpoint to overwrite.
+    """
     from transformers import AutoModelForCausalLM
     from transformers.utils.logging import disable_progress_bar
 
