@@ -1,4 +1,7 @@
-"""All that differs between a CPU and a GPU. No other module asks which one it runs on."""
+"""Holds all that differs between a CPU and a GPU, so that no other module asks which it runs on.
+
+Read `base.py` first: it defines the `Device` interface that `cpu.py` and `cuda.py` implement.
+"""
 
 import gc
 
@@ -10,7 +13,7 @@ from .cuda import Cuda, claim_gpu
 
 __all__ = ["Device", "of", "of_this_rank", "release_memory"]
 
-# By torch's device type. The tests put `Cuda` under another type, to run its branches with no GPU.
+# The class for each torch device type. Tests put `Cuda` under another type, to run it with no GPU.
 KINDS: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda}
 
 
@@ -23,6 +26,6 @@ def of_this_rank() -> Device:
 
 
 def release_memory() -> None:
-    """Gives back what a failed attempt held, and what the GPU's allocator has cached."""
+    """Frees unreachable tensors, such as a failed attempt's, and the GPU allocator's cache."""
     gc.collect()
     torch.cuda.empty_cache()

@@ -29,7 +29,8 @@ class Device(ABC):
     location: torch.device
 
     collective_backend: ClassVar[str]
-    # Logits that the loss holds at once. Each chunk also reads and writes the weight's gradient.
+    # How many logits the chunked loss holds at once. Smaller chunks save memory but cost time,
+    # because each one reads and writes the output weight's whole gradient.
     logits_per_chunk: ClassVar[int]
 
     @property
@@ -41,7 +42,7 @@ class Device(ABC):
     def defaults(self) -> Defaults: ...
 
     def limitations(self, dtype: torch.dtype, compiled: bool) -> Iterator[str]:
-        """What a user should be told that this device cannot do, in a run with these settings."""
+        """Yields a message for the user about each thing that this device cannot do in this run."""
         return iter(())
 
     # Computing
@@ -55,7 +56,10 @@ class Device(ABC):
     def add_product(
         self, total: Tensor, left: Tensor, right: Tensor, add: Callable[[Tensor, Tensor], None]
     ) -> None:
-        """`total += left @ right`, summed in `total`'s type. `add` may be a compiled `+=`."""
+        """Computes `total += left @ right`, summing in `total`'s dtype.
+
+        Where `addmm_` is not used, `add` does the `+=`. The caller may pass a compiled function.
+        """
         if total.dtype == left.dtype:
             total.addmm_(left, right)
         else:
@@ -63,11 +67,11 @@ class Device(ABC):
 
     @abstractmethod
     def sum_of_squares(self, tensors: list[Tensor]) -> Tensor:
-        """In float64, and left on the device."""
+        """Returns the sum of the squares of all elements, as a float64 scalar on the device."""
 
     @abstractmethod
     def rng_state(self) -> list[Tensor]:
-        """Of every generator that a forward pass can draw from."""
+        """Returns the state of every random generator that a forward pass can draw from."""
 
     @abstractmethod
     def set_rng_state(self, state: list[Tensor]) -> None: ...
@@ -76,11 +80,11 @@ class Device(ABC):
 
     @abstractmethod
     def upload(self, tensor: Tensor) -> Tensor:
-        """A host tensor on this device, without waiting for the work that is queued there."""
+        """Moves a host tensor to this device, without waiting for the work that is queued there."""
 
     @abstractmethod
     def host_buffer(self, like: Tensor) -> Tensor:
-        """An empty host tensor that a non-blocking copy from this device can fill."""
+        """Returns an empty host tensor that a non-blocking copy from this device can fill."""
 
     @abstractmethod
     def synchronize(self) -> None: ...
@@ -90,27 +94,31 @@ class Device(ABC):
     @property
     @abstractmethod
     def capacity(self) -> int:
-        """0 if no limit is known."""
+        """The most memory that this process can have on the device, or 0 if no limit is known."""
 
     @abstractmethod
     def reserve(self, size: int) -> AbstractContextManager[object]:
-        """Keeps memory from everything else until the block ends."""
+        """Holds `size` bytes, so that nothing else can use them until the `with` block ends."""
 
     @abstractmethod
     def peak_memory(self) -> int: ...
 
     @abstractmethod
     def reset_peak_memory(self, *, even_for_observers: bool = False) -> None:
-        """A CPU's peak is the process's own, which other programs read. It is kept by default."""
+        """Starts measuring `peak_memory` afresh.
+
+        On a CPU the peak is the process's maximum resident size, which other programs read too. So
+        it is reset only if `even_for_observers` is true, and then only on Linux.
+        """
 
     # Speed
 
     @abstractmethod
     def peak_flops(self, dtype: torch.dtype) -> float:
-        """What MFU is a share of: the data sheet's figure if we know it, or a matmul's rate."""
+        """Returns the FLOP/s that count as 100% MFU: the data sheet's if known, else measured."""
 
     def matmul_rate(self, dtype: torch.dtype, size: int, repeats: int) -> float:
-        """The FLOP/s of the fastest of some square matmuls."""
+        """Times a square matmul `repeats` times, and returns the FLOP/s of the fastest run."""
         matrix, seconds = torch.ones(size, size, dtype=dtype, device=self.location), []
         for _ in range(repeats):
             self.synchronize()

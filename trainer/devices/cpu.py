@@ -1,4 +1,4 @@
-"""Computing on the host's own processor."""
+"""The `Device` for computing on the CPU."""
 
 import ctypes
 import mmap
@@ -36,7 +36,7 @@ class Cpu(Device):
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         if not _prefers_onednn(left):
             return left @ right
-        if not left.is_contiguous() and left.numel() > right.numel():  # it would copy `left`
+        if not left.is_contiguous() and left.numel() > right.numel():  # oneDNN would copy `left`
             return self.matmul(right.T, left.T).T
         if not (right.is_contiguous() or right.T.is_contiguous()):
             return left @ right  # given gaps between rows, oneDNN is 200 times slower
@@ -51,7 +51,8 @@ class Cpu(Device):
             super().add_product(total, left, right, add)
 
     def sum_of_squares(self, tensors: list[Tensor]) -> Tensor:
-        # The CPU's norm adds in one fp32 chain, which drifts on large tensors; rows keep it short.
+        # The CPU's norm keeps one running fp32 sum, which loses precision on a large tensor.
+        # Taking the norm of each row keeps those sums short.
         return torch.stack([t.norm(dim=-1).double().square().sum() for t in tensors]).sum()
 
     def rng_state(self) -> list[Tensor]:
@@ -74,7 +75,7 @@ class Cpu(Device):
         return max(0, resource.getrlimit(resource.RLIMIT_DATA)[0])
 
     def reserve(self, size: int) -> mmap.mmap:
-        try:  # not a tensor, whose memory malloc may keep once it is freed
+        try:  # mmap and not a tensor, because malloc may keep a freed tensor's memory
             return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         except OSError as error:
             raise MemoryError from error
@@ -88,14 +89,16 @@ class Cpu(Device):
             linux.write_text("5")
 
     def peak_flops(self, dtype: torch.dtype) -> float:
-        # Some shorter than a time slice, as other processes, such as dashboards, may be starting.
+        # Other processes, such as dashboards, may be starting and competing for the CPU. So some
+        # of the matmuls are small enough to finish within one scheduler time slice.
         return max(self.matmul_rate(dtype, size, repeats=12) for size in (256, 512))
 
 
 def keep_freed_memory() -> None:
-    """For a process that is ours and computes on the CPU.
+    """Tells glibc's malloc to keep freed memory for reuse, if this machine has no GPU.
 
-    glibc unmaps every large tensor that is freed, and each step would fault them in again.
+    By default glibc unmaps every large tensor that is freed, so each step would page-fault that
+    memory in again. The setting affects the whole process, so only heldout's own commands use it.
     """
     if platform.libc_ver()[0] == "glibc" and not torch.cuda.is_available():
         mallopt = ctypes.CDLL(None).mallopt
@@ -108,6 +111,9 @@ def _prefers_onednn(x: Tensor) -> bool:
 
 
 def _memory_is_limited() -> bool:
-    """Then oneDNN is unsafe: once it fails to allocate a kernel, it never makes another."""
+    """Whether the process has a memory limit, under which oneDNN is unsafe.
+
+    Once oneDNN has failed to allocate memory for a kernel, it never creates another kernel.
+    """
     limits = resource.RLIMIT_DATA, resource.RLIMIT_AS
     return any(resource.getrlimit(limit)[0] != resource.RLIM_INFINITY for limit in limits)

@@ -1,4 +1,4 @@
-"""Computing on an NVIDIA GPU."""
+"""The `Device` for computing on an NVIDIA GPU."""
 
 import os
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _PEAKS = {
 
 
 def claim_gpu() -> torch.device | None:
-    """Makes this rank's GPU the current one. None on a machine without any."""
+    """Makes this rank's GPU the current device and returns it. Returns None if there is no GPU."""
     if not cuda.is_available():
         return None
     index = int(os.environ.get("LOCAL_RANK") or cuda.current_device())
@@ -58,7 +58,7 @@ class Cuda(Device):
 
     @property
     def defaults(self) -> Defaults:
-        # Not fp16 on an older card: it needs loss scaling, which skips updates.
+        # An older card gets fp32, not fp16, because fp16 needs loss scaling, which skips updates.
         return Defaults(
             "bf16" if self.capability >= BF16_CAPABILITY else "fp32",
             compile=self.capability >= TRITON_CAPABILITY and find_spec("triton") is not None,
