@@ -71,13 +71,13 @@ def open_checkpoint(path: Path, group: ProcessGroup | None = None) -> Checkpoint
     If `path` is a run's folder or its checkpoints folder, the newest undamaged checkpoint is used.
     """
     ranks = RankGroup(group, f"cannot open {path}")
-    checkpoint, skipped = first_whole(ranks.first(lambda: _candidates(path)), ranks)
+    checkpoint, skipped = first_intact(ranks.first(lambda: _candidates(path)), ranks)
     for folder, reason in skipped.items():
         logger.warning("%s is damaged: %s. Using %s.", folder, reason, checkpoint.path.name)
     return checkpoint
 
 
-def first_whole(candidates: list[Path], ranks: RankGroup) -> tuple[Checkpoint, dict[Path, str]]:
+def first_intact(candidates: list[Path], ranks: RankGroup) -> tuple[Checkpoint, dict[Path, str]]:
     """Returns the first undamaged candidate, and what is wrong with each one before it."""
     skipped: dict[Path, str] = {}
     for folder in candidates:

@@ -27,7 +27,7 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True)
-class Holding:
+class LocalBlock:
     """The block of one tensor that one rank has in memory."""
 
     shape: tuple[int, ...]  # of the whole tensor
@@ -61,28 +61,28 @@ class Entry:
 Index = dict[str, Entry]
 
 
-def holdings(tensors: Mapping[str, Tensor]) -> dict[str, Holding]:
+def local_blocks(tensors: Mapping[str, Tensor]) -> dict[str, LocalBlock]:
     """Returns the block of each tensor that this rank has in memory."""
     held = {}
-    known: dict[Hashable, Holding] = {}  # torch is slow to locate a shard, and most are alike
+    known: dict[Hashable, LocalBlock] = {}  # torch is slow to locate a shard, and most are alike
     for key, tensor in tensors.items():
         if not isinstance(tensor, Tensor) or tensor.dtype not in DTYPE_NAMES:
             kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
             raise CheckpointError(f"{key} has type {kind}, which a checkpoint cannot hold")
         layout = (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
         if (case := (tensor.shape, tensor.dtype, layout)) not in known:
-            known[case] = _holding(tensor)
+            known[case] = _local_block(tensor)
         held[key] = known[case]
     return held
 
 
-def _holding(tensor: Tensor) -> Holding:
+def _local_block(tensor: Tensor) -> LocalBlock:
     shape, dtype = tuple(tensor.shape), DTYPE_NAMES[tensor.dtype]
     if not isinstance(tensor, DTensor):
-        return Holding(shape, dtype, "whole", (0,) * tensor.ndim, shape)
+        return LocalBlock(shape, dtype, "whole", (0,) * tensor.ndim, shape)
     # torch's checkpoint planner is the only public API that says where a rank's shard lies.
     (item,) = create_default_local_save_plan({"": tensor}, is_coordinator=False).items
     assert item.tensor_data is not None
     chunk = item.tensor_data.chunk
     layout = f"{tensor.device_mesh.shape} {tensor.placements}"
-    return Holding(shape, dtype, layout, tuple(chunk.offsets), tuple(chunk.sizes))
+    return LocalBlock(shape, dtype, layout, tuple(chunk.offsets), tuple(chunk.sizes))

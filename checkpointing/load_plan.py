@@ -13,7 +13,7 @@ from itertools import product
 from typing import NamedTuple
 
 from .errors import CheckpointError
-from .index import Entry, Holding, Index
+from .index import Entry, Index, LocalBlock
 
 
 class Read(NamedTuple):
@@ -25,7 +25,7 @@ class Read(NamedTuple):
     sizes: tuple[int, ...]
 
 
-def plan_load(index: Index, held: Mapping[str, Holding]) -> dict[int, dict[str, Read]]:
+def plan_load(index: Index, held: Mapping[str, LocalBlock]) -> dict[int, dict[str, Read]]:
     """Returns the reads that fill the `held` blocks, by the rank that wrote the file, then by key.
 
     Each held element is read exactly once.
@@ -47,7 +47,7 @@ def plan_load(index: Index, held: Mapping[str, Holding]) -> dict[int, dict[str, 
     return dict(by_rank)
 
 
-def _reads(entry: Entry, block: Holding) -> list[Read] | None:
+def _reads(entry: Entry, block: LocalBlock) -> list[Read] | None:
     """Returns the stored chunks' overlaps with `block`, or None unless they fill it exactly."""
     chunks = entry.chunks
     for dim, (start, size) in enumerate(zip(block.offsets, block.sizes, strict=True)):

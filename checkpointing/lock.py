@@ -36,11 +36,11 @@ def lock_run(run_dir: Path) -> Iterator[None]:
         _held_here.add(path)
         _acquire(descriptor, run_dir)
         since = datetime.now().astimezone().isoformat(" ", "seconds")
-        _sign(descriptor, f"process {os.getpid()} on {socket.gethostname()} since {since}")
+        _write_holder(descriptor, f"process {os.getpid()} on {socket.gethostname()} since {since}")
         try:
             yield
         finally:
-            _sign(descriptor, "")
+            _write_holder(descriptor, "")
     finally:
         _held_here.discard(path)
         os.close(descriptor)  # the file stays: unlinking it would let two jobs lock two files
@@ -58,7 +58,7 @@ def _acquire(descriptor: int, run_dir: Path) -> None:
         logger.warning("Cannot lock %s (%s): start no second job on it.", run_dir, error.strerror)
 
 
-def _sign(descriptor: int, holder: str) -> None:
+def _write_holder(descriptor: int, holder: str) -> None:
     """Writes who holds the lock into the lock file, for a second job's error message."""
     with suppress(OSError):  # a full disk must not block the resume that clears a partial save
         os.ftruncate(descriptor, 0)

@@ -68,7 +68,7 @@ def sync(path: Path) -> None:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_file(folder / MANIFEST, [_sealed(_SCHEMA.dump_python(manifest))])
+    write_file(folder / MANIFEST, [_with_checksum(_SCHEMA.dump_python(manifest))])
 
 
 def verify(folder: Path, ranks: RankGroup) -> Manifest | Damage:
@@ -80,20 +80,20 @@ def verify(folder: Path, ranks: RankGroup) -> Manifest | Damage:
     if isinstance(manifest, Damage):
         return manifest
     files = manifest.files
-    share = sorted(files, key=lambda name: files[name].size)[ranks.rank :: ranks.size]
+    my_files = sorted(files, key=lambda name: files[name].size)[ranks.rank :: ranks.size]
 
-    def check_share() -> list[str]:
+    def check_my_files() -> list[str]:
         with ThreadPoolExecutor(max_workers=4) as pool:
-            faults = pool.map(lambda name: _fault(folder, name, files[name]), share)
+            faults = pool.map(lambda name: _fault(folder, name, files[name]), my_files)
             return [fault for fault in faults if fault]
 
-    faults = sorted(fault for found in ranks.each(check_share) for fault in found)
+    faults = sorted(fault for found in ranks.each(check_my_files) for fault in found)
     if not faults:
         return manifest
     return Damage(faults[0] + (f", and {len(faults) - 1} more" if len(faults) > 1 else ""))
 
 
-def _sealed(fields: dict[str, Any]) -> bytes:
+def _with_checksum(fields: dict[str, Any]) -> bytes:
     """Returns a manifest's text in this format version, ending in a checksum of the rest."""
     body = {"format_version": FORMAT_VERSION, "step": fields["step"], "files": fields["files"]}
     checksum = hashlib.sha256(json.dumps(body).encode()).hexdigest()
@@ -107,12 +107,12 @@ def _read_manifest(folder: Path) -> Manifest | Damage:
     try:
         text = path.read_bytes()
         fields = json.loads(text)
-        if fields["format_version"] > FORMAT_VERSION and not _sealed_as_ours(fields):
+        if fields["format_version"] > FORMAT_VERSION and not _checksum_fits_our_version(fields):
             raise CheckpointError(
                 f"{folder.name} has format {fields['format_version']}, but this version of "
                 f"heldout reads formats up to {FORMAT_VERSION}; upgrade heldout"
             )
-        if text == _sealed(fields):
+        if text == _with_checksum(fields):
             return _SCHEMA.validate_python(fields)
     except PermissionError:
         raise  # this is not damage, so the checkpoint must not be set aside
@@ -121,14 +121,14 @@ def _read_manifest(folder: Path) -> Manifest | Damage:
     return Damage(f"{MANIFEST} does not match its checksum")
 
 
-def _sealed_as_ours(fields: dict[str, Any]) -> bool:
+def _checksum_fits_our_version(fields: dict[str, Any]) -> bool:
     """Returns whether the manifest's checksum is right once its version is taken to be ours.
 
     This tells a flipped bit in the version number from a format that really is newer.
     """
     if not {"step", "files", "sha256"} <= fields.keys():
         return False
-    return bool(json.loads(_sealed(fields))["sha256"] == fields["sha256"])
+    return bool(json.loads(_with_checksum(fields))["sha256"] == fields["sha256"])
 
 
 def _fault(folder: Path, name: str, expected: Digest) -> str | None:

@@ -11,23 +11,24 @@ from dataclasses import dataclass
 from functools import cache
 
 from .errors import CheckpointError
-from .index import DTYPES, Chunk, Entry, Holding, Index
+from .index import DTYPES, Chunk, Entry, Index, LocalBlock
 
-Inventory = dict[Holding, list[str]]  # one rank's keys, grouped by the block that it holds of them
+# One rank's keys, grouped by the block that it holds of them.
+Inventory = dict[LocalBlock, list[str]]
 
 
 @dataclass(frozen=True, eq=False)
-class _Cut:
+class _Partition:
     """How a tensor is divided among the ranks. The lists have one item for each block to write."""
 
     shape: tuple[int, ...]
     dtype: str
-    blocks: list[Holding]
+    blocks: list[LocalBlock]
     nbytes: list[int]
     holders: list[list[int]]
 
 
-def inventory(held: Mapping[str, Holding]) -> Inventory:
+def inventory(held: Mapping[str, LocalBlock]) -> Inventory:
     keys = defaultdict(list)
     for key, block in held.items():
         keys[block].append(key)
@@ -43,20 +44,20 @@ def plan_save(inventories: list[Inventory]) -> tuple[Index, list[list[str]]]:
     index, entry_for = {}, cache(_entry)
     keys_to_write: list[list[str]] = [[] for _ in inventories]
     load = [0] * len(inventories)  # bytes
-    for key, cut in _cuts(inventories).items():
+    for key, partition in _partitions(inventories).items():
         writers = []
-        for nbytes, ranks in zip(cut.nbytes, cut.holders, strict=True):
+        for nbytes, ranks in zip(partition.nbytes, partition.holders, strict=True):
             writer = ranks[0] if len(ranks) == 1 else min(ranks, key=load.__getitem__)
             load[writer] += nbytes
             keys_to_write[writer].append(key)
             writers.append(writer)
-        index[key] = entry_for(cut, tuple(writers))
+        index[key] = entry_for(partition, tuple(writers))
     return index, keys_to_write
 
 
-def _cuts(inventories: list[Inventory]) -> dict[str, _Cut]:
-    """Returns how each tensor is divided, sorted by key. Tensors held alike share one `_Cut`."""
-    groups: list[tuple[int, Holding]] = []
+def _partitions(inventories: list[Inventory]) -> dict[str, _Partition]:
+    """Returns how each tensor is divided, sorted by key. Tensors held alike share one object."""
+    groups: list[tuple[int, LocalBlock]] = []
     groups_of = defaultdict(list)  # each key's indices into `groups`, which are quick to compare
     for rank, held in enumerate(inventories):
         for block, keys in held.items():
@@ -64,16 +65,16 @@ def _cuts(inventories: list[Inventory]) -> dict[str, _Cut]:
                 groups_of[key].append(len(groups))
             groups.append((rank, block))
 
-    cuts = {}
-    known: dict[tuple[int, ...], _Cut] = {}
+    partitions = {}
+    known: dict[tuple[int, ...], _Partition] = {}
     for key, places in sorted(groups_of.items()):
         if (case := tuple(places)) not in known:
-            known[case] = _cut(key, [groups[place] for place in places])
-        cuts[key] = known[case]
-    return cuts
+            known[case] = _partition(key, [groups[place] for place in places])
+        partitions[key] = known[case]
+    return partitions
 
 
-def _cut(key: str, held: list[tuple[int, Holding]]) -> _Cut:
+def _partition(key: str, held: list[tuple[int, LocalBlock]]) -> _Partition:
     _, first = held[0]
     holders = defaultdict(list)
     for rank, block in held:
@@ -86,12 +87,12 @@ def _cut(key: str, held: list[tuple[int, Holding]]) -> _Cut:
     if sum(counts) != math.prod(first.shape):
         raise CheckpointError(f"the ranks' shards of {key} do not add up to the whole tensor")
     nbytes = [count * DTYPES[first.dtype].itemsize for count in counts]
-    return _Cut(first.shape, first.dtype, list(holders), nbytes, list(holders.values()))
+    return _Partition(first.shape, first.dtype, list(holders), nbytes, list(holders.values()))
 
 
-def _entry(cut: _Cut, writers: tuple[int, ...]) -> Entry:
+def _entry(partition: _Partition, writers: tuple[int, ...]) -> Entry:
     chunks = [
         Chunk(writer, block.offsets, block.sizes)
-        for writer, block in zip(writers, cut.blocks, strict=True)
+        for writer, block in zip(writers, partition.blocks, strict=True)
     ]
-    return Entry(cut.shape, cut.dtype, chunks)
+    return Entry(partition.shape, partition.dtype, chunks)

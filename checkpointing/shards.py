@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .errors import CheckpointError
-from .index import DTYPE_NAMES, Index, holdings
+from .index import DTYPE_NAMES, Index, local_blocks
 from .load_plan import plan_load
 
 
@@ -48,7 +48,7 @@ def read_into(
     tensors: Mapping[str, Tensor], folder: Path, index: Index, verified: Collection[str]
 ) -> None:
     """Fills this rank's part of each tensor from the stored chunks that overlap it."""
-    plan = plan_load(index, holdings(tensors))
+    plan = plan_load(index, local_blocks(tensors))
     files = {shard_file(rank): reads for rank, reads in plan.items()}
     if unlisted := sorted(files.keys() - set(verified)):
         raise CheckpointError(f"{unlisted[0]} is not in its manifest")

@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from . import folders, tagged
-from .checkpoint import STATE, Checkpoint, first_whole, none_whole, rank_state_file
+from .checkpoint import STATE, Checkpoint, first_intact, none_whole, rank_state_file
 from .errors import CheckpointError
-from .index import Holding, holdings
+from .index import LocalBlock, local_blocks
 from .index_file import INDEX, dump_index
 from .manifest import Digest, Manifest, read_digest, sync, write_file, write_manifest
 from .rank_group import RankGroup
@@ -65,7 +65,7 @@ class CheckpointStore:
         self._writer = ThreadPoolExecutor(1, "checkpoint") if background else None
         self._pending: Future[None] | None = None
         self._buffers: dict[str, Tensor] = {}
-        self._holdings: dict[str, Holding] | None = None
+        self._local_blocks: dict[str, LocalBlock] | None = None
         self._keys_to_write: list[str] = []
         self._index_text = b""  # only on rank 0
 
@@ -81,7 +81,7 @@ class CheckpointStore:
         if not candidates:
             return None
         # This raises before anything is renamed, so a rerun stops in the same way.
-        checkpoint, skipped = first_whole(candidates, ranks)
+        checkpoint, skipped = first_intact(candidates, ranks)
         ranks.first(lambda: _set_aside(skipped, checkpoint))
         return checkpoint
 
@@ -154,20 +154,20 @@ class CheckpointStore:
 
         Planning costs more with more ranks, so a plan is reused until some rank's blocks change.
         """
-        held: dict[str, Holding] = {}
+        held: dict[str, LocalBlock] = {}
 
         def changed() -> bool:
-            held.update(holdings(tensors))
-            return held != self._holdings
+            held.update(local_blocks(tensors))
+            return held != self._local_blocks
 
-        def share_out(inventories: list[Inventory]) -> list[list[str]]:
+        def assign_writers(inventories: list[Inventory]) -> list[list[str]]:
             index, keys_to_write = plan_save(inventories)
             self._index_text = dump_index(index)
             return keys_to_write
 
         if any(ranks.each(changed)):
-            self._keys_to_write = ranks.ask_first(inventory(held), share_out)
-            self._holdings = held
+            self._keys_to_write = ranks.ask_first(inventory(held), assign_writers)
+            self._local_blocks = held
 
     def _write(self, save: _Save, ranks: RankGroup) -> None:
         partial = folders.step_folder(self.root, save.step).with_suffix(".partial")

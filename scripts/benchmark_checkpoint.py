@@ -29,7 +29,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from heldout.checkpointing.index import Holding, holdings
+from heldout.checkpointing.index import LocalBlock, local_blocks
 from heldout.checkpointing.index_file import INDEX, dump_index, parse_index
 from heldout.checkpointing.load_plan import plan_load
 from heldout.checkpointing.save_plan import inventory, plan_save
@@ -108,7 +108,7 @@ def stage_weights(stage: int, stages: int) -> dict[str, Weight]:
     return {f"{kind}.{name}.weight": weight for kind in KINDS for name, weight in weights.items()}
 
 
-def computed_holdings(layout: Layout, rank: int) -> dict[str, Holding]:
+def computed_blocks(layout: Layout, rank: int) -> dict[str, LocalBlock]:
     """What a rank holds, by arithmetic, since building 512 ranks' DTensors would take minutes."""
     stage, _, shard, tp = map(int, np.unravel_index(rank, layout))
     weights, blocks = stage_weights(stage, layout.pp), {}
@@ -120,12 +120,12 @@ def computed_holdings(layout: Layout, rank: int) -> dict[str, Holding]:
                 start = min(full * part, sizes[dim])
                 offsets[dim] += start
                 sizes[dim] = min(full, sizes[dim] - start)
-        blocks[weight] = Holding(weight.shape, "F32", str(layout), tuple(offsets), tuple(sizes))
+        blocks[weight] = LocalBlock(weight.shape, "F32", str(layout), tuple(offsets), tuple(sizes))
     return {key: blocks[weight] for key, weight in weights.items()}
 
 
 def meta_tensors(layout: Layout, rank: int) -> dict[str, torch.Tensor]:
-    """One rank's real DTensors, without data or peers. Checks `computed_holdings` against them."""
+    """One rank's real DTensors, without data or peers. Checks `computed_blocks` against them."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=RANKS)
     mesh = init_device_mesh("cpu", tuple(layout), mesh_dim_names=layout._fields)
     data_parallel = mesh["replicate", "shard"] if layout.replicate > 1 else mesh["shard"]
@@ -139,8 +139,8 @@ def meta_tensors(layout: Layout, rank: int) -> dict[str, torch.Tensor]:
         module.weight = nn.Parameter(tensor)
         sharded[weight] = fully_shard(module, mesh=data_parallel).weight
     tensors = {key: sharded[weight] for key, weight in weights.items()}
-    computed = computed_holdings(layout, rank)
-    for key, real in holdings(tensors).items():
+    computed = computed_blocks(layout, rank)
+    for key, real in local_blocks(tensors).items():
         assert real.sizes == computed[key].sizes == tensors[key].to_local().shape, key
         assert real.offsets == computed[key].offsets or 0 in real.sizes, key
     return tensors
@@ -155,10 +155,10 @@ def timed(label: str) -> Iterator[None]:
 
 
 def time_save_plan(layout: Layout, path: Path) -> None:
-    messages = [pickle.dumps(inventory(computed_holdings(layout, rank))) for rank in range(RANKS)]
+    messages = [pickle.dumps(inventory(computed_blocks(layout, rank))) for rank in range(RANKS)]
     tensors = meta_tensors(layout, RANKS - 1)
     with timed("save, each rank"):
-        pickle.dumps(inventory(holdings(tensors)))
+        pickle.dumps(inventory(local_blocks(tensors)))
     with timed("save, then rank 0"):
         index, keys_to_write = plan_save([pickle.loads(message) for message in messages])
         text = dump_index(index)
@@ -171,7 +171,7 @@ def time_save_plan(layout: Layout, path: Path) -> None:
 def time_load_plan(name: str, rank: int, path: Path) -> None:
     tensors = meta_tensors(LAYOUTS[name], rank)
     with timed(f"load on {name}, rank {rank}"):
-        plan_load(parse_index(path.read_bytes()), holdings(tensors))
+        plan_load(parse_index(path.read_bytes()), local_blocks(tensors))
 
 
 def in_new_process(function: Callable[..., None], *args: object) -> None:

@@ -32,7 +32,8 @@ app = typer.Typer(
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
 RunDir = Annotated[Path, typer.Argument(help="A run's folder.")]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optimizer.lr=1e-4.")
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Recipe overrides, such as optimizer.lr=1e-4."),
 ]
 
 
@@ -54,7 +55,9 @@ def evaluate(
     checkpoint: Annotated[
         Path | None, typer.Option(help="A step or run folder. By default run_dir's newest.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="One record a line on stdout.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one JSON record per line.")
+    ] = False,
 ) -> None:
     """Score a checkpoint or a pretrained model. Changes no run."""
     overrides = list(arguments or ())
@@ -72,10 +75,10 @@ def evaluate(
 def check(
     recipe: RecipePath,
     overrides: Overrides = None,
-    world_size: Annotated[int, typer.Option(min=1, help="The job's ranks.")] = 1,
+    world_size: Annotated[int, typer.Option(min=1, help="The number of ranks to plan for.")] = 1,
     gpu_memory: Annotated[
         str | None,
-        typer.Option(metavar="SIZE", help="Estimate each rank's memory on such cards, as in 80GB."),
+        typer.Option(metavar="SIZE", help="Check that the run fits GPUs of this size, as in 80GB."),
     ] = None,
 ) -> None:
     """Show the layout, the batch plan, each set's size and cost, and leaks. Needs no GPU."""
@@ -108,11 +111,13 @@ def tune(recipe: RecipePath, overrides: Overrides = None) -> None:
 def export(
     run_dir: Annotated[Path, typer.Argument(help="A run's folder, or one checkpoint's.")],
     out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    step: Annotated[int | None, typer.Option(help="This checkpoint, not the newest.")] = None,
-    best: Annotated[bool, typer.Option("--best", help="The one that keep_best kept.")] = False,
+    step: Annotated[int | None, typer.Option(help="Export this step, not the newest.")] = None,
+    best: Annotated[
+        bool, typer.Option("--best", help="Export the step that keep_best kept.")
+    ] = False,
     dtype: Annotated[
         Literal["float64", "float32", "bfloat16", "float16"] | None,
-        typer.Option(help="By default the master weights' own."),
+        typer.Option(help="The exported dtype. By default, that of the saved weights."),
     ] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
@@ -125,7 +130,11 @@ def export(
 
 
 @app.command()
-def report(run_dirs: Annotated[list[Path], typer.Argument(help="Several are compared.")]) -> None:
+def report(
+    run_dirs: Annotated[
+        list[Path], typer.Argument(help="Run folders. Several are compared with the first.")
+    ],
+) -> None:
     """Write report.html in the first run's folder."""
     from .commands.report import report
 
@@ -143,7 +152,9 @@ def sync(run_dir: RunDir, overrides: Overrides = None) -> None:
 @app.command()
 def demo(
     overrides: Overrides = None,
-    folder: Annotated[Path, typer.Option(help="For its text, recipe and run.")] = Path("runs/demo"),
+    folder: Annotated[
+        Path, typer.Option(help="Where to write the demo's text, recipe and run.")
+    ] = Path("runs/demo"),
 ) -> None:
     """Train a small model for a minute, on text that is already on this machine."""
     from .commands.demo import write_demo

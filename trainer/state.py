@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 log = logging.getLogger(__name__)
 
 
-class Lowest(BaseModel):
+class LowestLoss(BaseModel):
     """The lowest loss that a set or group has had."""
 
     name: str
@@ -38,8 +38,8 @@ class TrainState(BaseModel):
     unfinished_round: dict[str, dict[str, Any]] = {}
 
     data_ended: bool = False  # a user's training loader has run out and will not restart
-    best: Lowest | None = None  # for keep_best
-    plateau: Lowest | None = None  # for early_stopping
+    best: LowestLoss | None = None  # for keep_best
+    plateau: LowestLoss | None = None  # for early_stopping
     regressions: dict[str, float] = {}  # the latest delta of each set that has a budget
 
     @computed_field  # type: ignore[prop-decorator]

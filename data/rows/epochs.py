@@ -10,7 +10,7 @@ from ..errors import DataError
 from ..tokens.corpus import Corpus, Ints, Role
 from .crowding import RowShapes
 from .packing import Windows, best_fit, cut_windows, row_bounds
-from .recent import Recent
+from .recent import RecentCache
 from .row import Row, read_row
 from .shuffle import permutation
 
@@ -25,7 +25,7 @@ class JoinedRows:
 
     def __init__(self, corpus: Corpus, seq_len: int, key: tuple[int, str]) -> None:
         self._corpus, self._seq_len, self._key = corpus, seq_len, key
-        self._epochs: Recent[tuple[Ints, Ints]] = Recent(2)
+        self._epochs: RecentCache[tuple[Ints, Ints]] = RecentCache(2)
         self.pairs_per_epoch = int(corpus.pairs.sum())
 
     def __getitem__(self, i: int) -> Row:
@@ -72,7 +72,7 @@ class PackedRows:
 
     def __init__(self, corpus: Corpus, seq_len: int, key: tuple[int, str]) -> None:
         self._corpus, self._seq_len, self._key = corpus, seq_len, key
-        self._epochs: Recent[tuple[Ints, Ints]] = Recent(2)
+        self._epochs: RecentCache[tuple[Ints, Ints]] = RecentCache(2)
         if not corpus.targets.any():
             raise DataError(f"{corpus.label}: no conversation has an assistant reply to train on")
         windows = cut_windows(corpus, seq_len, corpus.label)

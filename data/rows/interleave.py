@@ -14,7 +14,7 @@ from itertools import islice
 from math import lcm
 from typing import NamedTuple
 
-from .recent import Recent
+from .recent import RecentCache
 
 _BLOCK = 1024
 
@@ -30,7 +30,7 @@ class Interleaving:
         scale = lcm(*(weight.denominator for weight in weights))
         self._weights = [int(weight * scale) for weight in weights]
         self._total = sum(self._weights)
-        self._blocks: Recent[_Block] = Recent(32)
+        self._blocks: RecentCache[_Block] = RecentCache(32)
 
     def __getitem__(self, i: int) -> tuple[int, int]:
         """Returns the source of sample i, and how many samples that source gave before it."""

@@ -4,7 +4,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Recent(Generic[T]):
+class RecentCache(Generic[T]):
     """Caches the last few results. Unlike `lru_cache`, it pickles and is freed with its owner."""
 
     def __init__(self, size: int) -> None:

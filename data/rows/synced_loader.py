@@ -30,8 +30,8 @@ class Replicas:
     index: int = 0
     count: int = 1
     reads: bool = True  # only one rank of a replica reads, so that all its ranks get the same rows
-    everyone: dist.ProcessGroup | None = None  # the CPU group of all ranks
-    mine: dist.ProcessGroup | None = None  # the CPU group of this replica's ranks
+    world_group: dist.ProcessGroup | None = None  # the CPU group of all ranks
+    replica_group: dist.ProcessGroup | None = None  # the CPU group of this replica's ranks
     # Takes this rank's counts. Returns a function that gives their elementwise maximum over ranks.
     post: Callable[[torch.Tensor], Callable[[], torch.Tensor]] = lambda counts: lambda: counts
 
@@ -79,7 +79,7 @@ class SyncedLoader:
         )
         self._iterator: Iterator[Any] | None = None
         self._buffer: deque[Batch] = deque()
-        self._counting: Callable[[], torch.Tensor] | None = None
+        self._pending_counts: Callable[[], torch.Tensor] | None = None
         self._seed = self._epoch = self._to_skip = 0
         self._rng: torch.Tensor | None = None  # torch's generator, as the loader last left it
         self._restored: dict[str, Any] = {}  # the loaded state, kept until the loader is iterated
@@ -98,9 +98,9 @@ class SyncedLoader:
         So that the loader can shuffle, `seed` seeds torch's RNG and `epoch` goes to any
         `set_epoch`.
         """
-        self._settle()
+        self._wait_for_counts()
         self._epoch, self._rng = epoch, None
-        self._iterator, self._counting, self._ended, self._to_skip = None, None, False, 0
+        self._iterator, self._pending_counts, self._ended, self._to_skip = None, None, False, 0
         self._buffer.clear()
         self._seed, self.passes, self.taken = seed, self.passes + 1, [0] * len(self.taken)
 
@@ -110,9 +110,9 @@ class SyncedLoader:
         Returns None once every replica has run out. `limits` gives, for each replica, a number of
         rows at which its pass ends early.
         """
-        if self._counting is None:
+        if self._pending_counts is None:
             self._read_ahead()
-        available = self._settle()
+        available = self._wait_for_counts()
         if limits is not None:
             left = (limit - taken for limit, taken in zip(limits, self.taken, strict=True))
             available = list(map(min, available, left))
@@ -121,8 +121,8 @@ class SyncedLoader:
             return None
         self.taken = [taken + size for taken, size in zip(self.taken, sizes, strict=True)]
         batch = [self._pop(sizes[self._replicas.index]) if self._replicas.reads else None]
-        if self._replicas.mine:
-            dist.broadcast_object_list(batch, group=self._replicas.mine, group_src=0)
+        if self._replicas.replica_group:
+            dist.broadcast_object_list(batch, group=self._replicas.replica_group, group_src=0)
         self._read_ahead()
         assert batch[0] is not None
         return LocalBatch(batch[0], sizes)
@@ -149,17 +149,17 @@ class SyncedLoader:
         self._buffer.extend(Batch(*tensors) for tensors in state["buffer"])
         self._ended, self._rng, self._restored = state["ended"], state["rng"], state
 
-    def _settle(self) -> list[int]:
+    def _wait_for_counts(self) -> list[int]:
         """Waits for the posted counts, and returns how many rows each replica has read ahead.
 
         If any replica read a bad batch, every rank raises the error.
         """
-        if self._counting is None:
+        if self._pending_counts is None:
             return []
-        counts = self._counting()
+        counts = self._pending_counts()
         if (counts == _FAILED).any():
             problems = [self._problem]
-            if group := self._replicas.everyone:
+            if group := self._replicas.world_group:
                 problems *= group.size()
                 dist.all_gather_object(problems, self._problem, group=group)
             raise DataError(f"{self._label}: {next(filter(None, problems))}")
@@ -174,7 +174,7 @@ class SyncedLoader:
                 counts[self._replicas.index] = sum(map(len, self._buffer))
             except DataError as error:
                 counts[self._replicas.index], self._problem = _FAILED, str(error)
-        self._counting = self._replicas.post(counts)
+        self._pending_counts = self._replicas.post(counts)
 
     def _fill(self) -> None:
         if self._ended:

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from heldout.checkpointing.errors import CheckpointError
-from heldout.checkpointing.index import Chunk, Entry, Holding
+from heldout.checkpointing.index import Chunk, Entry, LocalBlock
 from heldout.checkpointing.index_file import dump_index, parse_index
 from heldout.checkpointing.load_plan import plan_load
 from heldout.checkpointing.save_plan import inventory, plan_save
 
 
 def block(offsets, sizes, shape=(4,)):
-    return Holding(shape, "F32", "sharded", offsets, sizes)
+    return LocalBlock(shape, "F32", "sharded", offsets, sizes)
 
 
 def uneven_blocks(rng, shape):

@@ -19,7 +19,7 @@ def prepare(recipe: Recipe) -> None:
         raise RunError("there is nothing to tokenise: give data.train or validation.sets")
     model_spec = model_spec_of(recipe, UserParts())
     assert model_spec.tokenizer is not None
-    sizes = {label: _most_text(source, label) for label, source in sources.items()}
+    sizes = {label: _max_text_bytes(source, label) for label, source in sources.items()}
     with closing(Console()) as console, show_warnings(console):
         for label, source in sources.items():
             corpus = open_corpus(
@@ -33,7 +33,7 @@ def prepare(recipe: Recipe) -> None:
             console.say(f"{label}: {len(corpus):,} documents, {corpus.targets.sum():,} tokens")
 
 
-def _most_text(source: Source, label: str) -> int | None:
+def _max_text_bytes(source: Source, label: str) -> int | None:
     """Returns an upper bound on a source's bytes of text, or None if its files are compressed."""
     # Stay quiet here, because `open_corpus` will report the same warnings and errors.
     with show_warnings(Console(enabled=False)), suppress(DataError):

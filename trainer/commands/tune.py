@@ -104,7 +104,7 @@ def _time(job: Job, mesh: Mesh, plan: BatchPlan) -> Trial:
     """
     release_memory()
     torch.compiler.reset()
-    mesh.device.reset_peak_memory(even_for_observers=True)
+    mesh.device.reset_peak_memory(reset_process_peak=True)
     engine, seq_len = start_engine(job, mesh, None), job.recipe.data.seq_len
     mine = range(mesh.replica, plan.global_batch_size, plan.replicas)
     rows = Batch.of({key: torch.zeros(len(mine), seq_len).long() for key in ("inputs", "targets")})

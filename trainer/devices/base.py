@@ -104,11 +104,11 @@ class Device(ABC):
     def peak_memory(self) -> int: ...
 
     @abstractmethod
-    def reset_peak_memory(self, *, even_for_observers: bool = False) -> None:
+    def reset_peak_memory(self, *, reset_process_peak: bool = False) -> None:
         """Starts measuring `peak_memory` afresh.
 
         On a CPU the peak is the process's maximum resident size, which other programs read too. So
-        it is reset only if `even_for_observers` is true, and then only on Linux.
+        it is reset only if `reset_process_peak` is true, and then only on Linux.
         """
 
     # Speed

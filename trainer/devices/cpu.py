@@ -84,8 +84,8 @@ class Cpu(Device):
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
-    def reset_peak_memory(self, *, even_for_observers: bool = False) -> None:
-        if even_for_observers and (linux := Path("/proc/self/clear_refs")).exists():
+    def reset_peak_memory(self, *, reset_process_peak: bool = False) -> None:
+        if reset_process_peak and (linux := Path("/proc/self/clear_refs")).exists():
             linux.write_text("5")
 
     def peak_flops(self, dtype: torch.dtype) -> float:

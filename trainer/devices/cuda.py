@@ -118,7 +118,7 @@ class Cuda(Device):
     def peak_memory(self) -> int:
         return cuda.max_memory_allocated(self.location)
 
-    def reset_peak_memory(self, *, even_for_observers: bool = False) -> None:
+    def reset_peak_memory(self, *, reset_process_peak: bool = False) -> None:
         cuda.reset_peak_memory_stats(self.location)
 
     def peak_flops(self, dtype: torch.dtype) -> float:

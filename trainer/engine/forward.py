@@ -45,12 +45,12 @@ class ModelWithLoss(Stage):
             else:
                 total = torch.where(batch.targets != NO_TARGET, value, 0).sum(dtype=torch.float64)
             micro_batch.aux[name] = micro_batch.aux.get(name, 0) + total.detach()
-            output = _AlsoMinimise.apply(output, total)  # type: ignore[no-untyped-call]
+            output = _AttachAuxLoss.apply(output, total)  # type: ignore[no-untyped-call]
         assert isinstance(output, Tensor)
         return output
 
 
-class _AlsoMinimise(torch.autograd.Function):
+class _AttachAuxLoss(torch.autograd.Function):
     """Attaches an auxiliary loss to a stage's output, so that backward minimises that loss too.
 
     This lets any stage add a loss without sending it down the pipeline. The objective is a plain

@@ -23,26 +23,26 @@ from ..model.interface import Projection
 from ..torch_internals import assert_on_device
 
 
-def _exact(x: Tensor) -> Tensor:
+def _at_least_fp32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _log_partition(logits: Tensor) -> Tensor:
-    return _exact(logits).logsumexp(-1)
+    return _at_least_fp32(logits).logsumexp(-1)
 
 
-def _picked(logits: Tensor, columns: Tensor) -> Tensor:
+def _target_logits(logits: Tensor, columns: Tensor) -> Tensor:
     """Returns each token's logit for its target, or 0 if this vocabulary slice lacks the target."""
     if not logits.shape[1]:
-        return _exact(logits.new_zeros(len(logits)))
+        return _at_least_fp32(logits.new_zeros(len(logits)))
     inside = columns.clamp(0, logits.shape[1] - 1)
-    return _exact(logits.gather(1, inside[:, None])[:, 0]) * (inside == columns)
+    return _at_least_fp32(logits.gather(1, inside[:, None])[:, 0]) * (inside == columns)
 
 
 def _to_gradient(logits: Tensor, log_partition: Tensor, columns: Tensor) -> None:
     """Overwrites `logits` with the loss's gradient: their softmax minus the one-hot target."""
     is_target = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
-    probabilities = (_exact(logits) - log_partition[:, None]).exp()
+    probabilities = (_at_least_fp32(logits) - log_partition[:, None]).exp()
     logits.copy_(torch.where(is_target, probabilities - 1, probabilities))
 
 
@@ -68,7 +68,9 @@ def cross_entropy(
     """Returns the differentiable sum of nats, and each position's nats (0 if it has no target)."""
     if isinstance(output, Tensor):
         logits = output.full_tensor() if isinstance(output, DTensor) else output
-        nats = F.cross_entropy(_exact(logits).flatten(0, 1), targets.flatten(), reduction="none")
+        nats = F.cross_entropy(
+            _at_least_fp32(logits).flatten(0, 1), targets.flatten(), reduction="none"
+        )
         return nats.sum(), nats.detach().view_as(targets)
 
     hidden, weight = output
@@ -126,7 +128,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             targets != NO_TARGET,
             targets - first_token,
         )
-        nats = _exact(hidden.new_empty(tokens))
+        nats = _at_least_fp32(hidden.new_empty(tokens))
         if training:
             ctx.hidden_gradient = torch.empty_like(hidden)
             ctx.weight_gradient = torch.zeros_like(weight, dtype=nats.dtype)
@@ -135,7 +137,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             chunk = slice(start, start + size)
             logits = device.matmul(hidden[chunk], matrix.T)
             log_partition = kernels.log_partition(logits)
-            picked = _picked(logits, columns[chunk])
+            picked = _target_logits(logits, columns[chunk])
             if group is not None:
                 log_partition, picked = _across_vocabulary(log_partition, picked, group)
             nats[chunk] = torch.where(present[chunk], log_partition - picked, 0)

@@ -9,7 +9,7 @@ HOST_GROUPS = 2
 # The minimum for everything else: Python's and torch's files, the run's, and the store's socket.
 FOR_OTHER_FILES = 64
 # A margin that also covers NCCL's sockets and shared memory, compile workers and users' loaders.
-COMFORTABLE = 4096
+SPARE_FILES = 4096
 
 
 def sockets_needed(ranks: int) -> int:
@@ -31,8 +31,8 @@ def raise_limit(ranks: int) -> None:
         raise RunError(
             f"each of {ranks} ranks needs at least {sockets + FOR_OTHER_FILES:,} open files, but "
             f"the hard limit here is {hard:,}. Raise it (`ulimit -Hn`, or `--ulimit nofile` for a "
-            f"container) to {sockets + COMFORTABLE:,}"
+            f"container) to {sockets + SPARE_FILES:,}"
         )
-    if soft < (wanted := min(hard, sockets + COMFORTABLE)):
+    if soft < (wanted := min(hard, sockets + SPARE_FILES)):
         unchanged = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (int(wanted), unchanged))

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 
-from ...checkpointing.index import holdings
+from ...checkpointing.index import local_blocks
 from ..errors import RunError
 from .blocks import Execution, wrap_forward
 from .copying import copy_model
@@ -89,7 +89,7 @@ class ShardedModel:
             like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             value = initialize(name, like)
             if isinstance(tensor, DTensor):  # cut on the host, so only the shard goes to a GPU
-                block = holdings({name: tensor})[name]
+                block = local_blocks({name: tensor})[name]
                 spans = zip(block.offsets, block.sizes, strict=True)
                 value = value[tuple(slice(start, start + size) for start, size in spans)]
             if value.numel():

@@ -29,10 +29,10 @@ def recipe_of_run(checkpoint: Path | None, overrides: list[str]) -> Recipe:
             )
         return Recipe.load(None, overrides)
     safe = ["model.trust_remote_code=false", "training.backoff_policy=null"]
-    return Recipe.load(folder / "recipe.yaml", [*safe, *_on_any_layout(folder), *overrides])
+    return Recipe.load(folder / "recipe.yaml", [*safe, *_layout_free_overrides(folder), *overrides])
 
 
-def _on_any_layout(folder: Path) -> list[str]:
+def _layout_free_overrides(folder: Path) -> list[str]:
     """Returns overrides that drop the run's parallel layout and per-device batch sizes.
 
     The global batch size is kept, because it decides how many samples `eval_iters` scores.

@@ -70,8 +70,8 @@ class Recipe(Section):
             raise RunError("data.train and train_loader both give training data; keep one")
         if not self.validation.skip_train:
             needed["data.train"] = self.data.train or own_loader
-            one_pass = own_loader and self.optimizer.schedule == "constant"
-            needed["training.train_iters"] = self.training.train_iters or one_pass
+            one_epoch = own_loader and self.optimizer.schedule == "constant"
+            needed["training.train_iters"] = self.training.train_iters or one_epoch
             needed["training.global_batch_size"] = self.training.sized
         if missing := [key for key, value in needed.items() if not value]:
             lines = (

@@ -18,7 +18,7 @@ from .config import CheckpointConfig
 
 
 @dataclass(frozen=True)
-class Description:
+class RunDescription:
     """The recipe, model config, tokenizer and run identity that are saved in each checkpoint.
 
     They make the checkpoint usable on its own, and let a resume check that its recipe describes the
@@ -61,7 +61,7 @@ class Saver:
     config: CheckpointConfig
     store: CheckpointStore
     engine: Engine
-    description: Description
+    description: RunDescription
     loader_state: Callable[[], Any]
     make_log_durable: Callable[[], None]
     saved: TrainState | None  # the state of the newest checkpoint

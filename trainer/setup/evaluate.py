@@ -34,8 +34,8 @@ def score_weights(
         parts = build_parts(recipe, user, session, start, training=False, run_dir=None)
         source = weights.path if weights else recipe.model.from_pretrained
         log.info("Scoring %s", source or "the model's first weights")
-        its_run = weights.path.parent.parent if weights else None
-        validator = build_validator(parts, run_dir=None, baseline_dir=its_run)
+        checkpoint_run_dir = weights.path.parent.parent if weights else None
+        validator = build_validator(parts, run_dir=None, baseline_dir=checkpoint_run_dir)
         journal = Journal(session.console, run_log=None)
         journal.write(validator.round(state, validator.sets))
         journal.write(validator.test(state))

@@ -31,7 +31,7 @@ from ..parallel.layout import Layout, choose_layout
 from ..parallel.plan import ParallelPlan
 from ..recipe.recipe import Recipe
 from ..validation.decisions import Decisions
-from ..validation.sets import AnySet, FileSet, file_sets, held_back_set
+from ..validation.sets import AnySet, FileSet, file_sets, open_test_set
 
 DEFAULT_EVAL_BATCH = 16
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "float64": torch.float64}
@@ -162,7 +162,7 @@ def plan_job(
 
     sets = file_sets(validation, opener, data.seq_len, pack, eval_plan.global_batch_size)
     test = validation.test
-    test_set = held_back_set(test, opener, data.seq_len, pack) if test else None
+    test_set = open_test_set(test, opener, data.seq_len, pack) if test else None
     sources = (data.train or {}) if training else {}
     corpora = {name: opener(source, recipe.training_key(name)) for name, source in sources.items()}
     train_rows = None

@@ -52,7 +52,7 @@ class LoaderContext:
         return schedule.limit * (schedule.rounds(self._train_iters) if self._train_iters else 1)
 
 
-def _provided(given: Any, context: LoaderContext) -> Any:
+def _call_if_provider(given: Any, context: LoaderContext) -> Any:
     return given(context) if callable(given) and not isinstance(given, Iterable) else given
 
 
@@ -104,9 +104,9 @@ def open_loaders(mesh: Mesh, job: Job, user: UserParts) -> UserLoaders:
     context = LoaderContext(mesh.replica, mesh.layout.replicas, seq_len, samples, schedule, iters)
     train, named = None, {}
     if plan and user.train_loader is not None:
-        train = synced(_provided(user.train_loader, context), "train_loader", plan)
+        train = synced(_call_if_provider(user.train_loader, context), "train_loader", plan)
     if user.validation_loaders is not None:
-        named = name_loaders(_provided(user.validation_loaders, context), config)
+        named = name_loaders(_call_if_provider(user.validation_loaders, context), config)
     if unknown := config.loader_options.keys() - named.keys():
         raise RunError(f"validation.loader_options: no loader is named {min(unknown)}")
     return UserLoaders(mesh, train, [loader_set(name, given) for name, given in named.items()])

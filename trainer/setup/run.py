@@ -11,7 +11,7 @@ from ..parallel.copying import refusing_gradients
 from ..parallel.world import World
 from ..recipe.recipe import Recipe
 from ..report.page import write_report
-from ..saving.saver import Description, Saver
+from ..saving.saver import RunDescription, Saver
 from ..state import TrainState
 from ..tracking.journal import Journal
 from ..tracking.log import check_dashboards
@@ -57,7 +57,7 @@ def train(recipe: Recipe, user: UserParts) -> tuple[TrainState, list[Record]]:
         if expected and world.rank == 0 and not validator.baseline:
             log.warning("%s has no step-zero scores, so no set has a baseline", run_dir)
         if start.resume and (not training or parts.stop.ended(state)):
-            journal.recall(world.from_first(lambda: read_records(run_dir)), state)
+            journal.show_recorded(world.from_first(lambda: read_records(run_dir)), state)
 
         if user.model is not None and world.size > 1:
             stack.enter_context(refusing_gradients(user.model))
@@ -104,7 +104,7 @@ def _loop(
         arch.flops_per_token(recipe.data.seq_len) if arch else 6 * engine.model.size,
         sum(world.gather(world.device.peak_flops(job.execution(world.device.defaults).dtype))),
     )
-    description = Description(
+    description = RunDescription(
         recipe.to_yaml(),
         job.identity(),
         plan.global_batch_size,

@@ -49,7 +49,7 @@ def open_log(run_dir: Path, job: Job, resumed: TrainState | None, stack: ExitSta
         file.write(recipe.to_yaml().encode())
     if not resumed and any(record["kind"] == "train" for record in read_records(run_dir)):
         log.warning("%s has records but no checkpoint, so the run starts again", run_dir)
-    keep = _past_of(resumed) if resumed else lambda record: False
+    keep = _record_filter(resumed) if resumed else lambda record: False
     run_log = RunLog(run_dir, recipe.logging, params=recipe.resolved(), keep=keep)
     stack.push(lambda kind, error, trace: run_log.close(failed=error is not None))
     documents = DocumentStore(run_dir)
@@ -61,7 +61,7 @@ def open_log(run_dir: Path, job: Job, resumed: TrainState | None, stack: ExitSta
     return run_log
 
 
-def _past_of(state: TrainState) -> Callable[[Record], bool]:
+def _record_filter(state: TrainState) -> Callable[[Record], bool]:
     """Returns a filter that keeps the records that `state` covers. Call it in the log's order.
 
     Once a record is dropped, so are the group records after it, which may average the dropped set.

@@ -22,7 +22,7 @@ class Journal:
             self._run_log.write(records)
         self._show(records)
 
-    def recall(self, records: Sequence[Record], state: TrainState) -> None:
+    def show_recorded(self, records: Sequence[Record], state: TrainState) -> None:
         """Shows the scores already recorded at the resumed step, which will not be scored again.
 
         A validation set whose contents have changed since then is left out, with a warning.

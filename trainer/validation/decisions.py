@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from ..errors import RunError, did_you_mean
-from ..state import Lowest, TrainState
+from ..state import LowestLoss, TrainState
 from ..tracking.record import Record
 from .config import ValidationConfig
 from .schedule import Schedule
@@ -68,7 +68,7 @@ class Decisions:
         different samples. `changed` names the sets that were added, changed or removed.
         """
 
-        def kept(lowest: Lowest | None, name: str | None) -> Lowest | None:
+        def kept(lowest: LowestLoss | None, name: str | None) -> LowestLoss | None:
             if lowest is None or lowest.name != name:
                 return None
             members = self.members.get(name, [name])
@@ -126,10 +126,12 @@ class Decisions:
         # `not <=`, so that a NaN is over any budget.
         return [name for name, most in self._budgets.items() if not deltas.get(name, 0) <= most]
 
-    def _lowest(self, before: Lowest | None, result: Record, margin: float) -> Lowest | None:
+    def _lowest(
+        self, before: LowestLoss | None, result: Record, margin: float
+    ) -> LowestLoss | None:
         name, loss = result["set"], result["loss"]
         if loss < (before.loss - margin if before else math.inf):
-            return Lowest(name=name, step=result["step"], loss=loss, basis=self._basis(name))
+            return LowestLoss(name=name, step=result["step"], loss=loss, basis=self._basis(name))
         if before and before.step == result["step"]:  # a group recomputed at the same step
             return before
         return before and before.model_copy(update={"rounds_since": before.rounds_since + 1})

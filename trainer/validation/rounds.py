@@ -56,7 +56,7 @@ class Validator:
         if not {entry.name for entry in sets} <= set(state.evaluated):
             state.unfinished_round = results
         elif scores or not state.round_finished:
-            earlier = self._concluded(state) if state.round_finished else {}
+            earlier = self._earlier_records(state) if state.round_finished else {}
             groups = self._groups(state, earlier | results)
             results |= {record["set"]: record for record in groups}
             self.decisions.observe(state, results, earlier)
@@ -102,7 +102,7 @@ class Validator:
 
         return self.world.from_first(on_first_rank)
 
-    def _concluded(self, state: TrainState) -> dict[str, Record]:
+    def _earlier_records(self, state: TrainState) -> dict[str, Record]:
         """Returns the records that this step's round produced before it was reopened.
 
         They are read from the log, because the run may have been resumed since then.

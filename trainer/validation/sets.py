@@ -85,7 +85,7 @@ def file_sets(
     return sets
 
 
-def held_back_set(source: Source, opener: Opener, seq_len: int, pack: bool) -> FileSet:
+def open_test_set(source: Source, opener: Opener, seq_len: int, pack: bool) -> FileSet:
     """Opens the test set, which is scored whole and has no rounds of its own."""
     label = "validation.test"
     if source.weight is not None:

@@ -128,7 +128,7 @@ def restored(feed, loader):
 
 
 @pytest.mark.parametrize("kind", LOADERS)
-def test_a_feed_restored_at_any_step_goes_on_with_the_same_rows(kind):
+def test_a_loader_restored_at_any_step_goes_on_with_the_same_rows(kind):
     expected = steps(synced(LOADERS[kind]()), 9)
     for stop in range(8):
         feed = synced(LOADERS[kind]())
