@@ -23,7 +23,7 @@ from torch.nn import Module
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from heldout.data.rows.batch import Batch
-from heldout.data.rows.crowding import heaviest_batch
+from heldout.data.rows.heaviest_batch import heaviest_batch
 from heldout.trainer import Recipe, devices
 from heldout.trainer.commands.check_memory import RECENT_GPU, Estimator
 from heldout.trainer.engine.engine import Engine

@@ -12,8 +12,8 @@ from fractions import Fraction
 import numpy as np
 
 from ..tokens.corpus import Corpus
-from .crowding import RowShapes
 from .epochs import JoinedRows, PackedRows
+from .heaviest_batch import RowShapes
 from .interleave import Interleaving
 from .row import Row
 

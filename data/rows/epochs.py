@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import DataError
 from ..tokens.corpus import Corpus, Ints, Role
-from .crowding import RowShapes
+from .heaviest_batch import RowShapes
 from .packing import Windows, best_fit, cut_windows, row_bounds
 from .recent import RecentCache
 from .row import Row, read_row

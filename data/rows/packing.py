@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..tokens.corpus import Corpus, Ints
-from .crowding import RowShapes
+from .heaviest_batch import RowShapes
 from .row import Row, read_row
 from .shuffle import permutation
 

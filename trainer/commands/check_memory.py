@@ -8,7 +8,7 @@ from typing import get_args
 from rich.table import Table
 from torch import nn
 
-from ...data.rows.crowding import heaviest_batch
+from ...data.rows.heaviest_batch import heaviest_batch
 from ..devices.base import Defaults
 from ..engine.batch_plan import BatchPlan, training_plan
 from ..engine.memory_estimate import Peak, Sizes, peak_memory

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ...checkpointing.checkpoint import Checkpoint
-from ...data.rows.crowding import heaviest_batch
+from ...data.rows.heaviest_batch import heaviest_batch
 from ..engine.backoff import Backoff, CapFiles
 from ..engine.batch_plan import BatchPlan
 from ..engine.engine import Engine

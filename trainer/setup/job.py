@@ -16,7 +16,7 @@ from torch import nn
 from ...checkpointing.checkpoint import open_checkpoint
 from ...data.config import Source
 from ...data.rows.blend import TrainingRows
-from ...data.rows.crowding import RowShapes
+from ...data.rows.heaviest_batch import RowShapes
 from ...data.tokens.corpus import Corpus
 from ...data.tokens.sources import open_corpus
 from ..devices.base import Defaults

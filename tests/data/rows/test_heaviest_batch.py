@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from heldout.data.rows.batch import Batch
 from heldout.data.rows.blend import TrainingRows
-from heldout.data.rows.crowding import RowShapes, heaviest_batch
+from heldout.data.rows.heaviest_batch import RowShapes, heaviest_batch
 from heldout.data.rows.packing import ValidationRows
 from tests.data.helpers import corpus_of, read, write_jsonl
 from tests.runs import texts
