@@ -74,6 +74,7 @@ def start_engine(
         if on_meta and (fill := job.model_spec.plan.initialize):
             # Buffers are filled even with a checkpoint, which lacks the non-persistent ones.
             engine.model.fill(fill, weights=weights is None)
+    del model  # under PP, this frees the other stages' layers before the checkpoint is read
     if weights:
         weights.load(engine.tensors() if resume else engine.weights(), world.host)
     return engine
