@@ -1,6 +1,5 @@
 """Decides at which steps a set is scored, and which of its rows each round scores."""
 
-import math
 from dataclasses import dataclass
 
 from .config import SetOptions, ValidationConfig
@@ -38,7 +37,7 @@ class Schedule:
         """Counts the set's rounds in a whole run, including the baseline and the last round."""
         if self.interval is None:
             return self.baseline + 1
-        first = max(1, math.ceil(self.start / self.interval)) * self.interval
+        first = max(self.interval, self.start + -self.start % self.interval)  # start, rounded up
         return self.baseline + len(range(first, train_iters, self.interval)) + 1
 
     def samples(self, rows: int) -> int:

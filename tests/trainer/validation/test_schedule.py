@@ -20,3 +20,7 @@ def test_rolling_rounds_visit_the_rows_in_turn_and_none_twice_in_a_round(rows, l
         assert len(set(window)) == len(window) == min(rows, limit)
         seen += window
     assert seen == (list(range(rows)) * 5)[: len(seen)]
+
+
+def test_a_start_too_large_for_a_float_leaves_only_the_baseline_and_the_last_round():
+    assert Schedule(interval=2, start=10**400, baseline=True).rounds(10) == 2
