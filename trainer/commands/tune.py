@@ -17,16 +17,16 @@ from ...data.rows.batch import Batch, LocalBatch
 from ..devices import release_memory
 from ..devices.cpu import keep_freed_memory
 from ..engine.batch_plan import BatchPlan
-from ..engine.rehearsal import Headroom
-from ..engine.search import NothingFitsError, find_batch_size, policy_of
+from ..engine.search import NothingFitsError, find_batch_size
 from ..errors import RunError
 from ..parallel.blocks import Execution
 from ..parallel.config import Recompute
 from ..parallel.mesh import Mesh
 from ..recipe.recipe import Recipe
-from ..setup.engines import Rehearser, rehearser, start_engine
-from ..setup.job import Job, UserParts, plan_job
+from ..setup.engines import Rehearser, start_engine
+from ..setup.job import Job
 from ..setup.session import connect
+from ..setup.tune import build_tuning_parts
 from ..training.config import TrainingConfig
 
 SIZES_PER_MODE = 4
@@ -45,30 +45,27 @@ def tune(recipe: Recipe) -> None:
     with ExitStack() as stack:
         session = connect(recipe, stack)
         world, console = session.world, session.console
-        with world.together():
-            policy = policy_of(recipe.training)
-        planning = partial(plan_job, recipe, world.size, UserParts(), training=True)
-        job = world.first_then_others("preparing the data", planning)
+        parts = build_tuning_parts(recipe, world)
+        job, trials = parts.job, []
         assert job.train_plan is not None
-        headroom = Headroom(world.device)
-        mesh, attempt, trials = Mesh(world, job.layout), rehearser(job, world, headroom), []
         widest = job.train_plan.capped(job.train_plan.local_batch_size)
         modes: list[Recompute] = ["none", "selective", "full"]
         for mode in modes:
             training = recipe.training.model_copy(update={"activation_checkpointing": mode})
             variant = replace(job, recipe=recipe.model_copy(update={"training": training}))
-            fits = partial(_try_size, attempt, widest, variant.execution(world.device.defaults))
+            execution = variant.execution(world.device.defaults)
+            fits = partial(_try_size, parts.rehearse, widest, execution)
             try:
-                cap = find_batch_size(fits, widest.micro_batch_size, policy)
+                cap = find_batch_size(fits, widest.micro_batch_size, parts.policy)
             except NothingFitsError:
                 cap = 0
             finally:
-                headroom.close()
+                parts.headroom.close()
             cap = min(world.gather(cap))
             halves = (cap >> times for times in range(SIZES_PER_MODE))
             for plan in dict.fromkeys(widest.capped(size) for size in halves if size):
                 console.say(f"timing micro-batch {plan.micro_batch_size}, checkpointing {mode}")
-                trials.append(_time(variant, mesh, plan))
+                trials.append(_time(variant, parts.mesh, plan))
         if not trials:
             raise RunError("a micro-batch of 1 does not fit; use more ranks, TP or PP")
 
