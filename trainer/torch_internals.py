@@ -1,4 +1,4 @@
-"""Every private name of torch that heldout uses, each with the reason that no public one will do.
+"""Every private name of torch in the package, each with the reason that no public one will do.
 
 torch may change any of these without notice. `tests/trainer/test_torch_internals.py` checks what
 each one does, so after an upgrade a failure there points at the line to mend here.

@@ -14,15 +14,15 @@ def synced(loader, **options):
     return SyncedLoader(loader, "mine", Replicas(), local_batch_size=4, seq_len=8, **options)
 
 
-def steps(feed, count):
+def steps(stream, count):
     """The rows of each of `count` takes, with a new pass whenever one ends."""
     taken = []
     while len(taken) < count:
-        if feed.passes and (share := feed.take(4)):
-            taken.append(share.batch.inputs[:, 0].tolist())
+        if stream.passes and (local := stream.take(4)):
+            taken.append(local.batch.inputs[:, 0].tolist())
         else:
-            assert any(feed.taken) or not feed.passes, "a pass was empty"
-            feed.start_pass(seed=feed.passes, epoch=feed.passes)
+            assert any(stream.taken) or not stream.passes, "a pass was empty"
+            stream.start_pass(seed=stream.passes, epoch=stream.passes)
     return taken
 
 
@@ -73,8 +73,8 @@ def test_rows_are_dealt_in_turn_among_the_replicas_that_have_any():
 
 
 def test_batches_of_any_shape_are_recut_without_losing_a_row():
-    feed = synced([ROWS[:1], ROWS[1:7].repeat(1, 2), ROWS[7:7], ROWS[7:]])
-    assert steps(feed, 4) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10], [0, 1, 2, 3]]
+    stream = synced([ROWS[:1], ROWS[1:7].repeat(1, 2), ROWS[7:7], ROWS[7:]])
+    assert steps(stream, 4) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10], [0, 1, 2, 3]]
 
 
 def test_a_loader_may_reuse_its_tensor():
@@ -121,9 +121,9 @@ def test_each_pass_is_shuffled_anew(kind):
     assert rows[:11] != rows[11:]
 
 
-def restored(feed, loader):
+def restored(stream, loader):
     again = synced(loader)
-    again.load_state_dict(tagged.loads(tagged.dumps(feed.state_dict())))
+    again.load_state_dict(tagged.loads(tagged.dumps(stream.state_dict())))
     return again
 
 
@@ -131,18 +131,18 @@ def restored(feed, loader):
 def test_a_loader_restored_at_any_step_goes_on_with_the_same_rows(kind):
     expected = steps(synced(LOADERS[kind]()), 9)
     for stop in range(8):
-        feed = synced(LOADERS[kind]())
-        first = steps(feed, stop)
-        feed = restored(feed, LOADERS[kind]())
-        first += steps(feed, 1)
-        assert first + steps(restored(feed, LOADERS[kind]()), 8 - stop) == expected
+        stream = synced(LOADERS[kind]())
+        first = steps(stream, stop)
+        stream = restored(stream, LOADERS[kind]())
+        first += steps(stream, 1)
+        assert first + steps(restored(stream, LOADERS[kind]()), 8 - stop) == expected
 
 
 def test_state_survives_a_save_that_comes_before_the_next_read():
-    feed = synced(Counts(0))
-    steps(feed, 2)
-    twice = restored(restored(feed, Counts(50)), Counts(90))
-    assert steps(twice, 4) == steps(feed, 4)
+    stream = synced(Counts(0))
+    steps(stream, 2)
+    twice = restored(restored(stream, Counts(50)), Counts(90))
+    assert steps(twice, 4) == steps(stream, 4)
 
 
 @pytest.mark.parametrize(
