@@ -90,7 +90,8 @@ def from_recipe(
     if (needed := max(tokens.vocab_size, tokens.bos_id + 1, tokens.eos_id + 1)) > spec.vocab_size:
         raise RunError(
             f"data.tokenizer has {needed:,} tokens, but the model's vocabulary has "
-            f"{spec.vocab_size:,}; use the model's own tokenizer, or a larger model.vocab_size"
+            f"{spec.vocab_size:,}; use the model's own tokenizer"
+            + ("" if origin else ", or a larger model.vocab_size")
         )
     context = config.get("max_position_embeddings") or config.get("n_positions")
     if context and seq_len > context:

@@ -73,6 +73,12 @@ def test_a_config_that_the_decoder_would_get_wrong_is_refused(tmp_path, option, 
         evaluate(starting_from(folder))
 
 
+def test_a_tokenizer_too_large_for_pretrained_weights_is_not_told_to_resize_them(tmp_path):
+    write_model(folder := tmp_path / "model", "llama", sizes=SIZES | {"vocab_size": 100})
+    with pytest.raises(RunError, match=r"vocabulary has 100; use the model's own tokenizer$"):
+        evaluate(starting_from(folder))
+
+
 def test_a_cut_or_absent_shard_is_named(tmp_path):
     write_model(folder := tmp_path / "model", "llama", "20KB")
     shard = min(folder.glob("*.safetensors"))
