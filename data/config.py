@@ -111,7 +111,7 @@ class Source(Section):
 
 class DataConfig(Section):
     seq_len: PositiveInt
-    """The length of one sample (a row of a batch), in input tokens."""
+    """Input and target pairs in one sample. This is the length of a row, in tokens."""
     train: dict[Name, Source] | None = None
     """The training data: one source, or a mapping from names to sources for a blend."""
     tokenizer: NonEmpty | None = None
