@@ -1,4 +1,3 @@
-import gc
 import weakref
 from dataclasses import replace
 from datetime import timedelta
@@ -23,7 +22,6 @@ def layers_held_while_loading(values):
         return model
 
     def load(tensors, group):
-        gc.collect()
         held.extend(weight() is not None for weight in weights)
 
     with join(timedelta(minutes=1)) as world:
