@@ -1,2 +1,10 @@
 class DataError(Exception):
     """A problem with the user's data. The message says what, where and what to do."""
+
+
+class RecordError(Exception):
+    """A problem with one record. The code that catches it adds the file and line to the message."""
+
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line

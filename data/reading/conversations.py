@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .readers import RecordError
+from ..errors import RecordError
 from .records import Fields, describe, field, from_json_cell
 
 Message = dict[str, Any]

@@ -7,7 +7,7 @@ import json
 from typing import Any, NamedTuple
 
 from ..config import Source
-from .readers import RecordError
+from ..errors import RecordError
 
 _MISSING = object()
 

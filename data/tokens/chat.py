@@ -21,9 +21,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from numpy.typing import NDArray
 
 from ..config import Source
-from ..errors import DataError
+from ..errors import DataError, RecordError
 from ..reading.conversations import Message
-from ..reading.readers import RecordError
 from .corpus import Role
 from .tokenizer import Tokenizer
 

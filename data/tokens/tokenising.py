@@ -16,11 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..config import Source
-from ..errors import DataError
+from ..errors import DataError, RecordError
 from ..reading.conversations import messages_of, tools_of
 from ..reading.files import DataFile
 from ..reading.limits import MAX_DOCUMENT_CHARACTERS, MAX_SPLIT_VALUES
-from ..reading.readers import RecordError, read_records
+from ..reading.readers import read_records
 from ..reading.records import Fields, candidate_fields, choose_fields, group_of, text_of
 from .cache import Summary
 from .chat import ChatEncoder, find_template

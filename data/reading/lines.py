@@ -1,0 +1,43 @@
+"""Opens a data file as text, compressed or not, and numbers and checks its lines."""
+
+import io
+from collections.abc import Iterator
+from typing import TextIO
+
+import pyarrow as pa
+
+from ..errors import RecordError
+from .files import DataFile
+from .limits import MAX_RECORD_CHARACTERS
+
+
+def open_text(file: DataFile) -> TextIO:
+    stream = pa.input_stream(str(file.path), compression=file.compression)
+    # Bad bytes are let through as surrogates here, to be reported with their line.
+    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+
+
+def checked(text: str, line: int) -> str:
+    try:
+        if not text.isascii():
+            text.encode()
+        bad = text.find("\0", 0, 4) if line == 1 else -1  # UTF-16 of ASCII is valid UTF-8
+    except UnicodeEncodeError as error:
+        bad = error.start
+    if bad >= 0:
+        raise RecordError("not UTF-8 text; save the file as UTF-8", line + text.count("\n", 0, bad))
+    return text
+
+
+def numbered_lines(text: TextIO, number: int = 1) -> Iterator[tuple[int, str]]:
+    while line := text.readline(MAX_RECORD_CHARACTERS + 1):
+        if len(line) > MAX_RECORD_CHARACTERS:
+            raise too_long(number)
+        yield number, checked(line, number)
+        number += 1
+
+
+def too_long(line: int) -> RecordError:
+    return RecordError(
+        f"a record is over the limit of {MAX_RECORD_CHARACTERS:,} characters; divide it", line
+    )
