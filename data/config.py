@@ -39,6 +39,8 @@ class Source(Section):
     """Files, globs or folders, read in this order."""
     weight: PositiveFloat | None = None
     """This source's share of a training blend, relative to the others."""
+    holdout: PositiveFloat | None = None
+    """Training documents to hold out as a validation set: a fraction below 1, or else a count."""
     split_by: NonEmpty | None = None
     """A field to split the documents by; each of its values becomes a validation set."""
     format: Format | None = None
@@ -85,6 +87,8 @@ class Source(Section):
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
         given = self.reading_options()
+        if self.holdout and self.holdout > 1 and not self.holdout.is_integer():
+            raise ValueError(f"holdout is {self.holdout}; give a fraction below 1 or a whole count")
         for option, rivals in _RIVALS.items():
             for rival in rivals:
                 if option in given and rival in given:

@@ -23,7 +23,7 @@ from filelock import FileLock
 from ..errors import DataError
 
 # Increase this whenever a code change makes the same files and options give a different entry.
-_VERSION = 1
+_VERSION = 2
 _HASH_BLOCK = 1 << 26
 _WORTH_REMEMBERING = 1 << 20
 _CLOCK_TICK_NS = 2 * 10**9  # the coarsest timestamp resolution among file systems

@@ -17,9 +17,10 @@ from .tokenizer import Tokenizer
 Ints = NDArray[np.int64]
 
 # The index has one entry per document. `start` and `length` locate it in its file of stored tokens.
+# `key` is a hash of its text or messages, whatever the tokenizer. In a token file it is 0.
 INDEX = np.dtype(
     [(name, "<i8") for name in ("start", "length", "targets", "utf8_bytes", "line")]
-    + [("file", "<i4"), ("group", "<i4")]
+    + [("file", "<i4"), ("group", "<i4"), ("key", "<u8")]
 )
 _EXCERPT = 200
 
@@ -64,6 +65,8 @@ class Corpus:
     roles: MappedFile | None  # for conversations: a `Role` for every token
     groups: Sequence[str]  # the values of `split_by`
     content: str | None  # a digest of the stored tokens and roles, where it is known already
+    chat_template: str | None = None  # the template that rendered the conversations
+    stop_ids: Sequence[int] = ()  # the special tokens that end their replies
 
     def __len__(self) -> int:
         return len(self.index)
@@ -114,6 +117,12 @@ class Corpus:
             for value, part in sorted(members.items())
             if len(part)
         }
+
+    def subset(self, documents: Ints, label: str) -> "Corpus":
+        """Returns a corpus of these documents alone."""
+        chosen = hashlib.sha256(np.asarray(documents, "<i8").tobytes()).hexdigest()
+        content = self._content() + chosen
+        return replace(self, label=label, index=self.index[documents], content=content)
 
     def document(self, i: int) -> Ints:
         """Returns all the tokens of document i, including the special ones."""

@@ -54,18 +54,27 @@ class Tokenizer:
         ids = f"{self.bos_id},{self.eos_id}".encode()
         self.fingerprint = hashlib.sha256(definition + ids).hexdigest()
 
-    def encode(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], list[int]]:
+    def encode(
+        self, texts: Sequence[str], special_tokens: bool = False
+    ) -> tuple[NDArray[np.uint32], list[int]]:
         """Returns the ids of all the texts concatenated, and the number of ids in each text.
 
-        No special token is added, and text that spells one is tokenised as ordinary text.
+        No special token is added. Text that spells one becomes it only with `special_tokens`.
         """
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        backend = self._matching_special_tokens if special_tokens else self._backend
+        encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
         lengths = [len(encoding) for encoding in encodings]
         ids = chain.from_iterable(encoding.ids for encoding in encodings)
         return np.fromiter(ids, np.uint32, sum(lengths)), lengths
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._backend.decode([int(i) for i in ids], skip_special_tokens=False))
+
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        """The id of every special token, by its spelling."""
+        added = sorted(self._backend.get_added_tokens_decoder().items())
+        return {token.content: i for i, token in added if token.special}
 
     @cached_property
     def special_tokens(self) -> dict[str, str]:
@@ -98,6 +107,14 @@ class Tokenizer:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer.json").write_bytes(self.definition)
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+    @cached_property
+    def _matching_special_tokens(self) -> tokenizers.Tokenizer:
+        # A copy, because other threads may be encoding with the original.
+        backend = tokenizers.Tokenizer.from_buffer(self.definition)
+        backend.no_truncation()
+        backend.no_padding()
+        return backend
 
     @cached_property
     def _config(self) -> dict[str, Any]:
@@ -134,7 +151,11 @@ class _ByteTokenizer(Tokenizer):
             bos_id, eos_id = 256 if bos_id is None else bos_id, 257
         super().__init__(_byte_definition(), None, bos_id, eos_id)
 
-    def encode(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], list[int]]:
+    def encode(
+        self, texts: Sequence[str], special_tokens: bool = False
+    ) -> tuple[NDArray[np.uint32], list[int]]:
+        if special_tokens:
+            return super().encode(texts, special_tokens)
         encoded = [text.encode() for text in texts]
         ids = np.frombuffer(b"".join(encoded), np.uint8)
         return ids.astype(np.uint32), [len(text) for text in encoded]
