@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from heldout.data.errors import DataError
-from heldout.data.reading import readers
+from heldout.data.reading import lines, readers
 from heldout.data.tokens import tokenising
 from tests.data.helpers import corpus_of, read, texts_of
 
@@ -155,7 +155,7 @@ def test_a_cell_may_exceed_the_csv_modules_own_limit(tmp_path):
 
 def test_oversized_documents_and_records_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(tokenising, "MAX_DOCUMENT_CHARACTERS", 10)
-    monkeypatch.setattr(readers, "MAX_RECORD_CHARACTERS", 40)
+    monkeypatch.setattr(lines, "MAX_RECORD_CHARACTERS", 40)
     with pytest.raises(DataError, match="over the limit of 10 characters; set documents"):
         read(save(tmp_path / "a.txt", "x" * 11))
     with pytest.raises(DataError, match=":2: a record is over the limit of 40"):
