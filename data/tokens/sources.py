@@ -103,6 +103,8 @@ def _open(
         roles=MappedFile(folder / "roles.bin", np.dtype("u1")) if text and text.is_chat else None,
         groups=summary.groups,
         content=summary.content,
+        chat_template=text.template if text else None,
+        stop_ids=tuple(summary.stop_ids),
     )
     if len(corpus):
         # Map the files at once, so that the run survives if someone clears the cache.

@@ -4,6 +4,7 @@ Batches are tokenised on other threads, while the calling thread reads records a
 """
 
 import hashlib
+import json
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -40,6 +41,7 @@ _chat_encoder = lru_cache(maxsize=1)(ChatEncoder)
 class _Batch:
     documents: list[Any] = field(default_factory=list)  # texts, or conversations
     facts: list[tuple[int, int, int, int]] = field(default_factory=list)  # bytes, line, file, group
+    keys: list[int] = field(default_factory=list)
     size: int = 0
 
 
@@ -60,8 +62,8 @@ class Tokenising:
         self._columns = [name for fields in candidate_fields(source) for name in fields if name]
         self._columns += [source.split_by] if source.split_by else []
         self._fields = self._first_fields()
-        self._template = None if self._fields.text else find_template(source, tokenizer)
-        if self._fields.messages and self._template is None:
+        self.template = None if self._fields.text else find_template(source, tokenizer)
+        if self._fields.messages and self.template is None:
             raise DataError(
                 "holds conversations, but the tokenizer has no chat template; set chat_template "
                 "to a Jinja file, or use an instruction-tuned model's tokenizer"
@@ -78,11 +80,11 @@ class Tokenising:
     @property
     def template_inputs(self) -> object:
         """The chat template and the special tokens that it may use, which join the cache key."""
-        return self._template and [self._template, self._tokenizer.special_tokens]
+        return self.template and [self.template, self._tokenizer.special_tokens]
 
     def write(self, folder: Path, progress: Callable[[int], None] | None) -> Summary:
         if self.is_chat:
-            self._chat = _chat_encoder(self._tokenizer, self._template)
+            self._chat = _chat_encoder(self._tokenizer, self.template)
             self._columns.append("tools")
         summary, written = self._summary, 0
         token_digest, role_digest = hashlib.sha256(), hashlib.sha256()
@@ -104,6 +106,10 @@ class Tokenising:
                     with (folder / "roles.bin").open("ab") as roles:
                         roles.write(batch.roles.data)
                     role_digest.update(batch.roles.data)
+                    closing = batch.roles == Role.CLOSING
+                    last = batch.ids[closing & ~np.r_[closing[1:], False]].tolist()
+                    enders = {*self._tokenizer.special_ids.values(), self._tokenizer.eos_id}
+                    summary.stop_ids = sorted({*summary.stop_ids, *enders.intersection(last)})
                 summary.highest_id = max(summary.highest_id, int(batch.ids.max(initial=0)))
                 if progress:
                     progress(size)
@@ -165,6 +171,8 @@ class Tokenising:
         group = self._group(record, self._source.split_by) if self._source.split_by else 0
         batch.documents.append(conversation or text)
         batch.facts.append((conversation.utf8_bytes if conversation else size, line, file, group))
+        whole = json.dumps([messages, tools_of(record)], sort_keys=True) if conversation else text
+        batch.keys.append(int.from_bytes(hashlib.sha256(whole.encode()).digest()[:8], "little"))
         batch.size += size
 
     def _group(self, record: Any, name: str) -> int:
@@ -183,6 +191,7 @@ class Tokenising:
     def _encode(self, batch: _Batch) -> _Encoded:
         index = np.zeros(len(batch.documents), INDEX)
         index["utf8_bytes"], index["line"], index["file"], index["group"] = np.array(batch.facts).T
+        index["key"] = np.array(batch.keys, np.uint64)
         if self._chat is None:
             ids, lengths = self._tokenizer.encode(batch.documents)
             roles = np.empty(0, np.uint8)
