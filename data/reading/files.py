@@ -6,15 +6,19 @@ import json
 import logging
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ..config import Format, Source
 from ..errors import DataError
+from .compression import COMPRESSIONS
+from .hub_datasets import HubPath, download_all, is_hub_path, open_hub_path
 
 logger = logging.getLogger(__name__)
 
-_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+AnyPath = TypeVar("AnyPath", Path, HubPath)
+
 _FORMATS: dict[str, Format] = {
     ".jsonl": "json",
     ".ndjson": "json",
@@ -32,6 +36,7 @@ _FORMATS: dict[str, Format] = {
     ".bin": "tokens",
     ".npy": "tokens",
 }
+_TOKEN_FORMATS = ("megatron", "tokens")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|_success"
     r"|_(common_)?metadata|thumbs\.db|desktop\.ini",
@@ -49,55 +54,83 @@ class DataFile(NamedTuple):
 def find_files(source: Source, label: str) -> list[DataFile]:
     """Lists a source's files in the order written, sorted within each glob or folder.
 
-    A file that is named twice is listed once.
+    A file that is named twice is listed once. Files on the Hub are downloaded.
     """
     found: dict[str, DataFile] = {}
     for pattern in source.path:
-        for path in _matches(pattern, label):
-            files = _in_folder(path, source, label) if path.is_dir() else [_describe(path, source)]
-            for file in files:
-                found.setdefault(os.path.normpath(file.path.absolute()), file)
-    for file in found.values():
-        if problem := source.misplaced_option(file.format):
-            raise DataError(f"{file.path}: {problem}")
-        if file.compression and file.format in ("parquet", "arrow", "megatron", "tokens"):
-            raise DataError(f"{file.path}: {file.format} files are read in place; decompress it")
-    if len({file.format in ("megatron", "tokens") for file in found.values()}) > 1:
+        for file in (_on_hub if is_hub_path(pattern) else _on_disk)(pattern, source, label):
+            found.setdefault(os.path.normpath(file.path.absolute()), file)
+    if len({file.format in _TOKEN_FORMATS for file in found.values()}) > 1:
         raise DataError("mixes token files and text; make them separate sources")
     return list(found.values())
 
 
-def _matches(pattern: str, label: str) -> list[Path]:
+def _on_disk(pattern: str, source: Source, label: str) -> list[DataFile]:
     path = Path(pattern).expanduser()
+    # `Path.glob` takes no absolute pattern, and would match hidden files.
+    globbed = map(Path, glob.iglob(str(path), recursive=True))  # noqa: PTH207
+    if not (paths := _matches(path, globbed, label)):
+        where = "" if path.is_absolute() else f" (looked in {Path.cwd()})"
+        raise DataError(f'no file matches "{pattern}"{where}{_suggestion(path)}')
+    return [DataFile(file, kind, _compression(file)) for file, kind in _files(paths, source, label)]
+
+
+def _on_hub(pattern: str, source: Source, label: str) -> list[DataFile]:
+    """Chooses files by their names alone, so that a refused source downloads nothing."""
+    path = open_hub_path(pattern, label)
+    if not (paths := _matches(path, path.expand(), label)):
+        raise DataError(f'no file matches "{pattern}"{_suggestion(path)}')
+    files = _files(paths, source, label)
+    download_all([file.with_suffix(".idx") for file, kind in files if kind == "megatron"])
+    copies = download_all([file for file, _ in files])
+    return [
+        DataFile(copy, kind, _compression(copy))
+        for copy, (_, kind) in zip(copies, files, strict=True)
+    ]
+
+
+def _matches(path: AnyPath, globbed: Iterable[AnyPath], label: str) -> list[AnyPath]:
     if path.exists():
         return [path]
-    if (index := Path(f"{path}.idx")).is_file():  # Megatron names a .bin and .idx by prefix.
+    if (index := path.parent / f"{path.name}.idx").is_file():  # Megatron names a pair by prefix.
         return [index]
-    # `Path.glob` takes no absolute pattern, and would match hidden files.
-    paths = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if "**" in pattern:
+    paths = sorted(globbed)
+    if "**" in str(path):
         paths = [path for path in paths if path.is_file()]
     for left in [path for path in paths if _NOT_DATA.fullmatch(path.name)]:
         logger.warning(f"{label}: not reading {left}; list it by name if it is data")
         paths.remove(left)
-    if not paths:
-        where = "" if path.is_absolute() else f" (looked in {Path.cwd()})"
-        beside = [entry.name for entry in path.parent.glob("*") if entry.name != path.name]
-        nearest = difflib.get_close_matches(path.name, beside, n=1, cutoff=0.8)
-        hint = f"; did you mean {path.with_name(nearest[0])}?" if nearest else ""
-        raise DataError(f'no file matches "{pattern}"{where}{hint}')
     return paths
 
 
-def _format(path: Path) -> Format | None:
-    plain = path.with_suffix("") if path.suffix.lower() in _COMPRESSIONS else path
+def _suggestion(path: AnyPath) -> str:
+    beside = [entry.name for entry in path.parent.glob("*") if entry.name != path.name]
+    nearest = difflib.get_close_matches(path.name, beside, n=1, cutoff=0.8)
+    return f"; did you mean {path.parent / nearest[0]}?" if nearest else ""
+
+
+def _files(paths: list[AnyPath], source: Source, label: str) -> list[tuple[AnyPath, Format]]:
+    """Returns the files among `paths` and inside its folders, each with its format."""
+    return [
+        _describe(file, source)
+        for path in paths
+        for file in (_in_folder(path, source, label) if path.is_dir() else [path])
+    ]
+
+
+def _compression(path: AnyPath) -> str | None:
+    return COMPRESSIONS.get(path.suffix.lower())
+
+
+def _format(path: AnyPath) -> Format | None:
+    plain = path.with_suffix("") if _compression(path) else path
     by_extension = _FORMATS.get(plain.suffix.lower())
     if by_extension == "tokens" and path.with_suffix(".idx").is_file():
         return "megatron"
     return by_extension
 
 
-def _describe(path: Path, source: Source) -> DataFile:
+def _describe(path: AnyPath, source: Source) -> tuple[AnyPath, Format]:
     if not path.is_file():
         raise DataError(f"{path} is not a regular file; save its content to one")
     file_format = source.format or _format(path) or ("tokens" if source.dtype else None)
@@ -106,15 +139,19 @@ def _describe(path: Path, source: Source) -> DataFile:
             f"{path}: cannot tell the format from the name; set format to json, csv, tsv, "
             "parquet, arrow, text or tokens"
         )
+    if _compression(path) and file_format in _TOKEN_FORMATS:
+        raise DataError(f"{path}: {file_format} files are read in place; decompress it")
     if file_format == "megatron":
         path = path.with_suffix(".bin")
         for half in (path, path.with_suffix(".idx")):
             if not half.is_file():
                 raise DataError(f"{half} is missing; a Megatron corpus is a .bin and its .idx")
-    return DataFile(path, file_format, _COMPRESSIONS.get(path.suffix.lower()))
+    if problem := source.misplaced_option(file_format):
+        raise DataError(f"{path}: {problem}")
+    return path, file_format
 
 
-def _in_folder(folder: Path, source: Source, label: str) -> list[DataFile]:
+def _in_folder(folder: AnyPath, source: Source, label: str) -> list[AnyPath]:
     paths = _listing(folder)
     formats = {path: _format(path) for path in paths}
     wanted = {source.format} if source.format else set(formats.values()) - {None}
@@ -137,10 +174,10 @@ def _in_folder(folder: Path, source: Source, label: str) -> list[DataFile]:
     if left := sorted(set(paths) - set(chosen)):
         more = f", nor {len(left) - 1:,} more such files" if left[1:] else ""
         logger.warning(f"{label}: not reading {left[0]}, which is of another kind{more}")
-    return [_describe(path, source) for path in chosen]
+    return chosen
 
 
-def _listing(folder: Path) -> list[Path]:
+def _listing(folder: AnyPath) -> list[AnyPath]:
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         # `save_to_disk` lists its shards; other Arrow files beside them are caches of `map`.
         try:
@@ -153,18 +190,18 @@ def _listing(folder: Path) -> list[Path]:
         if len(splits) > 1:
             names = ", ".join(split.name for split in splits)
             raise DataError(f"{folder} holds several splits ({names}); name one, as {splits[0]}")
-    paths = []
+    paths: list[AnyPath] = []
     for path in sorted(folder.iterdir()):
         if not path.name.startswith((".", "__MACOSX")) and not _NOT_DATA.fullmatch(path.name):
             paths += _listing(path) if path.is_dir() else [path]
     return paths
 
 
-def _refuse_several_splits(folder: Path, paths: list[Path]) -> None:
+def _refuse_several_splits(folder: AnyPath, paths: list[AnyPath]) -> None:
     """Raises if the paths name several splits, so that a run does not train on a test split."""
-    examples: dict[str, Path] = {}
+    examples: dict[str, AnyPath] = {}
     for path in paths:
-        if match := _SPLIT.search(str(path.relative_to(folder)).lower()):
+        if match := _SPLIT.search("/".join(path.parts[len(folder.parts) :]).lower()):
             examples.setdefault(match[1], path)
     if len(examples) > 1:
         raise DataError(

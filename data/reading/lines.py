@@ -2,19 +2,20 @@
 
 import io
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
-import pyarrow as pa
-
 from ..errors import RecordError
+from .compression import open_stream
 from .files import DataFile
 from .limits import MAX_RECORD_CHARACTERS
 
 
-def open_text(file: DataFile) -> TextIO:
-    stream = pa.input_stream(str(file.path), compression=file.compression)
-    # Bad bytes are let through as surrogates here, to be reported with their line.
-    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+@contextmanager
+def open_text(file: DataFile) -> Iterator[TextIO]:
+    with open_stream(file.path, file.compression) as stream:
+        # Bad bytes are let through as surrogates here, to be reported with their line.
+        yield io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
 
 
 def checked(text: str, line: int) -> str:

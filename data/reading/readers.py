@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from ..config import Source
 from ..errors import DataError, RecordError
+from .compression import open_seekable
 from .files import DataFile
 from .limits import MAX_DOCUMENT_CHARACTERS, MAX_RECORD_CHARACTERS
 from .lines import checked, numbered_lines, open_text, too_long
@@ -134,7 +135,7 @@ def _bad_json(error: Exception, line: int) -> RecordError:
 def _columnar(file: DataFile, fields: Sequence[str]) -> Records:
     import pyarrow.parquet as pq
 
-    with pa.OSFile(str(file.path)) as stream:
+    with open_seekable(file.path, file.compression) as stream:
         if file.format == "parquet":
             table = pq.ParquetFile(stream, buffer_size=_CHUNK, pre_buffer=False)
             names = table.schema_arrow.names
