@@ -31,6 +31,7 @@ ORDER = {
     ],
     "data": [
         ["__init__"],
+        ["holdout"],
         ["leaks"],
         ["rows"],
         ["tokens"],

@@ -1,5 +1,6 @@
 """Indexes the documents in pre-tokenised files. The tokens are read in place, never cached."""
 
+import hashlib
 import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -46,6 +47,7 @@ def write_index(
             index["start"], index["length"] = starts, stops - starts
             index["targets"] = stops - starts + 1
             index["file"], index["line"] = number, np.arange(1, len(starts) + 1)
+            index["key"] = np.fromiter(_keys(shard.array, starts, stops), "<u8", len(starts))
             empty = np.flatnonzero(stops == starts)
             if len(empty):
                 summary.skipped += len(empty)
@@ -60,6 +62,15 @@ def first_id_outside(tokens: NDArray[Any], vocab_size: int) -> int | None:
         if len(bad := np.flatnonzero((chunk < 0) | (chunk >= vocab_size))):
             return start + int(bad[0])
     return None
+
+
+def _keys(tokens: NDArray[Any], starts: Ints, stops: Ints) -> Iterator[int]:
+    """Hashes each document's ids, in a way that does not depend on the file's dtype."""
+    for start, stop in zip(starts, stops, strict=True):
+        digest = hashlib.sha256()
+        for at in range(start, stop, _CHUNK):
+            digest.update(tokens[at : min(at + _CHUNK, stop)].astype("<u4").data)
+        yield int.from_bytes(digest.digest()[:8])
 
 
 def _unsigned(tokens: NDArray[Any]) -> NDArray[Any]:
