@@ -12,9 +12,10 @@ from ..config import Source
 from ..errors import DataError, RecordError
 from .compression import open_seekable
 from .files import DataFile
+from .headers import is_wanted
 from .limits import MAX_DOCUMENT_CHARACTERS, MAX_RECORD_CHARACTERS
 from .lines import checked, numbered_lines, open_text, too_long
-from .tables import is_wanted, read_table
+from .tables import read_table
 
 Records = Iterator[tuple[int, Any]]
 

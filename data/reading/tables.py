@@ -1,13 +1,12 @@
 """Reads the rows of a CSV or TSV file as records."""
 
 import csv
-import re
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from typing import Any, TextIO
 
 from ..config import Source
 from ..errors import RecordError
+from .headers import find_header, is_wanted
 from .limits import MAX_RECORD_CHARACTERS
 from .lines import numbered_lines
 
@@ -15,30 +14,25 @@ from .lines import numbered_lines
 def read_table(
     text: TextIO, source: Source, usual: str, fields: Sequence[str]
 ) -> Iterator[tuple[int, Any]]:
-    lines = numbered_lines(text)
-    number, top = next(((n, line) for n, line in lines if line.strip(",;\t \n")), (1, ""))
-    delimiter = source.delimiter
-    if declared := re.fullmatch(r"sep=(.)\n", top):  # Excel's way to declare the delimiter
-        delimiter = delimiter or declared[1]
-        number, top = next(lines, (number, ""))
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    delimiter = delimiter or _delimiter(top, usual, fields)
+    top, lines = find_header(numbered_lines(text), source.delimiter, usual, fields)
+    number, delimiter = top.number, top.delimiter
     reader = csv.reader(
-        chain([top], (line for _, line in lines)),
+        (line for _, line in lines),
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if source.quoted is False else csv.QUOTE_MINIMAL,
         # A space after a delimiter is part of the text, unless the header is written as `a, b`.
-        skipinitialspace=top.count(f"{delimiter} ") == top.count(delimiter) > 0,
+        skipinitialspace=top.is_spaced,
         strict=True,
     )
     first = number
     try:
-        header = next(reader)
+        header = next(reader, [])
         if header and not any(is_wanted(name, fields) for name in header):
             found = ", ".join(f'"{name[:60]}"' for name in header[:30])
             raise RecordError(
                 f'no column "{fields[0]}" (found: {found}); name the column in the recipe, as '
-                "with text_field, or remove any lines above the header",
+                "with text_field, or start any lines above the header with #",
                 first,
             )
         for name in header:
@@ -74,16 +68,3 @@ def _check_row(row: list[str], width: int, delimiter: str, source: Source, line:
                 "if they are rows, or quoted: true if they are one",
                 line,
             )
-
-
-def _delimiter(header: str, usual: str, fields: Sequence[str]) -> str:
-    def merit(delimiter: str) -> tuple[bool, int]:
-        cells = next(csv.reader([header], delimiter=delimiter))
-        return any(is_wanted(cell, fields) for cell in cells), len(cells)
-
-    return max([usual, ",", ";", "\t", "|"], key=merit)
-
-
-def is_wanted(column: str, fields: Sequence[str]) -> bool:
-    prefix = f"{column.strip().casefold()}."
-    return any(f"{field.strip().casefold()}.".startswith(prefix) for field in fields)

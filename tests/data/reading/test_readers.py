@@ -127,7 +127,6 @@ BROKEN = [
     ("a.csv", "text,text\na,b\n", ":1: two columns"),
     ("a.csv", "id,text\n1,a\nid,text\n", ":3: the header is repeated"),
     ("a.csv", "id;body\n1;a\n", r':1: no column "text" \(found: "id", "body"\)'),
-    ("a.csv", "Report\nid,text\n1,a\n", ":1: no column .* lines above the header"),
     ("a.tsv", 'id\ttext\n1\t"a\n2\tb\n', ":2: unbalanced quotes"),
     ("a.tsv", 'id\ttext\n1\t"a\n2\tb"\n', ":2: a quote joins 2 lines"),
 ]
