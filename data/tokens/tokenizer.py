@@ -1,10 +1,11 @@
 """Loads a tokenizer exactly as its `tokenizer.json` defines it, with the model's BOS and EOS."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,11 @@ from numpy.typing import NDArray
 
 from ..errors import DataError
 from ..reading.hub import fetch
+from .tokenizer_edits import Edit, starting_with, with_special_tokens
 
+# In an export's tokenizer_config.json: the edit that was made to its tokenizer.json. Undoing it
+# gives the run's own fingerprint again, so the export's scores can be paired with the run's.
+_EXPORT_EDIT = "heldout_edit"
 _TOKEN_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
 
@@ -26,8 +31,11 @@ class Tokenizer:
 
         `origin` is the folder or hub id that holds its other files, such as tokenizer_config.json.
         """
-        self.definition = definition
         self._origin = origin
+        match self._config.get(_EXPORT_EDIT):
+            case [str(old), str(new)]:
+                definition = Edit(old, new).undo(definition)
+        self.definition = definition
         try:
             self._backend = tokenizers.Tokenizer.from_buffer(definition)
         except ValueError as error:
@@ -70,6 +78,37 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._backend.decode([int(i) for i in ids], skip_special_tokens=False))
 
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self._backend.token_to_id(token)
+        return found
+
+    def with_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
+        """Returns a tokenizer that has `tokens` too. One that it has already keeps its id."""
+        known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        unused = count(self.vocab_size)
+        ids = {
+            token: next(unused) if (i := self.id_of(token)) is None else i
+            for token in dict.fromkeys(tokens)
+            if token not in known
+        }
+        if not ids:
+            return self
+        definition = with_special_tokens(self.definition, ids)
+        grown = Tokenizer(definition, self._origin, self.bos_id, self.eos_id)
+        if any(grown.id_of(token) != i for token, i in ids.items()):
+            raise DataError(f'model.add_tokens: the ids of "{self._origin}" have gaps; fill them')
+        return grown.with_template(self.chat_template)
+
+    def with_template(self, chat_template: str | None) -> "Tokenizer":
+        result = copy.copy(self)
+        result.chat_template = chat_template
+        return result
+
+    @property
+    def tokens_around_text(self) -> list[int]:
+        """The special tokens that tokenizer.json itself adds to a text, which heldout ignores."""
+        return list(self._backend.encode("").ids)
+
     @cached_property
     def special_ids(self) -> dict[str, int]:
         """The id of every special token, by its spelling."""
@@ -94,18 +133,27 @@ class Tokenizer:
             return next((t["template"] for t in template if t["name"] == "default"), None)
         return template
 
-    def save(self, folder: Path) -> None:
-        """Write the files that `load_tokenizer` and transformers' `AutoTokenizer` read."""
+    def save(self, folder: Path, adds_bos: bool | None = None) -> None:
+        """Writes the files that `load_tokenizer` and transformers' `AutoTokenizer` read.
+
+        `adds_bos` makes transformers put BOS before a text, or nothing. None leaves that as it is.
+        """
         # Any other class may rebuild the tokenizer in its own way instead of following the file.
         config: dict[str, object] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
             **self.special_tokens,
         }
+        definition = self.definition
+        bos = {str(self._backend.id_to_token(self.bos_id)): self.bos_id} if adds_bos else {}
+        if adds_bos is not None and self.tokens_around_text != list(bos.values()):
+            config[_EXPORT_EDIT] = edit = starting_with(definition, bos)
+            definition = edit.apply(definition)
         if self.chat_template:
             config["chat_template"] = self.chat_template
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_bytes(self.definition)
+        (folder / "tokenizer.json").write_bytes(definition)
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
     @cached_property
