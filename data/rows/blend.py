@@ -46,10 +46,8 @@ class TrainingRows:
             for name in self._sorted
         ]
         self._turns = Interleaving(parts)
-        blend = [
-            (name, corpora[name].fingerprint, str(part / sum(parts)))
-            for name, part in zip(self._sorted, parts, strict=True)
-        ]
+        self._shares = {n: part / sum(parts) for n, part in zip(self._sorted, parts, strict=True)}
+        blend = [(n, corpora[n].fingerprint, str(share)) for n, share in self._shares.items()]
         self.fingerprint = hashlib.sha256(json.dumps(blend).encode()).hexdigest()
 
     def __getitem__(self, i: int) -> Row:
@@ -82,3 +80,7 @@ class TrainingRows:
             name: samples * self.seq_len / self._rows[name].pairs_per_epoch
             for name, samples in self.samples(count).items()
         }
+
+    def rows_in_epoch(self, name: str) -> Fraction:
+        """Returns how many rows of the blend it takes to go through one source once."""
+        return Fraction(self._rows[name].pairs_per_epoch, self.seq_len) / self._shares[name]

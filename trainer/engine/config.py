@@ -1,5 +1,7 @@
 """The `optimizer` section, and the batch sizes of the `training` section."""
 
+import math
+from fractions import Fraction
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -14,6 +16,8 @@ from ...data.schema import (
 )
 
 MicroBatchSize = Literal["auto"] | PositiveInt
+Ratio = Annotated[NonNegativeFloat, Field(le=1)]
+_RATIOS = {"min_lr_ratio": "min_lr", "warmup_ratio": "warmup_iters", "decay_ratio": "decay_iters"}
 
 
 class BatchConfig(Section):
@@ -42,6 +46,8 @@ class OptimizerConfig(Section):
     """AdamW's peak learning rate."""
     min_lr: NonNegativeFloat = 0.0
     """The learning rate that a decaying schedule heads for."""
+    min_lr_ratio: Ratio | None = None
+    """`min_lr` as a fraction of `lr`."""
     betas: tuple[Proportion, Proportion] = (0.9, 0.95)
     """AdamW's betas."""
     eps: PositiveFloat = 1e-8
@@ -54,15 +60,34 @@ class OptimizerConfig(Section):
     """What follows the warm-up. `wsd` holds the peak, then decays linearly."""
     warmup_iters: NonNegativeInt = 0
     """Steps over which the rate rises linearly to its peak."""
+    warmup_ratio: Ratio | None = None
+    """`warmup_iters` as a fraction of the run's steps, rounded up."""
     decay_iters: PositiveInt | None = None
     """The length of `wsd`'s decay. By default a fifth of `train_iters`."""
+    decay_ratio: Annotated[PositiveFloat, Field(le=1)] | None = None
+    """`decay_iters` as a fraction of the run's steps, rounded up."""
 
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
-        if self.decay_iters and self.schedule != "wsd":
-            raise ValueError(f"decay_iters is for schedule: wsd, not {self.schedule}")
-        if self.min_lr and self.schedule == "constant":
-            raise ValueError("min_lr has no effect with schedule: constant; remove one of them")
+        for ratio, absolute in _RATIOS.items():
+            if getattr(self, ratio) is not None and getattr(self, absolute):
+                raise ValueError(f"{ratio} and {absolute} set the same thing; keep one")
+        for key in ("decay_iters", "decay_ratio"):
+            if getattr(self, key) and self.schedule != "wsd":
+                raise ValueError(f"{key} is for schedule: wsd, not {self.schedule}")
+        for key in ("min_lr", "min_lr_ratio"):
+            if getattr(self, key) and self.schedule == "constant":
+                raise ValueError(f"{key} has no effect with schedule: constant; remove one of them")
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr})")
         return self
+
+    def without_ratios(self, train_iters: int) -> Self:
+        """Returns the same schedule with each ratio turned into steps or a learning rate."""
+        values: dict[str, object] = dict.fromkeys(_RATIOS)
+        for key, absolute in _RATIOS.items():
+            if (ratio := getattr(self, key)) is not None:
+                # In floats, 0.07 × 100 is a little over 7, and would round up to 8.
+                steps = math.ceil(Fraction(str(ratio)) * train_iters)
+                values[absolute] = ratio * self.lr if absolute == "min_lr" else steps
+        return self.model_copy(update=values)

@@ -18,25 +18,30 @@ SYNONYMS = {
     "bf16": "training.precision",
     "block_size": "data.seq_len",
     "data_path": "data.train",
-    "epochs": "training.train_iters",
     "eval_on_start": "validation.eval_at_step_zero",
     "eval_steps": "validation.eval_interval",
     "gradient_checkpointing": "training.activation_checkpointing",
     "learning_rate": "optimizer.lr",
     "logging_steps": "training.log_interval",
+    "lora_alpha": "model.lora.alpha",
+    "lora_dropout": "model.lora.dropout",
+    "lora_r": "model.lora.rank",
     "lr_scheduler_type": "optimizer.schedule",
     "max_grad_norm": "optimizer.grad_clip",
     "max_length": "data.seq_len",
     "max_steps": "training.train_iters",
     "model_name_or_path": "model.from_pretrained",
-    "num_train_epochs": "training.train_iters",
+    "num_epochs": "training.epochs",
+    "num_train_epochs": "training.epochs",
     "output_dir": "run_dir",
     "per_device_eval_batch_size": "validation.eval_micro_batch_size",
     "per_device_train_batch_size": "training.micro_batch_size",
     "pipeline_model_parallel_size": "parallelism.pp",
+    "r": "model.lora.rank",
     "save_steps": "checkpoint.save_interval",
     "save_total_limit": "checkpoint.keep_last",
     "seq_length": "data.seq_len",
+    "target_modules": "model.lora.targets",
     "tensor_model_parallel_size": "parallelism.tp",
     "warmup_steps": "optimizer.warmup_iters",
 }
@@ -79,7 +84,7 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
     lines = [
         f"{key}: {' or '.join(dict.fromkeys(texts))}{given.get(key, '')}".replace(
             " or expected ", " or "
-        )
+        ).removeprefix(": ")  # a rule about the whole recipe has no key
         for key, texts in problems.items()
     ]
     if (more := len(lines) - MAX_PROBLEMS_SHOWN) > 0:

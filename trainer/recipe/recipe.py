@@ -22,7 +22,7 @@ from .yaml_text import apply_overrides, as_yaml, read_recipe
 _NEEDED_TO_TRAIN = {
     "run_dir": "the folder for its checkpoints and metrics",
     "data.train": "a file, glob or folder of text",
-    "training.train_iters": "the number of updates",
+    "training.train_iters": "the number of updates, or else training.epochs or train_tokens",
     "training.global_batch_size": "the samples in one update",
 }
 
@@ -53,6 +53,13 @@ class Recipe(Section):
         given = {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
         return {"data": {}, **given}
 
+    @model_validator(mode="after")
+    def _only_training_data_is_held_out(self) -> Self:
+        for key, source in self.sources().items():
+            if source.holdout and key.startswith("validation"):
+                raise ValueError(f"{key}: holdout applies to data.train only; remove it")
+        return self
+
     @classmethod
     def load(cls, path: str | Path | None = None, overrides: Iterable[str] = ()) -> Self:
         """Reads a YAML file and `key=value` overrides. Raises `RunError` naming each bad key."""
@@ -71,13 +78,41 @@ class Recipe(Section):
         if not self.validation.skip_train:
             needed["data.train"] = self.data.train or own_loader
             one_epoch = own_loader and self.optimizer.schedule == "constant"
-            needed["training.train_iters"] = self.training.train_iters or one_epoch
+            needed["training.train_iters"] = self.training.has_length or one_epoch
             needed["training.global_batch_size"] = self.training.sized
         if missing := [key for key, value in needed.items() if not value]:
             lines = (
                 f"{key}: is required to train; give {_NEEDED_TO_TRAIN[key]}" for key in missing
             )
             raise RunError("\n".join(lines))
+        if self.optimizer.warmup_ratio and own_loader and not self.training.has_length:
+            raise RunError("optimizer.warmup_ratio needs the run's length; use warmup_iters")
+        if self.training.epochs and not self.validation.skip_train:
+            self._check_epochs(self.training.epochs)
+
+    def _check_epochs(self, epochs: float | dict[str, float]) -> None:
+        if not (sources := self.data.train):
+            raise RunError("training.epochs counts passes over data.train; use train_iters")
+        if isinstance(epochs, dict):
+            if unknown := [name for name in epochs if name not in sources]:
+                raise RunError(
+                    f'training.epochs: no source is named "{unknown[0]}" '
+                    f"(there are: {', '.join(sources)})"
+                )
+        elif len(sources) > 1 and any(source.weight for source in sources.values()):
+            raise RunError(
+                "training.epochs: weighted sources finish their epochs at different times; "
+                f"name the one to count, as in {{{next(iter(sources))}: {epochs:g}}}"
+            )
+
+    def in_steps(self, train_iters: int | None) -> Self:
+        """Returns the same recipe with its length and its ratios given as steps."""
+        length = {"train_iters": train_iters, "epochs": None, "train_tokens": None}
+        sections = {
+            "training": self.training.model_copy(update=length),
+            "optimizer": self.optimizer.without_ratios(train_iters or 0),
+        }
+        return self.model_copy(update=sections)
 
     def idle_training_options(self) -> Iterator[str]:
         """Yields a warning for each training option that cannot take effect in this run.
@@ -99,6 +134,15 @@ class Recipe(Section):
             **{self.training_key(name): source for name, source in (self.data.train or {}).items()},
             **{f"validation.sets.{name}": source for name, source in sets.items()},
             **({"validation.test": test} if test else {}),
+        }
+
+    def held_out(self) -> dict[str, str]:
+        """Returns the name of each set that is held out of a training source, by that source."""
+        sources = self.data.train or {}
+        return {
+            name: "holdout" if list(sources) == ["train"] else f"holdout/{name}"
+            for name, source in sources.items()
+            if source.holdout
         }
 
     def training_key(self, name: str) -> str:

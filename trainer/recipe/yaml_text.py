@@ -72,7 +72,7 @@ def _assign(section: Any, parts: list[str], value: Any, key: str) -> Any:
         section[int(part)] = _assign(section[int(part)], rest, value, key)
         return section
     if not isinstance(section, dict):  # a bare source is short for {path: ...}
-        section = {} if section is None else {"path": section}
+        section = {} if section is None or section is True else {"path": section}
     if value is None and not rest and key == f"validation.sets.{part}":
         if part not in section:
             raise RunError(f"{key}: there is no such set to remove{did_you_mean(part, section)}")

@@ -1,12 +1,17 @@
 """The recipe's `training` section."""
 
-from typing import Literal
+import re
+from decimal import Decimal
+from typing import Any, Literal, Self
 
-from ...data.schema import PositiveFloat, PositiveInt, Section
+from pydantic import field_validator, model_validator
+
+from ...data.schema import Name, PositiveFloat, PositiveInt, Section
 from ..engine.config import BatchConfig
 from ..parallel.config import Recompute
 
 Precision = Literal["bf16", "fp32", "float64"]
+_THOUSANDS = {"K": 1, "M": 2, "B": 3, "T": 4}
 
 
 class ProfileConfig(Section):
@@ -18,7 +23,11 @@ class ProfileConfig(Section):
 
 class TrainingConfig(BatchConfig):
     train_iters: PositiveInt | None = None
-    """Updates in the run. Optional only with your own loader, which then runs for one epoch."""
+    """Updates in the run. With no length at all, your own loader runs for one epoch."""
+    epochs: PositiveFloat | dict[Name, PositiveFloat] | None = None
+    """The run's length in passes over the data. In a weighted blend, write `{SOURCE: passes}`."""
+    train_tokens: PositiveInt | None = None
+    """The run's length in tokens, such as `10B`. Each sample counts as `seq_len` tokens."""
     precision: Literal["auto"] | Precision = "auto"
     """`auto` is bf16 from compute capability 8.0, else fp32. bf16 keeps fp32 weights and sums."""
     compile: Literal["auto"] | bool = "auto"
@@ -33,6 +42,33 @@ class TrainingConfig(BatchConfig):
     """Save and exit this long after the job started."""
     profile: ProfileConfig | None = None
     """Write a `torch.profiler` trace of some steps to `run_dir/profile/`."""
+
+    @field_validator("train_tokens", mode="before")
+    @classmethod
+    def _with_a_suffix(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMBT]?)", value.strip().upper())):
+            raise ValueError(f"expected a count such as 500000, 300M or 1.5B, got {value!r:.60}")
+        return Decimal(match[1]) * 1000 ** _THOUSANDS.get(match[2], 0)
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        lengths = [key for key in ("train_iters", "epochs", "train_tokens") if getattr(self, key)]
+        if len(lengths) > 1:
+            raise ValueError(
+                f"{' and '.join(lengths)} each set the run's length; keep one, and set the rest "
+                "to null"
+            )
+        return self
+
+    @property
+    def has_length(self) -> bool:
+        return bool(self.train_iters or self.epochs or self.train_tokens)
+
+    @property
+    def length_key(self) -> str:
+        return "epochs" if self.epochs else "train_tokens" if self.train_tokens else "train_iters"
 
     @property
     def recompute(self) -> Recompute:

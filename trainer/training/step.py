@@ -84,6 +84,7 @@ class Stepper:
             "loss": nats / count if count else None,
             "tokens": count,
             "consumed_samples": consumed,
+            "consumed_tokens": consumed * engine.seq_len,
             "micro_batch_size": max(sizes),
             "peak_memory_gb": max(memories),
             **self.meter.reading(sum(targets), sum(tokens)),

@@ -148,9 +148,11 @@ def test_a_rejected_credential_is_not_shown(load):
 
 @pytest.mark.parametrize("key", sorted(set(SYNONYMS.values())))
 def test_every_suggested_key_exists(load, key):
-    section, _, name = key.rpartition(".")
-    values = load(BASE).resolved() | {"model": load(BASE).model.model_dump()}
-    assert name in (values[section] if section else values)
+    *sections, name = key.split(".")
+    values = load(BASE + "model: {lora: true}").model_dump()
+    for section in sections:
+        values = values[section]
+    assert name in values
 
 
 ALIASES = "a0: &a0 [x, x]\n" + "".join(
