@@ -1,5 +1,6 @@
 """Finds an undamaged ("whole") checkpoint and reads it. Nothing here changes a file."""
 
+import hashlib
 import json
 import logging
 from collections.abc import Callable, Mapping
@@ -38,6 +39,12 @@ class Checkpoint:
         self._files = manifest.files
         self.state: dict[str, Any] = self._read(STATE, json.loads)
         self._index = self._read(INDEX, parse_index)
+
+    @property
+    def digest(self) -> str:
+        """A hash of the content of all its files."""
+        checksums = "".join(self._files[name].sha256 for name in sorted(self._files))
+        return hashlib.sha256(checksums.encode()).hexdigest()
 
     def rank_state(self, rank: int) -> Any:
         """Returns the state that `rank` saved for itself, or None. Its tensors are on the CPU."""

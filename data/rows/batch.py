@@ -86,7 +86,9 @@ class Batch:
         columns = torch.arange(int(lengths.max()))
         source = (starts[:, None] + columns).clamp(max=len(present) - 1)
         batch = self.map(lambda tensor: tensor.flatten()[source])
-        batch.targets[columns >= lengths[:, None]] = NO_TARGET
+        past_end = columns - lengths[:, None]  # what follows a document is padding
+        batch.targets[past_end >= 0] = NO_TARGET
+        batch.positions.copy_(torch.where(past_end >= 0, past_end, batch.positions))
         column = torch.arange(len(present)) - offsets[document]
         index = torch.searchsorted(kept, document) * len(columns) + column
         return batch, torch.where(present, index, -1).view_as(self.targets)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...data.rows.batch import Batch, LocalBatch
 from ..errors import RunError
-from ..model.interface import batch_arguments
+from ..model.interface import takes_document_bounds
 from ..parallel.blocks import Execution
 from ..parallel.pipeline import Pipeline
 from ..parallel.sharding import ShardedModel
@@ -41,8 +41,8 @@ class Engine:
     ) -> None:
         self.model, self.mesh, self._optimizer = model, model.mesh, optimizer
         self._pipeline = Pipeline(model) if self.mesh.layout.pp > 1 else None
-        self._seq_len = seq_len
-        self._isolates_documents = bool(batch_arguments(model.stages[0].model))
+        self.seq_len = seq_len
+        self._isolates_documents = takes_document_bounds(model.stages[0].model)
         self._fixed_shapes = execution.compile or self._pipeline is not None
         self._first_bad_step = torch.zeros((), dtype=torch.int64, device=self.mesh.device.location)
 
@@ -69,7 +69,7 @@ class Engine:
             batch, repack = unpacked
             shape = len(batch), batch.width
         elif self._fixed_shapes:
-            shape = micro_batch_size, self._seq_len
+            shape = micro_batch_size, self.seq_len
         else:
             shape = max(1, len(batch)), batch.width
         width = math.ceil(shape[1] / tp) * tp  # sequence parallelism splits it evenly

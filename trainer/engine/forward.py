@@ -26,10 +26,9 @@ class ModelWithLoss(Stage):
     def forward(self, x: Tensor) -> Tensor:
         micro_batch: MicroBatch = self.queue.popleft()
         batch = micro_batch.batch
-        offsets = {"offsets": micro_batch.offsets, "host_offsets": micro_batch.host_offsets}
-        available = vars(batch) | offsets
+        arguments = {name: micro_batch.argument(name) for name in self.arguments}
         with torch.autocast(x.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            result = self.model(x, **{name: available[name] for name in self.arguments})
+            result = self.model(x, **arguments)
         output, aux = split_output(result)
         if self.last:
             output, nats = cross_entropy(output, batch.targets, self.kernels)
@@ -39,6 +38,8 @@ class ModelWithLoss(Stage):
         else:
             assert isinstance(output, Tensor)
             output = output.to(self.dtype).contiguous()
+            if torch.is_grad_enabled() and not output.requires_grad:
+                output.requires_grad_()  # a schedule runs backward through a frozen stage too
         for name, value in aux.items():
             if value.ndim == 0:
                 total = value.double() * micro_batch.targets

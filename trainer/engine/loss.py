@@ -130,8 +130,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         )
         nats = _at_least_fp32(hidden.new_empty(tokens))
         if training:
-            ctx.hidden_gradient = torch.empty_like(hidden)
-            ctx.weight_gradient = torch.zeros_like(weight, dtype=nats.dtype)
+            ctx.hidden_gradient, ctx.weight_gradient = torch.empty_like(hidden), None
+            if ctx.needs_input_grad[1]:  # a frozen head saves a third of the work
+                ctx.weight_gradient = torch.zeros_like(weight, dtype=nats.dtype)
 
         for start in range(0, tokens, size):
             chunk = slice(start, start + size)
@@ -146,14 +147,16 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 log_partition = torch.where(present[chunk], log_partition, torch.inf)
                 kernels.to_gradient(logits, log_partition, columns[chunk])
                 ctx.hidden_gradient[chunk] = device.matmul(logits, matrix)
-                device.add_product(ctx.weight_gradient, logits.T, hidden[chunk], kernels.add)
+                if ctx.weight_gradient is not None:
+                    device.add_product(ctx.weight_gradient, logits.T, hidden[chunk], kernels.add)
             del logits  # before the next chunk's are made
         ctx.mark_non_differentiable(nats)
         return nats.sum(), nats
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = ctx.hidden_gradient.mul_(scale), ctx.weight_gradient.mul_(scale)
+        stored = ctx.hidden_gradient, ctx.weight_gradient
+        gradients = [None if gradient is None else gradient.mul_(scale) for gradient in stored]
         del ctx.hidden_gradient, ctx.weight_gradient
         return *gradients, None, None, None, None, None, None
 

@@ -35,6 +35,17 @@ class MicroBatch:
             None if repack is None else device.upload(repack),
         )
 
+    def argument(self, name: str) -> Tensor:
+        """Returns one of the tensors that a model's `forward` may ask for."""
+        tensor: Tensor = getattr(self.batch if name in vars(self.batch) else self, name)
+        return tensor
+
+    @property
+    def window_lengths(self) -> Tensor:
+        """The length of the sequence that each position is in, as `[rows, width]`."""
+        lengths, inputs = self.offsets.diff(), self.batch.inputs
+        return lengths.repeat_interleave(lengths, output_size=inputs.numel()).view_as(inputs)
+
     @property
     def rows(self) -> int:
         return len(self.targets_per_row)

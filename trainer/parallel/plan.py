@@ -62,3 +62,5 @@ class ParallelPlan:
     It is called for parameters and buffers, with the name and a meta tensor of the same shape and
     dtype. torch's RNG is first seeded from the name, so every layout gets the same values.
     """
+    after_tensor: Callable[[nn.Module], None] | None = None
+    """For TP: is given the model once its styles are applied, to place any parameter otherwise."""

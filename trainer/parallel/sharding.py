@@ -42,13 +42,21 @@ class ShardedModel:
         mesh: Mesh,
         execution: Execution,
         new_stage: Callable[[nn.Module, bool], Stage],
+        has_base: bool = False,
     ) -> None:
-        """`new_stage` is given a piece of the model, and whether that piece is the last."""
+        """`new_stage` is given a piece of the model, and whether that piece is the last.
+
+        `has_base` says that the frozen parameters are kept elsewhere, and so need not be saved.
+        """
         self.mesh, self.plan = mesh, plan
         layout = mesh.layout
         self._first_name = _first_names(model)
         self.size = sum(parameter.numel() for parameter in model.parameters())
+        self.frozen_size = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+        self._base = _frozen(model) if has_base else set()
         model.to(execution.master_dtype)
+        for weight in held_in_compute_dtype(model) if has_base else ():
+            weight.data = weight.data.to(execution.dtype)
         parts = [model] if layout.pp == 1 else _split(model, plan, layout.stages)
         self._holders = self._pipeline_ranks_by_weight(parts)
         self.stages = [
@@ -63,11 +71,12 @@ class ShardedModel:
         self.fsdp_units = [m for s in self.stages for m in s.modules() if isinstance(m, FSDPModule)]
 
     def weights(self) -> dict[str, Tensor]:
-        """Returns this rank's parameters and persistent buffers, by name."""
+        """Returns this rank's parameters and persistent buffers, by name, except for a base's."""
         return {
             self._first_name.get(name, name): tensor
             for stage in self.stages
             for name, tensor in stage.model.state_dict().items()
+            if name not in self._base
         }
 
     @torch.no_grad()
@@ -151,8 +160,12 @@ class ShardedModel:
         ties = [(name, first) for name, first in _first_names(model).items() if name != first]
         if self.plan.tensor and mesh.layout.tp > 1:
             # Every rank already has the same weights, so none are sent (`src_data_rank=None`).
-            styles = self.plan.tensor(model)
+            styles, frozen = self.plan.tensor(model), _frozen(model)
             parallelize_module(model, mesh.tensor_parallel, styles, src_data_rank=None)
+            if self.plan.after_tensor:
+                self.plan.after_tensor(model)
+            for name in frozen:  # some styles make every parameter trainable
+                model.get_parameter(name).requires_grad_(False)
             _tie(model, ties)
         blocks = list(self.plan.blocks(model))
         for block in blocks:
@@ -165,6 +178,17 @@ class ShardedModel:
         else:
             model.to(mesh.device.location)
         return stage
+
+
+def held_in_compute_dtype(model: nn.Module) -> list[Tensor]:
+    """Returns the weights of a base that need no fp32 copy, as every product rounds them anyway."""
+    layers = (module for module in model.modules() if isinstance(module, nn.Linear))
+    return [layer.weight for layer in layers if not layer.weight.requires_grad]
+
+
+def _frozen(model: nn.Module) -> set[str]:
+    named = model.named_parameters(remove_duplicate=False)
+    return {name for name, parameter in named if not parameter.requires_grad}
 
 
 def _split(model: nn.Module, plan: ParallelPlan, stages: int) -> list[nn.Module]:
