@@ -43,12 +43,14 @@ PARTS = {
     "Source": ("source", "A path, a list of paths, or a mapping with these keys."),
     "SetOptions": ("set options", "A validation set is a [source](#source) that may add these."),
     "Group": ("group", "A list of sets, or a mapping with these keys."),
+    "LoraConfig": ("model.lora", "`true` takes every default."),
     "EarlyStopping": ("validation.early_stopping", ""),
     "ProfileConfig": ("training.profile", ""),
     "WandbConfig": ("logging.wandb", ""),
     "MlflowConfig": ("logging.mlflow", ""),
     "CometConfig": ("logging.comet", ""),
 }
+BOUNDS = {"lt": "exclusiveMaximum", "le": "maximum"}
 WORDS = {"boolean": "true, false", "string": "text", "integer": "integer", "number": "number"}
 
 
@@ -64,6 +66,17 @@ def schema() -> Schema:
         _widen(fields["format"], {"enum": ["jsonl", "txt"]})
         _widen(models[name], *paths)
     _widen(models["DataConfig"]["properties"]["train"], _reference("Source"))
+
+    model = models["ModelConfig"]["properties"]
+    for field in (
+        model["add_tokens"],
+        model["freeze"],
+        models["LoraConfig"]["properties"]["targets"],
+    ):
+        _widen(field, text)
+    _widen(model["lora"], {"type": "boolean"})
+    _widen(model["revision"], NAME)
+    _widen(models["TrainingConfig"]["properties"]["train_tokens"], text)
 
     validation, one_set = models["ValidationConfig"]["properties"], _reference("ValidationSet")
     _widen(validation["sets"], one_set, {"type": "array", "items": one_set}, NULL)
@@ -94,7 +107,7 @@ def _widen(field: Schema, *spellings: Schema) -> None:
 def _standard(value: Any) -> Any:
     """pydantic leaves a bound that follows a validator under its own name."""
     if isinstance(value, dict):
-        return {{"lt": "exclusiveMaximum"}.get(k, k): _standard(v) for k, v in value.items()}
+        return {BOUNDS.get(k, k): _standard(v) for k, v in value.items()}
     return list(map(_standard, value)) if isinstance(value, list) else value
 
 
@@ -126,6 +139,8 @@ def _table(title: str, note: str, model: Schema) -> str:
 def _values(field: Schema) -> str:
     if "anyOf" in field:
         return ", ".join(_values(option) for option in field["anyOf"] if option != NULL)
+    if field == _reference("JsonValue"):
+        return "any value"
     if "$ref" in field:
         title = PARTS[_model(field).replace("ValidationSet", "SetOptions")][0]
         label = "set" if _model(field) == "ValidationSet" else title
@@ -138,7 +153,7 @@ def _values(field: Schema) -> str:
         return f"name → {_values(entries)}" if isinstance(entries, dict) else "mapping"
     if field["type"] == "array":
         return "list"
-    signs = {"minimum": "≥", "exclusiveMinimum": ">", "exclusiveMaximum": "<"}
+    signs = {"minimum": "≥", "exclusiveMinimum": ">", "exclusiveMaximum": "<", "maximum": "≤"}
     bounds = " and ".join(f"{sign} {field[key]:g}" for key, sign in signs.items() if key in field)
     return f"{WORDS[field['type']]} {bounds}".strip()
 

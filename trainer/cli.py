@@ -81,7 +81,7 @@ def check(
         typer.Option(metavar="SIZE", help="Check that the run fits GPUs of this size, as in 80GB."),
     ] = None,
 ) -> None:
-    """Show the layout, the batch plan, each set's size and cost, and leaks. Needs no GPU."""
+    """Show the layout, the batch plan, samples of the data, its cost and leaks. Needs no GPU."""
     loaded = Recipe.load(recipe, overrides or ())
     capacity = None if gpu_memory is None else _bytes_of_card(gpu_memory)
     from .commands.check import check
@@ -122,11 +122,17 @@ def export(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
     ] = False,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write a LoRA adapter for PEFT, and do not merge it.")
+    ] = False,
+    base: Annotated[
+        str | None, typer.Option(help="Where the adapter's base is now, if it has moved.")
+    ] = None,
 ) -> None:
     """Export a checkpoint as a Hugging Face model folder."""
     from .commands.export import export
 
-    export(run_dir, out_dir, step, best, dtype, trust_remote_code)
+    export(run_dir, out_dir, step, best, dtype, trust_remote_code, adapter, base)
 
 
 @app.command()

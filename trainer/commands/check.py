@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rich.table import Table
 from rich.text import Text
+from torch import nn
 
 from ...data.leaks import find_leaks
 from ..engine.search import policy_of
@@ -14,6 +15,7 @@ from ..setup.job import Job, UserParts, plan_job
 from ..tracking.console import Console, show_warnings
 from ..training.dropout import declares_dropout, warn_of_dropout
 from .check_memory import show_memory
+from .check_samples import show_samples
 
 FORWARDS_PER_TRAINING_SAMPLE = 3  # one forward pass, and a backward pass that costs two
 
@@ -22,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def check(recipe: Recipe, world_size: int, gpu_bytes: int | None = None) -> None:
     console = Console()
-    training = bool(recipe.data.train or recipe.training.train_iters)
+    training = bool(recipe.data.train or recipe.training.has_length)
     training &= not recipe.validation.skip_train
     if training:
         recipe.check_for_training()
@@ -35,17 +37,29 @@ def check(recipe: Recipe, world_size: int, gpu_bytes: int | None = None) -> None
         if training and declares_dropout(model):
             warn_of_dropout()
         console.say(f"Layout: {job.layout.describe()}")
-        size = f"{sum(p.numel() for p in model.parameters()):,} parameters"
-        if arch := job.model_spec.arch:
-            size += f", {arch.flops_per_token(recipe.data.seq_len):.3g} FLOPs per trained token"
-        console.say(f"Model: {size}")
+        console.say(f"Model: {_size(job, model)}")
         if job.train_plan:
-            console.say(f"Training: {job.train_plan.describe()}")
+            steps = job.recipe.training.train_iters
+            console.say(f"Training: {steps:,} step(s); {job.train_plan.describe()}")
         console.say(f"Validation: {job.eval_plan.describe()}")
+        corpora = job.corpora | {entry.name: entry.rows.corpus for entry in job.file_sets}
+        show_samples(corpora, recipe.data.seq_len, console)
         console.table(_costs(job))
         _show_leaks(job, console)
         if gpu_bytes is not None:
             show_memory(job, model, gpu_bytes, console)
+
+
+def _size(job: Job, model: nn.Module) -> str:
+    parameters = sum(p.numel() for p in model.parameters())
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    size = f"{parameters:,} parameters"
+    if trained < parameters:
+        size += f", of which {trained:,} ({trained / parameters:.2%}) are trained"
+    if job.model_spec.arch:
+        flops = job.flops_per_token(parameters, parameters - trained)
+        size += f", {flops:.3g} FLOPs per trained token"
+    return size
 
 
 def _check_local_weights(job: Job) -> None:

@@ -1,27 +1,52 @@
 """`heldout export`: choose one of a run's checkpoints and write it as a Hugging Face folder."""
 
 import logging
+from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
 from ...checkpointing.folders import committed, step_folder
 from ..errors import RunError
-from ..model.export import export_checkpoint
+from ..model.base import BaseFinder, absolute
+from ..model.export import ExportOptions, export_checkpoint
+from ..model.saved import SavedModel
+from ..model.weights import Weights
+from ..recipe.yaml_text import read_recipe
+from ..setup.released import generation_of_released
 from ..state import TrainState
 from ..tracking.console import Console, show_warnings
+from ..tracking.record import read_records
 
 log = logging.getLogger(__name__)
 
 
 def export(
-    run_dir: Path, out: Path, step: int | None, best: bool, dtype: str | None, trusted: bool
+    run_dir: Path,
+    out: Path,
+    step: int | None,
+    best: bool,
+    dtype: str | None,
+    trusted: bool,
+    adapter: bool = False,
+    base: str | None = None,
 ) -> None:
     with show_warnings(Console()):
         checkpoint = _choose(run_dir, step, best)
-        export_checkpoint(checkpoint, out, getattr(torch, dtype) if dtype else None, trusted)
+        saved = SavedModel.read(checkpoint.path)
+        if base and not saved.base:
+            raise RunError(f"--base: {checkpoint.path} has no adapter, so it needs no base")
+        finder = BaseFinder(absolute(base), Path(base).expanduser() if base else None)
+        kind = getattr(torch, dtype) if dtype else None
+        options = ExportOptions(kind, adapter, Weights(finder, trusted))
+        generation = saved.generation or generation_of_released(checkpoint)
+        export_checkpoint(checkpoint, generation, out, options)
         log.info("Exported step %d to %s", checkpoint.step, out)
+        if checkpoint.step == 0 and step is None:
+            reason = _why_no_step_is_better(checkpoint.path.parent.parent) if best else ""
+            log.warning("This is the untrained model, as the run began with it%s", reason)
 
 
 def _choose(run_dir: Path, step: int | None, best: bool) -> Checkpoint:
@@ -40,3 +65,32 @@ def _choose(run_dir: Path, step: int | None, best: bool) -> Checkpoint:
         raise RunError(f"{root} has no checkpoint of step {step}; it has {names}")
     # Opening a checkpoint verifies every byte, so reuse the one that is already open.
     return newest if newest and newest.path == folder else open_checkpoint(folder)
+
+
+def _why_no_step_is_better(run_dir: Path) -> str:
+    """Returns the end of a sentence that says why step 0 is the best."""
+    newest = committed(run_dir / "checkpoints")[0]
+    recipe = read_recipe(newest / "recipe.yaml")
+    sets = recipe["validation"]["sets"]
+    # By step: how far past its budget each set was, with its name, its delta and the budget.
+    excesses = defaultdict(list)
+    for record in read_records(run_dir):
+        if record["kind"] == "validation" and record["step"] and record["delta"] is not None:
+            name, delta = record["set"], record["delta"]
+            split = (o for n, o in sets.items() if name.startswith(f"{n}/") and o.get("split_by"))
+            options: dict[str, Any] = sets.get(name) or next(split, {})
+            budget = options.get("max_regression")
+            if budget is not None:
+                excesses[record["step"]].append((delta - budget, name, delta, budget))
+    if excesses:
+        step = min(excesses, key=lambda step: max(excesses[step]))
+        excess, name, delta, budget = max(excesses[step])
+        if excess > 0:
+            is_kept = step_folder(newest.parent, step).is_dir()
+            return (
+                f", because no trained step met the budget. Step {step} came closest: {name} was "
+                f"{delta:.4f} nats above its baseline, past its max_regression of {budget:g}. "
+                + (f"To export it, give --step {step}" if is_kept else "It was not kept")
+            )
+    within = " within the budget" if excesses else ""
+    return f", because no trained step{within} had a lower {recipe['checkpoint']['keep_best']} loss"

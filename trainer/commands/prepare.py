@@ -7,22 +7,23 @@ from contextlib import closing, suppress
 from ...data.config import Source
 from ...data.errors import DataError
 from ...data.reading.files import find_files
-from ...data.tokens.sources import open_corpus
 from ..errors import RunError
 from ..recipe.recipe import Recipe
 from ..setup.job import UserParts, model_spec_of
+from ..setup.released import Precedent
 from ..tracking.console import Console, show_warnings
 
 
 def prepare(recipe: Recipe) -> None:
     if not (sources := recipe.sources()):
         raise RunError("there is nothing to tokenise: give data.train or validation.sets")
-    model_spec = model_spec_of(recipe, UserParts())
+    precedent = Precedent()
+    model_spec = model_spec_of(recipe, UserParts(), precedent=precedent)
     assert model_spec.tokenizer is not None
     sizes = {label: _max_text_bytes(source, label) for label, source in sources.items()}
     with closing(Console()) as console, show_warnings(console):
         for label, source in sources.items():
-            corpus = open_corpus(
+            corpus = precedent.open_corpus(
                 source,
                 model_spec.tokenizer,
                 label=label,

@@ -25,6 +25,7 @@ _IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "use_mrope": (False,),
     "use_sliding_window": (False,),
 }
+OPTIONS = tuple(_IMPLEMENTED)
 _ROPE_FACTORS = {
     "default": set(),
     "linear": {"factor"},
@@ -89,15 +90,17 @@ class Architecture:
             native=True,
         )
 
-    def flops_per_token(self, seq_len: int) -> float:
+    def flops_per_token(self, seq_len: int, frozen: float = 0) -> float:
         """Returns the matmul FLOPs per token of the forward and backward passes together.
 
-        Causal attention counts as half of the full `seq_len` × `seq_len` score matrix.
+        Causal attention counts as half of the full `seq_len` × `seq_len` score matrix. `frozen`
+        is the share of the weights that take no gradient.
         """
         attention = 2 * self.hidden_size * self.head_dim * (self.heads + self.kv_heads)
         mlp = 3 * self.hidden_size * self.intermediate_size
         scores = self.heads * self.head_dim * min(seq_len, 2 * (self.sliding_window or seq_len))
-        return 6 * (self.layers * (attention + mlp + scores) + self.vocab_size * self.hidden_size)
+        weights = self.layers * (attention + mlp) + self.vocab_size * self.hidden_size
+        return (6 - 2 * frozen) * weights + 6 * self.layers * scores
 
 
 def architecture_of(config: Mapping[str, Any]) -> Architecture:

@@ -118,6 +118,9 @@ def initial_weight(name: str, shape: torch.Size, std: float, seed: int) -> Tenso
         return torch.zeros(shape)
     if len(shape) == 1:
         return torch.ones(shape)
+    return torch.empty(shape).normal_(std=std, generator=generator_for(name, seed))
+
+
+def generator_for(name: str, seed: int) -> torch.Generator:
     digest = hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=8).digest()
-    generator = torch.Generator().manual_seed(int.from_bytes(digest))
-    return torch.empty(shape).normal_(std=std, generator=generator)
+    return torch.Generator().manual_seed(int.from_bytes(digest))

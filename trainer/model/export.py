@@ -1,30 +1,44 @@
-"""Exports a checkpoint's weights as a Hugging Face folder."""
+"""Exports a checkpoint as a Hugging Face folder: its weights, tokenizer and generation settings."""
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
+from torch import Tensor
 
 from ...checkpointing.checkpoint import Checkpoint
 from ..errors import RunError
-from .architecture import FAMILIES
-from .pretrained import INDEX, read_config, stored_name
+from .architecture import FAMILIES, architecture_of
+from .decoder import Decoder
+from .export_adapter import write_adapter
+from .names import hugging_face_name
+from .pretrained import GENERATION_CONFIG, INDEX, read_config
+from .saved import MODEL_FOLDER, Generation
+from .spec import saved_tokenizer
 from .transformers_model import (
     USES_TRANSFORMERS,
     build_transformers_model,
     load_transformers_config,
 )
+from .weights import MergedCheckpoint, Weights
 
-MODEL_FOLDER = "model"  # the folder in a checkpoint that holds config.json and the tokenizer
 SHARD_BYTES = 4 * 2**30
 
 
+@dataclass(frozen=True)
+class ExportOptions:
+    dtype: torch.dtype | None  # None keeps that of the saved weights
+    adapter: bool  # whether to write an adapter alone, instead of merging it
+    weights: Weights
+
+
 def export_checkpoint(
-    checkpoint: Checkpoint, out: Path, dtype: torch.dtype | None, trust_remote_code: bool
+    checkpoint: Checkpoint, generation: Generation | None, out: Path, options: ExportOptions
 ) -> None:
     """Writes the checkpoint's model to `out`, which must be a new or empty folder.
 
@@ -32,52 +46,82 @@ def export_checkpoint(
     """
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise RunError(f"{out} is not an empty folder; export to a new one")
-    stored = {
-        key.removeprefix("model."): torch.empty(shape, dtype=kind, device="meta")
-        for key, (shape, kind) in checkpoint.shapes().items()
-        if key.startswith("model.")
-    }
-    dtype = dtype or next(t.dtype for t in stored.values() if t.is_floating_point())
-    stored = {name: t.to(dtype) if t.is_floating_point() else t for name, t in stored.items()}
+    merged = MergedCheckpoint(checkpoint, options.weights)
+    if options.adapter and not merged.saved.adapter:
+        raise RunError(f"--adapter: {checkpoint.path} was not trained with model.lora")
+    dtype = options.dtype or next(t for _, t in merged.shapes.values() if t.is_floating_point)
 
     described, out = checkpoint.path / MODEL_FOLDER, out.resolve()
     partial = out.with_name(f".{out.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     shutil.copytree(described, partial, copy_function=shutil.copyfile)
-    if not (described / "config.json").exists():
-        _write_shards(checkpoint, stored, {name: name for name in stored}, partial)
-    elif read_config(str(described)).get(USES_TRANSFORMERS):
-        config = load_transformers_config(str(described), {}, trust_remote_code)
-        model = build_transformers_model(config, None, trust_remote_code).to(dtype)
-        weights = model.state_dict()
-        checkpoint.load({f"model.{name}": weights[name] for name in stored}, None)
-        model.lm.save_pretrained(partial)  # type: ignore[operator]
-    else:
-        _write_shards(checkpoint, stored, {stored_name(name): name for name in stored}, partial)
-        config = read_config(str(described))
-        config.pop("auto_map", None)  # it names code that was neither run nor copied
-        config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
-        config["architectures"] = [FAMILIES[config["model_type"]]]
-        (partial / "config.json").write_text(json.dumps(config, indent=2))
-    partial.replace(out)
+    try:
+        if options.adapter:
+            (partial / "config.json").unlink()  # transformers would look for a whole model
+            write_adapter(merged, dtype, partial)
+        elif not (described / "config.json").exists():
+            _write_own_model(merged, dtype, partial)
+        elif read_config(str(described)).get(USES_TRANSFORMERS):
+            _write_transformers_model(merged, dtype, partial, options.weights.trust_remote_code)
+        else:
+            _write_decoder(merged, dtype, partial)
+        if generation:
+            _write_prompting(described, generation, partial)
+        partial.replace(out)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
-def _write_shards(
-    checkpoint: Checkpoint, stored: Mapping[str, torch.Tensor], names: Mapping[str, str], out: Path
+def _write_prompting(described: Path, generation: Generation, out: Path) -> None:
+    tokenizer = saved_tokenizer(described)
+    trained = tokenizer.with_template(generation.chat_template or tokenizer.chat_template)
+    trained.save(out, generation.adds_bos)
+    (out / GENERATION_CONFIG).write_text(json.dumps(generation.config, indent=2) + "\n")
+
+
+def _write_own_model(merged: MergedCheckpoint, dtype: torch.dtype, out: Path) -> None:
+    blanks = {
+        name: torch.empty(shape, dtype=dtype if kind.is_floating_point else kind, device="meta")
+        for name, (shape, kind) in merged.shapes.items()
+    }
+    _write_shards(blanks, merged.stored, out)
+
+
+def _write_transformers_model(
+    merged: MergedCheckpoint, dtype: torch.dtype, out: Path, trust_remote_code: bool
 ) -> None:
+    config = load_transformers_config(str(merged.path / MODEL_FOLDER), {}, trust_remote_code)
+    model = build_transformers_model(config, None, trust_remote_code).to(dtype)
+    merged.load_into(model)
+    model.lm.save_pretrained(out)  # type: ignore[operator]
+
+
+def _write_decoder(merged: MergedCheckpoint, dtype: torch.dtype, out: Path) -> None:
+    config = read_config(str(out))
+    with torch.device("meta"):
+        parameters = dict(Decoder(architecture_of(config)).to(dtype).named_parameters())
+    names = {hugging_face_name(name): name for name in parameters}
+    blanks = {exported: parameters[name] for exported, name in names.items()}
+    _write_shards(blanks, lambda exported: merged(names[exported]), out)
+    config.pop("auto_map", None)  # it names code that was neither run nor copied
+    config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
+    config["architectures"] = [FAMILIES[config["model_type"]]]
+    (out / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def _write_shards(blanks: Mapping[str, Tensor], read: Callable[[str], Tensor], out: Path) -> None:
     """Writes the weights as safetensors files, holding only one file's tensors in memory at a time.
 
-    `names` maps each exported name to the tensor's name in the checkpoint.
+    `blanks` are meta tensors of the shapes and dtypes to write.
     """
     split = split_state_dict_into_shards_factory(
-        {exported: stored[name] for exported, name in names.items()},
+        dict(blanks),
         get_storage_size=lambda tensor: tensor.nbytes,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=SHARD_BYTES,
     )
     for filename, members in split.filename_to_tensors.items():
-        tensors = {name: torch.empty_like(stored[names[name]], device="cpu") for name in members}
-        checkpoint.load({f"model.{names[name]}": t for name, t in tensors.items()}, None)
+        tensors = {name: read(name).to(blanks[name].dtype).contiguous() for name in members}
         save_file(tensors, out / filename, {"format": "pt"})
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from ..errors import RunError
 
+_BOUNDS = {"positions", "document_ids", "offsets", "host_offsets"}
+
 
 class Projection(NamedTuple):
     """Logits that are not computed yet: `hidden @ weight.T`.
@@ -21,12 +23,13 @@ class Projection(NamedTuple):
 
 
 def batch_arguments(model: nn.Module) -> set[str]:
-    """Returns the names of the optional batch tensors that the model's `forward` takes.
+    """Returns the names of the optional batch tensors that the model's `forward` takes."""
+    return inspect.signature(model.forward).parameters.keys() & {*_BOUNDS, "window_lengths"}
 
-    A model that takes any of them is trusted to keep packed documents apart.
-    """
-    asked = inspect.signature(model.forward).parameters.keys()
-    return asked & {"positions", "document_ids", "offsets", "host_offsets"}
+
+def takes_document_bounds(model: nn.Module) -> bool:
+    """A model that asks where packed documents start is trusted to keep them apart."""
+    return bool(batch_arguments(model) & _BOUNDS)
 
 
 def split_output(result: Any) -> tuple[Tensor | Projection, Mapping[str, Tensor]]:

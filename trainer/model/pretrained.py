@@ -11,15 +11,12 @@ from torch import Tensor
 
 from ...data.reading.hub import fetch
 from ..errors import RunError
+from .names import hugging_face_name
 
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
+GENERATION_CONFIG = "generation_config.json"
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-
-
-def stored_name(name: str) -> str:
-    """Hugging Face's name for one of the decoder's parameters."""
-    return name if name == _HEAD else f"model.{name}"
 
 
 def read_config(model: str) -> dict[str, Any]:
@@ -32,6 +29,16 @@ def read_config(model: str) -> dict[str, Any]:
     return _read_json(path)
 
 
+def text_part(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the language model's part of a config, which for most models is all of it."""
+    return dict(config.get("text_config") or config)
+
+
+def read_generation_config(model: str) -> dict[str, Any]:
+    path = fetch(model, GENERATION_CONFIG)
+    return _read_json(path) if path else {}
+
+
 class PretrainedWeights:
     """A callable that reads one of the decoder's parameters, by name, from a pretrained model.
 
@@ -42,7 +49,7 @@ class PretrainedWeights:
     def __init__(self, model: str, shapes: Mapping[str, torch.Size]) -> None:
         self._places: dict[str, tuple[Path, str]] = {}
         found = {}
-        for path in _weight_files(model):
+        for path in weight_files(model):
             try:
                 with safe_open(path, "pt") as file:
                     for name in list(file.keys()):
@@ -50,7 +57,7 @@ class PretrainedWeights:
                         found[name] = file.get_slice(name).get_shape()
             except SafetensorError as error:
                 raise RunError(f"{path} is not a whole safetensors file: {error}") from error
-        wanted = {stored_name(name): list(shape) for name, shape in shapes.items()}
+        wanted = {hugging_face_name(name): list(shape) for name, shape in shapes.items()}
         if _HEAD in found and _HEAD not in wanted and _EMBEDDING not in found:
             # A tied weight may be stored under either of its names.
             found[_EMBEDDING], self._places[_EMBEDDING] = found.pop(_HEAD), self._places[_HEAD]
@@ -76,8 +83,8 @@ class PretrainedWeights:
                 f"config.json: {'; '.join(problems[:5])}"
             )
 
-    def __call__(self, name: str, like: Tensor) -> Tensor:
-        return self._read(stored_name(name))
+    def __call__(self, name: str) -> Tensor:
+        return self._read(hugging_face_name(name))
 
     def _read(self, name: str) -> Tensor:
         path, key = self._places[name]
@@ -86,19 +93,24 @@ class PretrainedWeights:
         return tensor
 
 
-def _weight_files(model: str) -> list[Path]:
-    if single := fetch(model, WEIGHTS):
-        return [single]
-    if not (index := fetch(model, INDEX)):
-        raise RunError(
-            f'model.from_pretrained: "{model}" has no {WEIGHTS}; if its weights are in another '
-            "form, load it with transformers and call save_pretrained"
-        )
-    names = sorted(set(_read_json(index).get("weight_map", {}).values()))
-    files = {name: fetch(model, name) for name in names}
-    if missing := [name for name, path in files.items() if path is None]:
-        raise RunError(f'model.from_pretrained: "{model}" lacks {missing[0]}, which {INDEX} lists')
-    return [path for path in files.values() if path]
+def weight_files(model: str, *, any_form: bool = False) -> list[Path]:
+    """Returns the model's safetensors files. `any_form` accepts PyTorch's older files too."""
+    for name in (WEIGHTS, "pytorch_model.bin")[: 1 + any_form]:
+        if single := fetch(model, name):
+            return [single]
+        if index := fetch(model, f"{name}.index.json"):
+            shards = sorted(set(_read_json(index).get("weight_map", {}).values()))
+            return [_shard(model, shard, index) for shard in shards]
+    raise RunError(
+        f'model.from_pretrained: "{model}" has no {WEIGHTS}; if its weights are in another '
+        "form, load it with transformers and call save_pretrained"
+    )
+
+
+def _shard(model: str, name: str, index: Path) -> Path:
+    if path := fetch(model, name):
+        return path
+    raise RunError(f'model.from_pretrained: "{model}" lacks {name}, which {index.name} lists')
 
 
 def _read_json(path: Path) -> dict[str, Any]:

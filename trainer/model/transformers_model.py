@@ -12,8 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...data.reading.hub import split_revision
 from ..errors import RunError
 from .architecture import Widths
+from .longrope import LongRopePerWindow
+from .overrides import overridden, with_rope_parameters
 
 # This key in a checkpoint's config.json marks a transformers model, even one of a native family.
 USES_TRANSFORMERS = "heldout_uses_transformers"
@@ -26,8 +29,13 @@ class TransformersModel(nn.Module):
     def __init__(self, lm: nn.Module) -> None:
         super().__init__()
         self.lm = lm
+        self.long_ropes: list[LongRopePerWindow] = []
 
-    def forward(self, inputs: Tensor, **options: Tensor) -> Tensor:
+    def forward(
+        self, inputs: Tensor, window_lengths: Tensor | None = None, **options: Tensor
+    ) -> Tensor:
+        for rope in self.long_ropes:
+            rope.window_lengths = window_lengths
         logits: Tensor = self.lm(input_ids=inputs, use_cache=False, **options).logits
         return logits
 
@@ -35,12 +43,14 @@ class TransformersModel(nn.Module):
 class IsolatingTransformersModel(TransformersModel):
     """A transformers model that uses `positions` to keep packed documents apart."""
 
-    def forward(self, inputs: Tensor, positions: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(inputs, position_ids=positions)
+    def forward(  # type: ignore[override]
+        self, inputs: Tensor, positions: Tensor, window_lengths: Tensor | None = None
+    ) -> Tensor:
+        return super().forward(inputs, window_lengths, position_ids=positions)
 
 
 def load_transformers_config(
-    model: str, settings: Mapping[str, Any], trust_remote_code: bool
+    model: str, overrides: Mapping[str, Any], trust_remote_code: bool
 ) -> Any:
     try:
         import transformers
@@ -49,22 +59,42 @@ def load_transformers_config(
             f'model.from_pretrained: "{model}" needs the transformers extra: '
             "pip install transformers"
         ) from error
+    name, revision = _name_and_revision(model)
     try:
-        config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+        config = transformers.AutoConfig.from_pretrained(
+            name, revision=revision, trust_remote_code=trust_remote_code
+        )
     except (OSError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         if "trust_remote_code" in str(error):
             reason = "it needs code of its own; read that, then set model.trust_remote_code: true"
         raise RunError(f'model.from_pretrained: cannot build "{model}": {reason}') from error
+    config = _with_overrides(config, overrides)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not trust_remote_code:
         raise RunError(f'model.from_pretrained: "{model}" is not a causal language model')
     masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     if masked and not getattr(config, "is_decoder", False):
         raise RunError(f'model.from_pretrained: "{model}" is an encoder, which sees its targets')
-    if unusable := sorted(settings.keys() - {"bos_token_id", "eos_token_id"}):
-        raise RunError(f"model.{unusable[0]} can be overridden only for the native decoder")
-    config.update(dict(settings))
     vars(config).pop(USES_TRANSFORMERS, None)
+    return config
+
+
+def _name_and_revision(model: str) -> tuple[str, str]:
+    name, revision = split_revision(model)
+    return str(Path(name).expanduser()), revision or "main"
+
+
+def _with_overrides(config: Any, overrides: Mapping[str, Any]) -> Any:
+    ids = {key: overrides[key] for key in ("bos_token_id", "eos_token_id") if key in overrides}
+    if others := {config.attribute_map.get(k, k): v for k, v in overrides.items() if k not in ids}:
+        if hasattr(config, "rope_parameters"):
+            others = with_rope_parameters(others)
+        values = overridden(config.to_dict(), others)
+        try:  # built anew, because a config checks its values and derives others from them
+            config = type(config).from_dict(values)
+        except Exception as error:  # its validators have no common class
+            raise RunError(f"model.config: transformers refuses it: {error}") from error
+    config.update(ids)
     return config
 
 
@@ -108,7 +138,8 @@ def describe(config: Any, model: str) -> dict[str, Any]:
     A checkpoint holds no code, so `auto_map` is rewritten to say where the model's own code is.
     """
     values = json.loads(config.to_json_string())
-    home = Path(model).resolve() if Path(model).is_dir() else model
+    name, _ = _name_and_revision(model)
+    home = Path(name).resolve() if Path(name).is_dir() else name
     for role, reference in values.get("auto_map", {}).items():
         if isinstance(reference, str) and "--" not in reference:
             values["auto_map"][role] = f"{home}--{reference}"
@@ -130,9 +161,11 @@ def build_transformers_model(
     if weights is None:
         lm = AutoModelForCausalLM.from_config(config, **options)
     else:
+        name, revision = _name_and_revision(weights)
         try:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                weights,
+                name,
+                revision=revision,
                 config=config,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that they are in the report
@@ -143,7 +176,7 @@ def build_transformers_model(
         lm, report = loaded
         # Old files store this constant of the attention mask beside the weights.
         extra = report["unexpected_keys"]
-        report["unexpected_keys"] = [name for name in extra if not name.endswith(".masked_bias")]
+        report["unexpected_keys"] = [key for key in extra if not key.endswith(".masked_bias")]
         # transformers would fill a missing tensor at random.
         for problem in ("missing", "unexpected", "mismatched"):
             if names := sorted(report[f"{problem}_keys"]):

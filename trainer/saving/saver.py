@@ -12,7 +12,7 @@ from ...checkpointing.checkpoint import Checkpoint
 from ...checkpointing.store import CheckpointStore
 from ...data.tokens.tokenizer import Tokenizer
 from ..engine.engine import Engine
-from ..model.export import MODEL_FOLDER
+from ..model.saved import MODEL_FOLDER, SavedModel
 from ..state import TrainState
 from .config import CheckpointConfig
 
@@ -26,17 +26,17 @@ class RunDescription:
     """
 
     recipe: str  # YAML
-    identity: Mapping[str, Any]
-    global_batch_size: int | None
+    run: Mapping[str, Any]  # for run.json
     model_config: Mapping[str, Any]
+    model: SavedModel
     tokenizer: Tokenizer | None
 
     def write(self, folder: Path) -> None:
         (folder / "recipe.yaml").write_text(self.recipe, encoding="utf-8")
-        run = {"identity": self.identity, "global_batch_size": self.global_batch_size}
-        (folder / "run.json").write_text(json.dumps(run, indent=2))
+        (folder / "run.json").write_text(json.dumps(self.run, indent=2))
         (folder / MODEL_FOLDER).mkdir()
         if self.model_config:
+            self.model.write(folder)
             (folder / MODEL_FOLDER / "config.json").write_text(
                 json.dumps(self.model_config, indent=2)
             )

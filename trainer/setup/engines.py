@@ -42,7 +42,8 @@ def new_engine(job: Job, mesh: Mesh, execution: Execution, model: nn.Module) -> 
     """
     kernels = Kernels().compiled() if execution.compile else Kernels()
     new_stage = partial(ModelWithLoss, dtype=execution.dtype, kernels=kernels)
-    sharded = ShardedModel(model, job.model_spec.plan, mesh, execution, new_stage)
+    spec = job.model_spec
+    sharded = ShardedModel(model, spec.plan, mesh, execution, new_stage, spec.has_base)
     optimizer = AdamW(sharded.parameters, job.recipe.optimizer) if job.train_plan else None
     return Engine(sharded, optimizer, execution, job.recipe.data.seq_len)
 
@@ -59,7 +60,7 @@ def start_engine(
 
     With `resume`, the optimizer's state is loaded from the checkpoint too.
     """
-    world = mesh.world
+    world, weights = mesh.world, weights if job.model_spec.loads_checkpoint else None
     torch.manual_seed(derived_seed(job.recipe.seed))
     with world.together("loading the model"):
         # A single process trains the user's model in place. Several ranks train a copy, because
@@ -73,7 +74,7 @@ def start_engine(
         engine = new_engine(job, mesh, job.execution(mesh.device.defaults), model.train())
         if on_meta and (fill := job.model_spec.plan.initialize):
             # Buffers are filled even with a checkpoint, which lacks the non-persistent ones.
-            engine.model.fill(fill, weights=weights is None)
+            engine.model.fill(fill, weights=weights is None or job.model_spec.has_base)
     del model  # under PP, this frees the other stages' layers before the checkpoint is read
     if weights:
         weights.load(engine.tensors() if resume else engine.weights(), world.host)

@@ -12,8 +12,8 @@ from ..recipe.yaml_text import read_recipe
 from ..state import TrainState
 from ..tracking.journal import Journal
 from ..tracking.record import Record
-from .job import UserParts
-from .parts import StartingPoint, build_parts, build_validator
+from .job import StartingPoint, UserParts
+from .parts import build_parts, build_validator
 from .session import connect
 
 log = logging.getLogger(__name__)
@@ -24,13 +24,14 @@ def score_weights(
 ) -> list[Record]:
     """Scores the checkpoint at `path`, or else the model's initial weights. No run is changed."""
     config = recipe.validation
-    if not (config.sets or config.test or user.validation_loaders is not None):
+    if not (config.sets or config.test or recipe.held_out() or user.validation_loaders is not None):
         raise RunError("validation.sets: name at least one set to score")
     with ExitStack() as stack:
         session = connect(recipe, stack, stderr=stderr)
         weights = open_checkpoint(path, session.world.host) if path else None
         state = _at_the_step_of(weights) if weights else TrainState()
-        start = StartingPoint(state, weights)
+        # The checkpoint that the recipe would start from is scored as the new run's step 0 is.
+        start = StartingPoint(state, weights, is_new_run=path == recipe.checkpoint.finetune_from)
         parts = build_parts(recipe, user, session, start, training=False, run_dir=None)
         source = weights.path if weights else recipe.model.from_pretrained
         log.info("Scoring %s", source or "the model's first weights")

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...checkpointing.checkpoint import Checkpoint
-from ..engine.batch_plan import BatchPlan
 from ..errors import RunError
 from ..recipe.yaml_text import read_recipe
 from ..saving.saver import read_run
+from .job import Job
 
 _NEW_RUN = "To start from its weights, use a new run_dir with checkpoint.finetune_from"
 
@@ -28,16 +28,19 @@ def _described(changes: list[tuple[str, Any, Any]]) -> str:
     return ", ".join(f"{key} (was {before}, now {now})" for key, before, now in changes)
 
 
-def check_same_weights(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
+def check_same_weights(checkpoint: Checkpoint, job: Job) -> None:
     """Raises if the checkpoint's weights are for another model or tokenizer.
 
     This is the check for fine-tuning and scoring, which may change everything else, even RoPE.
     """
+    free = ["model.rope", *job.model_spec.changes]
+    if job.model_spec.extends_vocabulary:
+        free += ["model.vocab_size", "data.tokenizer"]
     changes = [
         change
-        for change in differences(read_run(checkpoint)["identity"], identity)
+        for change in differences(read_run(checkpoint)["identity"], job.identity())
         if change[0].startswith(("model", "data.tokenizer"))
-        and not change[0].startswith("model.rope")
+        and not change[0].startswith(tuple(free))
     ]
     if changes:
         raise RunError(
@@ -46,14 +49,10 @@ def check_same_weights(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> N
         )
 
 
-def check_resume(
-    checkpoint: Checkpoint,
-    identity: Mapping[str, Any],
-    now: Mapping[str, Any],
-    plan: BatchPlan | None,
-) -> None:
+def check_resume(checkpoint: Checkpoint, job: Job) -> None:
     """Raises if the recipe contradicts the steps already taken, and logs its other changes."""
     run, step = read_run(checkpoint), checkpoint.step
+    identity, now, plan = job.identity(), job.written.resolved(), job.train_plan
     if past := list(differences({key: run["identity"].get(key) for key in identity}, identity)):
         raise RunError(
             f"{checkpoint.path} cannot be resumed, because this would change its past: "
@@ -67,16 +66,18 @@ def check_resume(
             f"the run's global batch is {batch}, but the recipe now makes it "
             f"{plan.global_batch_size}; set training.global_batch_size: {batch}"
         )
-    total, schedule = now["training"]["train_iters"], now["optimizer"]["schedule"]
+    total, schedule = job.recipe.training.train_iters, job.recipe.optimizer.schedule
+    length = job.written.training.length_key
     if plan and total is not None and total < step:
-        raise RunError(f"training.train_iters is {total}, but the run is already at step {step}")
+        ends = f"is {total}" if length == "train_iters" else f"ends at step {total}"
+        raise RunError(f"training.{length} {ends}, but the run is already at step {step}")
     for key, (old, new) in changes.items():
         log.info("Changed since the checkpoint: %s, from %s to %s", key, old, new)
         if new and key in ("model.from_pretrained", "checkpoint.finetune_from"):
             log.warning("A resume keeps its own weights; to start from %s use a new run_dir", new)
-    if plan and "training.train_iters" in changes and schedule != "constant":
+    total_before = run.get("train_iters", before["training"]["train_iters"])
+    if plan and total != total_before and schedule != "constant":
         log.warning(
-            "train_iters sets the %s schedule's length, so the learning-rate curve changes "
-            "from step %d on",
-            *(schedule, step + 1),
+            "%s sets the %s schedule's length, so the learning-rate curve changes from step %d on",
+            *(length, schedule, step + 1),
         )

@@ -7,17 +7,14 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...checkpointing.checkpoint import Checkpoint
 from ..engine.backoff import Backoff
 from ..engine.engine import Engine
 from ..engine.search import policy_of
-from ..model.export import MODEL_FOLDER
 from ..parallel.blocks import Execution
 from ..parallel.mesh import Mesh
 from ..parallel.world import World
 from ..recipe.recipe import Recipe
 from ..saving.user_loaders import UserLoaders
-from ..state import TrainState
 from ..training.stopping import Stop
 from ..validation.decisions import Decisions
 from ..validation.documents import DocumentStore
@@ -26,20 +23,11 @@ from ..validation.scoring import Scorer
 from ..validation.sets import AnySet
 from .engines import fit_micro_batches, start_engine
 from .guards import check_resume, check_same_weights
-from .job import Job, UserParts, plan_job
+from .job import Job, StartingPoint, UserParts, plan_job
 from .loaders import open_loaders
 from .session import Session
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class StartingPoint:
-    """The state and the weights that a job starts from."""
-
-    state: TrainState
-    weights: Checkpoint | None  # None takes the model's initial or pretrained weights
-    resume: bool = False  # whether to restore the optimizer and the loaders from `weights` too
 
 
 @dataclass(frozen=True)
@@ -91,7 +79,7 @@ def build_parts(
     memory = run_dir / "memory" if run_dir else None
     train_backoff, eval_backoff = fit_micro_batches(job, world, eval_plan, policy, memory)
     engine = start_engine(job, mesh, user.model, weights, resume=start.resume)
-    stop = Stop(recipe.training, decisions.reason_to_stop, world, state.step, session.started)
+    stop = Stop(job.recipe.training, decisions.reason_to_stop, world, state.step, session.started)
     scorer = Scorer(engine, eval_backoff, session.console, stop.interrupted, user.model is None)
     return Parts(job, loaders, sets, decisions, engine, scorer, stop, train_backoff)
 
@@ -122,20 +110,18 @@ def _checked_job(
 ) -> Job:
     """Plans the job, and checks that it suits the checkpoint and is the same on every rank."""
     weights = start.weights
-    saved_model = weights.path / MODEL_FOLDER if weights else None
 
     def plan() -> Job:
-        job = plan_job(recipe, world.size, user, training=training, saved_model=saved_model)
-        if weights is None:
-            job.model_spec.check_weights()
+        job = plan_job(recipe, world.size, user, training=training, start=start)
+        job.model_spec.check_weights()
         return job
 
     job = world.first_then_others("preparing the data and the model's files", plan)
     with world.together():
         if weights and start.resume:
-            check_resume(weights, job.identity(), recipe.resolved(), job.train_plan)
+            check_resume(weights, job)
         elif weights:
-            check_same_weights(weights, job.identity())
+            check_same_weights(weights, job)
     execution = job.execution(world.device.defaults)
     world.agree("the run", _shared_settings(job, execution))
     for limitation in world.device.limitations(execution.dtype, execution.compile):
@@ -148,7 +134,7 @@ def _shared_settings(job: Job, execution: Execution) -> dict[str, str]:
 
     Data paths are left out, because they may differ from node to node.
     """
-    recipe, settings = job.recipe.resolved(), job.identity()
+    recipe, settings = job.recipe.resolved(), job.identity() | job.precedent.revisions.commits
     for section in ("training", "optimizer", "validation", "parallelism", "checkpoint"):
         settings |= {f"{section}.{key}": value for key, value in recipe[section].items()}
     # Compare the resolved values, because `auto` means different things on different GPUs.

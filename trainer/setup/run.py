@@ -3,7 +3,6 @@
 import logging
 from contextlib import ExitStack
 
-from ...checkpointing.checkpoint import open_checkpoint
 from ...checkpointing.lock import lock_run
 from ...checkpointing.store import CheckpointStore
 from ..loop import Loop
@@ -21,8 +20,8 @@ from ..training.profiling import Profiler
 from ..training.step import Stepper
 from ..training.streams import FileStream, LoaderStream, Stream
 from ..validation.rounds import Validator
-from .job import UserParts
-from .parts import Parts, StartingPoint, build_parts, build_validator
+from .job import StartingPoint, UserParts
+from .parts import Parts, build_parts, build_validator
 from .run_folder import checkpoint_store, open_log
 from .session import Session, connect
 
@@ -73,9 +72,9 @@ def train(recipe: Recipe, user: UserParts) -> tuple[TrainState, list[Record]]:
 
 def _starting_point(recipe: Recipe, store: CheckpointStore, world: World) -> StartingPoint:
     if newest := store.newest():
-        return StartingPoint(TrainState.from_json(newest.state), newest, resume=True)
-    path = recipe.checkpoint.finetune_from
-    return StartingPoint(TrainState(), open_checkpoint(path, world.host) if path else None)
+        state = TrainState.from_json(newest.state)
+        return StartingPoint(state, newest, resume=True, is_new_run=False)
+    return StartingPoint.of_new_run(recipe, world.host)
 
 
 def _loop(
@@ -99,16 +98,16 @@ def _loop(
         assert parts.loaders.train is not None
         repeat = config.train_iters is not None
         stream = LoaderStream(parts.loaders.train, plan.global_batch_size, recipe.seed, repeat)
-    arch = model_spec.arch
     meter = Meter(
-        arch.flops_per_token(recipe.data.seq_len) if arch else 6 * engine.model.size,
+        job.flops_per_token(engine.model.size, engine.model.frozen_size),
         sum(world.gather(world.device.peak_flops(job.execution(world.device.defaults).dtype))),
     )
+    sizes = {"global_batch_size": plan.global_batch_size, "train_iters": config.train_iters}
     description = RunDescription(
-        recipe.to_yaml(),
-        job.identity(),
-        plan.global_batch_size,
+        job.written.to_yaml(),
+        {"identity": job.identity(), **sizes, **job.precedent.record()},
         model_spec.config,
+        model_spec.saved().model_copy(update={"generation": job.generation}),
         model_spec.tokenizer,
     )
     log.info("%s on %s; %s", job.layout.describe(), world.device.name, plan.describe())

@@ -44,7 +44,7 @@ def open_log(run_dir: Path, job: Job, resumed: TrainState | None, stack: ExitSta
 
     It also removes the records and scores that a crashed attempt wrote after the `resumed` state.
     """
-    recipe = job.recipe
+    recipe = job.written
     with replacing(run_dir / "recipe.yaml") as file:
         file.write(recipe.to_yaml().encode())
     if not resumed and any(record["kind"] == "train" for record in read_records(run_dir)):

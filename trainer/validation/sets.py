@@ -11,7 +11,7 @@ from ...data.rows.packing import ValidationRows
 from ...data.rows.synced_loader import SyncedLoader
 from ...data.tokens.corpus import Corpus
 from ..errors import RunError
-from .config import MAX_SETS, ValidationConfig
+from .config import MAX_SETS, SetOptions, ValidationConfig
 from .schedule import Schedule
 from .statistics import NO_SCORES, DocumentScores
 
@@ -83,6 +83,19 @@ def file_sets(
             for key, part in parts.items()
         ]
     return sets
+
+
+def held_out_set(
+    config: ValidationConfig,
+    name: str,
+    corpus: Corpus,
+    seq_len: int,
+    pack: bool,
+    global_batch_size: int,
+) -> FileSet:
+    """Makes a set of the documents that a training source holds out."""
+    schedule = Schedule.of(config, SetOptions(), global_batch_size)
+    return FileSet(name, schedule, None, *_packed(corpus, corpus.label, seq_len, pack))
 
 
 def open_test_set(source: Source, opener: Opener, seq_len: int, pack: bool) -> FileSet:

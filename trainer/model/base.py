@@ -1,0 +1,67 @@
+"""Finds the base of an adapter, and proves that it is the one that the adapter was trained on.
+
+A LoRA checkpoint leaves out the frozen weights. It holds their place and a digest of their files,
+so a base may move, but it may not change.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...checkpointing.checkpoint import open_checkpoint
+from ...checkpointing.folders import committed
+from ...data.tokens.cache import Cache
+from ..errors import USER_ERRORS, RunError
+from .pretrained import weight_files
+from .saved import WeightSource
+
+
+def absolute(model: str | None) -> str | None:
+    """Returns a name for a model's folder or hub id that holds in any working directory."""
+    folder = Path(model or "").expanduser()
+    return str(folder.absolute()) if model and folder.is_dir() else model
+
+
+@dataclass(frozen=True)
+class BaseFinder:
+    """Looks for a base where the user now says that it is, or else where it was."""
+
+    pretrained: str | None = None
+    checkpoint: Path | None = None
+    cache_dir: Path | None = None  # remembers the digests of large files
+
+    def signed(self, source: WeightSource) -> WeightSource:
+        return source.model_copy(update={"digest": self._digest(source)})
+
+    def find(self, base: WeightSource) -> WeightSource:
+        """Returns `base` at its present place. Raises if it is not there, or has changed."""
+        places = [base]
+        if base.pretrained and self.pretrained:
+            places = [base.model_copy(update={"pretrained": self.pretrained})]
+        elif base.checkpoint and (moved := self.checkpoint) and not base.checkpoint.exists():
+            steps = committed(moved / "checkpoints") or [moved]
+            places = [base.model_copy(update={"checkpoint": s.absolute()}) for s in steps]
+        was = base.pretrained or base.checkpoint
+        key = "model.from_pretrained" if base.pretrained else "checkpoint.finetune_from"
+        remedy = f"Restore it, or give its new place as {key} (for an export, as --base)"
+        for place in places:
+            try:
+                if self._digest(place) == base.digest:
+                    return place
+            except USER_ERRORS as error:
+                raise RunError(
+                    f"the adapter's base, {was}, cannot be read: {error}. {remedy}"
+                ) from None
+        raise RunError(
+            f"the adapter's base has changed: the weights in {place.pretrained or place.checkpoint}"
+            f" are not those that it was trained on, which were in {was}. {remedy}"
+        )
+
+    def _digest(self, source: WeightSource) -> str | None:
+        if source.checkpoint:
+            return open_checkpoint(source.checkpoint).digest
+        if source.pretrained is None:
+            return None
+        cache = Cache(self.cache_dir)
+        hashes = sorted(map(cache.content_hash, weight_files(source.pretrained, any_form=True)))
+        return hashlib.sha256("".join(hashes).encode()).hexdigest()

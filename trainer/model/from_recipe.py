@@ -1,0 +1,198 @@
+"""Makes the `ModelSpec` of a recipe's model: its config, tokenizer, transforms and first weights.
+
+A checkpoint that has the same tensors as the model is loaded as it is. Any other, such as one with
+another adapter, is merged into a plain model first, which the new transforms then start from.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ...checkpointing.checkpoint import Checkpoint
+from ...data.reading.revisions import Revisions
+from ...data.tokens.tokenizer import Tokenizer
+from ..errors import RunError
+from . import generation
+from .base import BaseFinder, absolute
+from .config import ModelConfig
+from .plain import NativeKind, TransformersKind, kind_of
+from .pretrained import read_config, text_part
+from .saved import MODEL_FOLDER, Adapter, SavedModel, WeightSource
+from .spec import ModelSpec, saved_tokenizer, tokenizer_for
+from .transforms import Transforms, is_added
+from .weights import Weights
+
+
+@dataclass(frozen=True)
+class ModelContext:
+    """What a model depends on besides the recipe's `model` section."""
+
+    tokenizer: str | None
+    seq_len: int
+    seed: int
+    cache_dir: Path | None
+    revisions: Revisions
+    checkpoint: Checkpoint | None  # the one that the job starts from
+    finetune_from: Path | None
+    is_new_run: bool  # False if `checkpoint` is the run's own
+    rope_per_window: bool
+
+
+def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
+    """If the section describes no model, the config and the tokenizer are the checkpoint's."""
+    checkpoint, named = context.checkpoint, section.from_pretrained
+    saved = SavedModel.read(checkpoint.path) if checkpoint else SavedModel()
+    origin = pretrained = named and context.revisions.model(named, section.revision)
+    if checkpoint and not origin and "hidden_size" not in section.settings():
+        origin = str(checkpoint.path / MODEL_FOLDER)
+    kind = kind_of(section, origin, context.seq_len, context.rope_per_window)
+
+    own = _tokenizer(kind, origin, pretrained, saved, context)
+    tokens = section.add_tokens or ()
+    tokenizer = own.with_tokens(tokens)
+    ids = tuple(sorted({i for i in map(tokenizer.id_of, tokens) if i is not None}))
+    if not origin and isinstance(kind, NativeKind):  # every row is new, so the seed sets them all
+        own, bounds = tokenizer, {"bos_token_id": own.bos_id, "eos_token_id": own.eos_id}
+        kind = NativeKind({"vocab_size": tokenizer.vocab_size} | bounds | kind.config)
+    initial = _source(
+        kind.text_config, own, ids, pretrained=absolute(pretrained), seed=context.seed
+    )
+    stored = checkpoint and _stored_source(checkpoint, tokenizer, tokens, ids)
+    vocab_size = (stored or initial).grown_vocab_size
+
+    finder = BaseFinder(absolute(pretrained), context.finetune_from, context.cache_dir)
+    weights = Weights(finder, section.trust_remote_code)
+    spec = kind.spec(tokenizer, vocab_size, weights, lambda: source())
+    _check_sizes(spec, context.seq_len, has_files=bool(origin))
+
+    transforms = Transforms(section.freeze or (), section.lora, ids, context.seed)
+    model = transforms.apply(spec.build_unloaded()) if transforms.changes_anything else None
+    adapter = transforms.adapter_of(model) if model else None
+    grows = bool(stored and range(*stored.new_rows))
+    loads = not grows and (not checkpoint or _fits(checkpoint, saved, model, adapter, ids))
+
+    @cache  # and not called before it is needed, as hashing a base may download it
+    def source() -> WeightSource:
+        if loads and saved.base:
+            return finder.find(saved.base)
+        found = initial
+        if checkpoint and not loads:
+            found = stored or WeightSource(
+                checkpoint=checkpoint.path.absolute(), vocab_size=vocab_size
+            )
+        return finder.signed(found) if adapter else found
+
+    def describe() -> SavedModel:
+        overridden = {*saved.overridden, *(section.config or ())}
+        overridden |= section.settings().keys() if origin else set()
+        base = source() if adapter else None
+        return SavedModel(adapter=adapter, base=base, token_ids=ids, overridden=sorted(overridden))
+
+    changes = {
+        "model.lora": adapter and adapter.identity(),
+        "model.freeze": sorted(section.freeze or ()) or None,
+        "model.add_tokens": list(tokens) or None,
+    }
+    all_in_checkpoint = checkpoint and loads and not adapter
+    return replace(
+        _transformed(spec, transforms) if model else spec,
+        check_weights=_nothing if all_in_checkpoint else spec.check_weights,
+        changes=spec.changes | changes,
+        has_base=bool(adapter),
+        loads_checkpoint=loads,
+        extends_vocabulary=bool(stored),
+        saved=describe,
+        generation=lambda: (
+            saved.generation or generation.of_pretrained(pretrained, kind.text_config)
+        ),
+    )
+
+
+def _tokenizer(
+    kind: NativeKind | TransformersKind,
+    origin: str | None,
+    pretrained: str | None,
+    saved: SavedModel,
+    context: ModelContext,
+) -> Tokenizer:
+    if context.tokenizer:
+        return tokenizer_for(context.revisions.model(context.tokenizer), kind.text_config)
+    tokenizer = tokenizer_for(origin, kind.text_config)
+    trained = saved.generation.chat_template if saved.generation else None
+    # A second stage goes on with the template of the first, as it would from the first's export.
+    inherits = trained and context.is_new_run and not pretrained
+    return tokenizer.with_template(trained) if inherits else tokenizer
+
+
+def _source(
+    config: dict[str, Any], tokenizer: Tokenizer, ids: Sequence[int], **place: Any
+) -> WeightSource:
+    """Describes weights that were trained with `tokenizer`, and must now have rows for `ids`."""
+    rows = config.get("vocab_size") or 0
+    new = range(min(tokenizer.vocab_size, rows), max(ids, default=-1) + 1)
+    return WeightSource(vocab_size=rows, new_rows=(new.start, new.stop) if new else (0, 0), **place)
+
+
+def _stored_source(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, tokens: Sequence[str], ids: Sequence[int]
+) -> WeightSource | None:
+    """Describes the checkpoint's weights, if `tokenizer` is its own with `tokens` added."""
+    folder = checkpoint.path / MODEL_FOLDER
+    if not tokens or not (folder / "config.json").exists():
+        return None
+    before = saved_tokenizer(folder)
+    if before.with_tokens(tokens).fingerprint != tokenizer.fingerprint:
+        return None
+    config = text_part(read_config(str(folder)))
+    return _source(config, before, ids, checkpoint=checkpoint.path.absolute())
+
+
+def _fits(
+    checkpoint: Checkpoint,
+    saved: SavedModel,
+    model: nn.Module | None,
+    adapter: Adapter | None,
+    ids: tuple[int, ...],
+) -> bool:
+    """Returns whether the checkpoint's transforms added the tensors that the model's do."""
+    stored = {name for name in checkpoint.shapes() if name.startswith("model.") and is_added(name)}
+    added = {f"model.{n}" for n, _ in (model.named_parameters() if model else ()) if is_added(n)}
+    same_adapter = (saved.adapter and saved.adapter.identity()) == (adapter and adapter.identity())
+    return stored == added and same_adapter and (not added or saved.token_ids == ids)
+
+
+def _transformed(spec: ModelSpec, transforms: Transforms) -> ModelSpec:
+    def after(build: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
+        return lambda: transforms.apply(build())
+
+    return replace(
+        spec,
+        build=after(spec.build),
+        build_unloaded=after(spec.build_unloaded),
+        plan=transforms.extend(spec.plan),
+    )
+
+
+def _check_sizes(spec: ModelSpec, seq_len: int, has_files: bool) -> None:
+    assert spec.tokenizer and spec.vocab_size
+    # Any other token may be past the vocabulary, as long as the data does not use it.
+    if max(spec.tokenizer.bos_id, spec.tokenizer.eos_id) >= spec.vocab_size:
+        raise RunError(
+            f"data.tokenizer has {spec.tokenizer.vocab_size:,} tokens, but the model's vocabulary "
+            f"has {spec.vocab_size:,}; use the model's own tokenizer"
+            + ("" if has_files else ", or a larger model.vocab_size")
+        )
+    context = spec.config.get("max_position_embeddings") or spec.config.get("n_positions")
+    if context and seq_len > context:
+        raise RunError(
+            f"data.seq_len {seq_len} is past the model's context of {context}; shorten it"
+            + (", or extend model.max_position_embeddings" if spec.arch else "")
+        )
+
+
+def _nothing() -> None:
+    pass

@@ -1,0 +1,79 @@
+"""Works out from a run's training data how its model must be prompted, and where it stops."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ...data.tokens.corpus import Corpus
+from ...data.tokens.tokenizer import Tokenizer
+from ..errors import USER_ERRORS
+from .pretrained import read_generation_config
+from .saved import Generation
+
+log = logging.getLogger(__name__)
+
+
+def of_pretrained(model: str | None, config: Mapping[str, Any]) -> Generation:
+    """Returns the generation settings that `model` came with, or else the ids in its `config`."""
+    try:
+        settings = read_generation_config(model) if model else {}
+    except USER_ERRORS as error:  # training does not need the file
+        log.warning("An export will lack the model's generation settings: %s", error)
+        settings = {}
+    settings.pop("_from_model_config", None)  # it would let config.json replace these settings
+    ids = {key: config.get(key) for key in ("bos_token_id", "pad_token_id")}
+    settings = {key: value for key, value in ids.items() if value is not None} | settings
+    return Generation(config=_stopping_at(settings, _listed(config.get("eos_token_id"))))
+
+
+def after_training(
+    before: Generation, tokenizer: Tokenizer, corpora: Iterable[Corpus]
+) -> Generation:
+    """Returns `before` with what training on `corpora` teaches, and warns of what is lost."""
+    corpora = sorted(corpora, key=lambda corpus: -corpus.targets.sum())
+    chats = [corpus for corpus in corpora if corpus.chat_template]
+    for corpus in chats:
+        if corpus.chat_template != chats[0].chat_template:
+            log.warning(
+                "%s and %s have different chat templates, and an export holds only the first's",
+                *(chats[0].label, corpus.label),
+            )
+        if not corpus.stop_ids:
+            log.warning(
+                "%s: the chat template ends a reply with no special token, so `generate` will not "
+                "stop there; end it with {{ eos_token }}, or put its marker in model.add_tokens",
+                corpus.label,
+            )
+    adds_bos = before.adds_bos
+    if corpora:
+        # A template writes its own special tokens. If BOS is one of them, a tokenizer that adds
+        # BOS may go on doing so, as Llama's does: `apply_chat_template` does not double it.
+        starts = {*(int(c.document(0)[0]) for c in chats), *tokenizer.tokens_around_text[:1]}
+        keeps_bos = bool(tokenizer.tokens_around_text) and starts == {tokenizer.bos_id}
+        adds_bos = len(chats) < len(corpora) or keeps_bos
+    own_eos = tokenizer.id_of(tokenizer.special_tokens.get("eos_token", ""))
+    stops = [tokenizer.eos_id, *(i for corpus in chats for i in corpus.stop_ids), *_listed(own_eos)]
+    return Generation(
+        config=_stopping_at(before.config, stops),
+        chat_template=chats[0].chat_template if chats else before.chat_template,
+        adds_bos=adds_bos,
+    )
+
+
+def warn_of_other_templates(trained: Generation, sets: Iterable[Corpus]) -> None:
+    others = [c.label for c in sets if c.chat_template not in (None, trained.chat_template)]
+    if trained.chat_template and others:
+        log.warning(
+            "%s is scored with another chat template than the one that is trained; unless that is "
+            "meant, give it the same chat_template",
+            others[0] + (f", like {len(others) - 1} more," if others[1:] else ""),
+        )
+
+
+def _stopping_at(settings: Mapping[str, Any], ids: Iterable[int]) -> dict[str, Any]:
+    stops = list(dict.fromkeys([*_listed(settings.get("eos_token_id")), *ids]))
+    return {**settings, "eos_token_id": stops[0] if len(stops) == 1 else stops}
+
+
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return ids if isinstance(ids, list) else [] if ids is None else [ids]

@@ -1,0 +1,23 @@
+"""Finds the same things in the native decoder and in a transformers model, whose names differ."""
+
+from typing import Any
+
+from torch import nn
+
+from .decoder import Decoder
+
+_WRAPPED = "lm."  # `TransformersModel` holds the model under this name
+
+
+def hugging_face_name(name: str) -> str:
+    """Returns the name that transformers gives to one of a model's modules or parameters."""
+    if name.startswith(_WRAPPED):
+        return name.removeprefix(_WRAPPED)
+    return name if name.startswith("lm_head") else f"model.{name}"
+
+
+def embedding_and_head(model: Any) -> tuple[nn.Module, nn.Module]:
+    if isinstance(model, Decoder):
+        assert model.embed_tokens is not None and model.lm_head is not None
+        return model.embed_tokens, model.lm_head
+    return model.lm.get_input_embeddings(), model.lm.get_output_embeddings()

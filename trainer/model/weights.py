@@ -1,0 +1,132 @@
+"""Reads a plain model's weights, whole and one at a time, from wherever they are kept.
+
+A checkpoint may hold an adapter, whose base may be another such checkpoint. Reading it here gives
+the weights of one ordinary model: the base with the adapter merged in, and the added tokens' rows.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
+from ..errors import RunError
+from . import lora
+from .added_tokens import DELTAS, with_new_rows
+from .architecture import Architecture, architecture_of
+from .base import BaseFinder
+from .decoder import Decoder, initial_weight
+from .names import embedding_and_head
+from .pretrained import PretrainedWeights, read_config
+from .saved import MODEL_FOLDER, SavedModel, WeightSource
+from .transformers_model import (
+    USES_TRANSFORMERS,
+    TransformersModel,
+    build_transformers_model,
+    load_transformers_config,
+)
+
+Reader = Callable[[str], Tensor]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Reads a `WeightSource`, for either kind of model."""
+
+    finder: BaseFinder
+    trust_remote_code: bool
+
+    def of_decoder(self, source: WeightSource, arch: Architecture) -> Reader:
+        with torch.device("meta"):
+            model = Decoder(replace(arch, vocab_size=source.vocab_size))
+        shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        stored: Reader | None = None
+        if source.pretrained:
+            stored = PretrainedWeights(source.pretrained, shapes)
+        elif source.checkpoint:
+            stored = MergedCheckpoint(open_checkpoint(source.checkpoint), self)
+
+        def read(name: str) -> Tensor:
+            if stored:
+                value = stored(name)
+            else:
+                value = initial_weight(name, shapes[name], arch.init_std, source.seed)
+            by_token = name in ("embed_tokens.weight", "lm_head.weight")
+            return with_new_rows(value, range(*source.new_rows)) if by_token else value
+
+        return read
+
+    @torch.no_grad()
+    def in_transformers_model(self, source: WeightSource, config: Any) -> TransformersModel:
+        config = copy.deepcopy(config)
+        config.get_text_config().vocab_size = source.vocab_size
+        model: Any = build_transformers_model(config, source.pretrained, self.trust_remote_code)
+        if source.checkpoint:
+            MergedCheckpoint(open_checkpoint(source.checkpoint), self).load_into(model)
+        if new := range(*source.new_rows):
+            model.lm.resize_token_embeddings(source.grown_vocab_size, mean_resizing=False)
+            for layer in embedding_and_head(model):
+                for parameter in layer.parameters():
+                    parameter.copy_(with_new_rows(parameter, new))
+        assert isinstance(model, TransformersModel)
+        return model
+
+
+class MergedCheckpoint:
+    """A callable that reads a checkpoint's weight, by name, as a plain model would have it."""
+
+    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
+        self._checkpoint, self._weights, self.path = checkpoint, weights, checkpoint.path
+        self.saved = SavedModel.read(checkpoint.path)
+        self.base = self.saved.base and weights.finder.find(self.saved.base)
+        self.shapes = {
+            key.removeprefix("model."): shape_and_dtype
+            for key, shape_and_dtype in checkpoint.shapes().items()
+            if key.startswith("model.")
+        }
+
+    def __call__(self, name: str) -> Tensor:
+        value = self.stored(name) if name in self.shapes else self._read_base(name)
+        layer, _, kind = name.rpartition(".")
+        if (
+            kind == "weight"
+            and (adapter := self.saved.adapter)
+            and f"{layer}.{lora.A}" in self.shapes
+        ):
+            a, b = self.stored(f"{layer}.{lora.A}"), self.stored(f"{layer}.{lora.B}")
+            value = lora.merged(value, a, b, adapter.lora_alpha / adapter.r, adapter.fan_in_fan_out)
+        if kind == "weight" and f"{layer}.{DELTAS}" in self.shapes:
+            deltas = self.stored(f"{layer}.{DELTAS}")
+            value = value.to(deltas.dtype).index_add(0, torch.tensor(self.saved.token_ids), deltas)
+        return value
+
+    def stored(self, name: str) -> Tensor:
+        shape, dtype = self.shapes[name]
+        value = torch.empty(shape, dtype=dtype)
+        self._checkpoint.load({f"model.{name}": value}, None)
+        return value
+
+    @torch.no_grad()
+    def load_into(self, model: TransformersModel) -> None:
+        for name, parameter in model.named_parameters():  # a tied weight, under its first name
+            parameter.copy_(self(name))
+        for name, buffer in model.named_buffers():
+            if name in self.shapes:
+                buffer.copy_(self.stored(name))
+
+    @cached_property
+    def _read_base(self) -> Reader:
+        folder, weights = str(self.path / MODEL_FOLDER), self._weights
+        if self.base is None:
+            return self._missing
+        if not (values := read_config(folder)).get(USES_TRANSFORMERS):
+            return weights.of_decoder(self.base, architecture_of(values))
+        config = load_transformers_config(folder, {}, weights.trust_remote_code)
+        return weights.in_transformers_model(self.base, config).state_dict().__getitem__
+
+    def _missing(self, name: str) -> Tensor:
+        raise RunError(f"{self.path} is for another model: it has no weight {name}")

@@ -1,0 +1,106 @@
+"""Lets a run go on as it began, whatever a later version of heldout would do differently.
+
+A checkpoint records the run's behaviour as a number, and the commits of what it read from the Hub.
+Every difference between behaviours is decided here.
+"""
+
+import json
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from ...checkpointing.checkpoint import Checkpoint
+from ...data.config import Source
+from ...data.errors import DataError
+from ...data.reading.revisions import Revisions
+from ...data.tokens.corpus import Corpus
+from ...data.tokens.released import open_as_released
+from ...data.tokens.sources import open_corpus
+from ...data.tokens.tokenizer import Tokenizer
+from ..errors import RunError
+from ..model.generation import after_training, of_pretrained
+from ..model.longrope import original_context
+from ..model.pretrained import read_config, text_part
+from ..model.saved import MODEL_FOLDER, Generation
+from ..model.spec import ModelSpec, saved_tokenizer
+from ..recipe.yaml_text import read_recipe
+from ..saving.saver import read_run
+
+# 1 recorded no number. 2 reads conversations whole, and chooses LongRoPE's factors for each window.
+BEHAVIOUR = 2
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Precedent:
+    """What a run's first start settled. The defaults are those of a new run."""
+
+    behaviour: int = BEHAVIOUR
+    revisions: Revisions = field(default_factory=Revisions)
+    _differences: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Precedent":
+        run = read_run(checkpoint)
+        if (behaviour := run.get("behaviour", 1)) > BEHAVIOUR:
+            raise RunError(f"{checkpoint.path} was written by a later heldout; upgrade heldout")
+        return cls(behaviour, Revisions(run.get("revisions")))
+
+    def record(self) -> dict[str, Any]:
+        """Returns the values for a checkpoint's run.json."""
+        return {"behaviour": self.behaviour, "revisions": self.revisions.commits}
+
+    @property
+    def rope_per_window(self) -> bool:
+        return self.behaviour >= 2
+
+    def open_corpus(self, source: Source, tokenizer: Tokenizer, **options: Any) -> Corpus:
+        source = self.revisions.source(source)
+        if self.behaviour >= 2:
+            return open_corpus(source, tokenizer, **options)
+        corpus, difference = open_as_released(source, tokenizer, **options)
+        if difference:
+            self._differences.append(f"{corpus.label}: {difference}")
+        return corpus
+
+    def warn_of_differences(self, model: ModelSpec, seq_len: int) -> None:
+        """Says what a new run would do differently. Call it once the corpora are open."""
+        differences = list(self._differences)
+        if not self.rope_per_window and seq_len > (original_context(model.config) or seq_len):
+            differences.append("model: choose LongRoPE's factors by each window's own length")
+        if differences:
+            log.warning(
+                "This run began under an earlier heldout, and goes on as it began. A new run "
+                "would differ. %s",
+                ". ".join(differences),
+            )
+
+
+def generation_of_released(checkpoint: Checkpoint) -> Generation | None:
+    """Works out from its recipe how to prompt the model of a checkpoint that does not record it.
+
+    The training data is not read, as it may be gone or take hours. A made-up exchange stands in.
+    """
+    folder = checkpoint.path / MODEL_FOLDER
+    if not (folder / "config.json").exists():
+        return None
+    recipe, tokenizer = read_recipe(checkpoint.path / "recipe.yaml"), saved_tokenizer(folder)
+    config = text_part(read_config(str(folder)))
+    before = of_pretrained(recipe["model"].get("from_pretrained"), config)
+    given = [source.get("chat_template") for source in (recipe["data"]["train"] or {}).values()]
+    if not (template := next(filter(None, given), tokenizer.chat_template)):
+        return after_training(before, tokenizer, []).model_copy(update={"adds_bos": True})
+    with TemporaryDirectory() as temporary:
+        path = Path(temporary, "exchange.jsonl")
+        messages = [{"role": role, "content": "Hello"} for role in ("user", "assistant")]
+        path.write_text(json.dumps({"messages": messages}))
+        source = Source(path=(str(path),), chat_template=template)
+        try:
+            corpus = open_corpus(source, tokenizer, label="data.train", cache_dir=path.parent)
+        except DataError as error:
+            log.warning("The export will lack the chat template that was trained: %s", error)
+            return before
+        return after_training(before, tokenizer, [corpus]).model_copy(update={"adds_bos": None})
