@@ -1,6 +1,7 @@
 import numpy as np
 
-from heldout.data.leaks import find_leaks
+from heldout.data import leaks
+from heldout.data.leaks import find_copies, find_leaks
 from tests.data.helpers import EOS, TEMPLATE, chat, corpus_of, read
 
 
@@ -17,11 +18,19 @@ def test_only_exact_copies_are_leaks_whatever_form_the_training_data_has(tmp_pat
         "chat": corpus_of(tmp_path, [chat("q", "b"), chat("q", "a")], chat_template=TEMPLATE),
         "clean": corpus_of(tmp_path, ["new"]),
     }
-    leaks = {name: found.tolist() for name, found in find_leaks(train, sets).items()}
-    assert leaks == {"text": [1, 3, 4], "chat": [1], "clean": []}
+    leaked = {name: found.tolist() for name, found in find_leaks(train, sets).items()}
+    assert leaked == {"text": [1, 3, 4], "chat": [1], "clean": []}
 
 
 def test_nothing_leaks_without_training_data_or_sets(tmp_path):
     corpus = corpus_of(tmp_path, ["a"])
     assert find_leaks([], {"a": corpus})["a"].tolist() == []
     assert find_leaks([corpus], {}) == {}
+
+
+def test_copies_are_found_among_documents_that_differ_in_one_place(tmp_path, monkeypatch):
+    monkeypatch.setattr(leaks, "_CHUNK", 7)
+    texts = ["x" * k + "y" + "x" * (59 - k) for k in range(60)]
+    originals = [corpus_of(tmp_path, texts[:5]), corpus_of(tmp_path, texts[50::3])]
+    copies = find_copies(corpus_of(tmp_path, texts), np.arange(3, 58), originals)
+    assert copies.tolist() == [3, 4, 50, 53, 56]

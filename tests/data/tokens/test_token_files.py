@@ -92,3 +92,10 @@ def test_a_header_is_never_read_as_tokens(tmp_path):
 def test_a_wrong_raw_file_is_refused(tmp_path, ids, written, stated, cause):
     with pytest.raises(DataError, match=cause):
         read(raw(tmp_path / "a.bin", ids, written), dtype=stated)
+
+
+def test_a_documents_key_covers_all_its_ids_and_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setattr("heldout.data.tokens.token_files._CHUNK", 2)
+    ids = [BOS, 1, 2, 3, EOS, 1, 2, 3, EOS, 1, 2, 4, EOS, 1, 2]
+    keys = read(raw(tmp_path / "a.bin", ids), dtype="uint16").index["key"].tolist()
+    assert keys[0] == keys[1] and len(set(keys)) == 3
