@@ -129,6 +129,8 @@ def _are_titles(above: Sequence[HeadLine], header: HeadLine, is_double_spaced: b
     """Whether none of the lines above a would-be header can be a part of its table."""
     if len(header.cells) == 1 and len(above) > _MOST_TITLES_OF_ONE_COLUMN:
         return False
+    if any(line.text.startswith("```") for line in above):
+        return False  # The fence that closes this Markdown block would be read as a row.
     as_wide = [line for line in above if len(line.cells) >= max(len(header.cells), 2)]
     if not as_wide:
         return True

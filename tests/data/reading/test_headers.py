@@ -84,6 +84,11 @@ def test_a_table_with_no_rows_is_refused(tmp_path, content):
         table(tmp_path, content)
 
 
+def test_a_markdown_fence_is_no_title(tmp_path):
+    with pytest.raises(DataError, match=r':1: no column "text" \(found: "```csv"\)'):
+        table(tmp_path, "```csv\ntext\na\n```\n")
+
+
 def test_a_missing_column_is_reported_at_the_header_below_the_title(tmp_path):
     with pytest.raises(DataError, match=r':3: no column "text" \(found: "id", "body"\)'):
         table(tmp_path, "# note\nReviews\nid,body\n1,a\n2,b\n")
