@@ -1,6 +1,5 @@
 """Indexes the documents in pre-tokenised files. The tokens are read in place, never cached."""
 
-import hashlib
 import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,7 +18,8 @@ _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences,
 _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_HEADER = 1024
-_CHUNK = 1 << 20
+_CHUNK = 1 << 18
+_BASE = np.uint64(0x9E3779B97F4A7C15)  # odd, so that it has an inverse
 
 
 def write_index(
@@ -47,7 +47,7 @@ def write_index(
             index["start"], index["length"] = starts, stops - starts
             index["targets"] = stops - starts + 1
             index["file"], index["line"] = number, np.arange(1, len(starts) + 1)
-            index["key"] = np.fromiter(_keys(shard.array, starts, stops), "<u8", len(starts))
+            index["key"] = _keys(shard.array, starts, stops)
             empty = np.flatnonzero(stops == starts)
             if len(empty):
                 summary.skipped += len(empty)
@@ -64,13 +64,24 @@ def first_id_outside(tokens: NDArray[Any], vocab_size: int) -> int | None:
     return None
 
 
-def _keys(tokens: NDArray[Any], starts: Ints, stops: Ints) -> Iterator[int]:
-    """Hashes each document's ids, in a way that does not depend on the file's dtype."""
-    for start, stop in zip(starts, stops, strict=True):
-        digest = hashlib.sha256()
-        for at in range(start, stop, _CHUNK):
-            digest.update(tokens[at : min(at + _CHUNK, stop)].astype("<u4").data)
-        yield int.from_bytes(digest.digest()[:8])
+def _keys(tokens: NDArray[Any], starts: Ints, stops: Ints) -> NDArray[np.uint64]:
+    """Hashes each document's ids as a polynomial modulo 2**64, whatever the file's dtype.
+
+    Unlike a hash from `hashlib`, this can be computed for all of a chunk's documents at once.
+    """
+    keys = (stops - starts).astype(np.uint64)
+    powers = np.cumprod(np.full(min(_CHUNK, len(tokens)), _BASE))
+    terms = np.zeros(len(powers) + 1, np.uint64)  # `reduceat` needs an element at the last edge
+    for at, chunk in _chunks(tokens):
+        size = len(chunk)
+        terms[:size] = chunk
+        terms[:size] *= powers[:size]
+        here = slice(stops.searchsorted(at, "right"), starts.searchsorted(at + size))
+        edges = np.clip(np.column_stack([starts[here], stops[here]]) - at, 0, size)
+        sums = np.add.reduceat(terms, edges.ravel())[::2]
+        # Count the exponents from each document's start. A negative one wraps to the inverse.
+        keys[here] += sums * _BASE ** (at - starts[here]).astype(np.uint64)
+    return keys
 
 
 def _unsigned(tokens: NDArray[Any]) -> NDArray[Any]:

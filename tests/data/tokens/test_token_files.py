@@ -94,8 +94,15 @@ def test_a_wrong_raw_file_is_refused(tmp_path, ids, written, stated, cause):
         read(raw(tmp_path / "a.bin", ids, written), dtype=stated)
 
 
-def test_a_documents_key_covers_all_its_ids_and_nothing_else(tmp_path, monkeypatch):
-    monkeypatch.setattr("heldout.data.tokens.token_files._CHUNK", 2)
-    ids = [BOS, 1, 2, 3, EOS, 1, 2, 3, EOS, 1, 2, 4, EOS, 1, 2]
-    keys = read(raw(tmp_path / "a.bin", ids), dtype="uint16").index["key"].tolist()
-    assert keys[0] == keys[1] and len(set(keys)) == 3
+@pytest.mark.parametrize("chunk", [1, 3, 7, 1000])
+@pytest.mark.parametrize("dtype", ["uint16", "int64"])
+def test_a_documents_key_depends_only_on_its_ids(tmp_path, monkeypatch, chunk, dtype):
+    monkeypatch.setattr("heldout.data.tokens.token_files._CHUNK", chunk)
+    documents = [[1, 2, 3], [], [1, 2, 3, 0], list(range(20)), [1, 2, 3], [9]]
+    ids = [token for document in documents for token in (BOS, *document, EOS)][:-1]
+    keys = read(raw(tmp_path / "a.bin", ids, dtype), dtype=dtype).index["key"]
+    assert keys.tolist() == [
+        (len(d) + sum(token * 0x9E3779B97F4A7C15**k for k, token in enumerate(d, 1))) % 2**64
+        for d in documents
+        if d
+    ]
