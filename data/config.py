@@ -10,6 +10,7 @@ from .schema import Name, PositiveFloat, PositiveInt, Section
 
 Format = Literal["json", "csv", "tsv", "parquet", "arrow", "text", "megatron", "tokens"]
 NonEmpty = Annotated[str, Field(min_length=1)]
+FieldNames = Annotated[tuple[NonEmpty, ...], Field(min_length=1)]
 
 _RECORDS = ("json", "csv", "tsv", "parquet", "arrow")
 _FORMATS_OF_OPTION: dict[str, tuple[str, ...]] = {
@@ -19,6 +20,7 @@ _FORMATS_OF_OPTION: dict[str, tuple[str, ...]] = {
     "prompt_field": _RECORDS,
     "completion_field": _RECORDS,
     "chat_template": _RECORDS,
+    "special_tokens": (*_RECORDS, "text"),
     "delimiter": ("csv", "tsv"),
     "quoted": ("csv", "tsv"),
     "documents": ("text",),
@@ -45,16 +47,18 @@ class Source(Section):
     """A field to split the documents by; each of its values becomes a validation set."""
     format: Format | None = None
     """How to read the files; by default their extensions decide."""
-    text_field: NonEmpty | None = None
-    """The field that holds the text, `text` by default; `a.b` reaches inside `a`."""
+    text_field: NonEmpty | FieldNames | None = None
+    """The field that holds the text, `text` by default, or a list of fields to join."""
     messages_field: NonEmpty | None = None
     """The field that holds a conversation; `messages` or `conversations` by default."""
-    prompt_field: NonEmpty | None = None
-    """The field that holds a prompt, `prompt` by default."""
+    prompt_field: NonEmpty | FieldNames | None = None
+    """The field that holds a prompt, `prompt` by default, or a list of fields to join."""
     completion_field: NonEmpty | None = None
     """The field that holds the reply to the prompt, `completion` by default."""
     chat_template: NonEmpty | Literal[False] | None = None
     """A Jinja template, as text or a file, that replaces the tokenizer's; false for none."""
+    special_tokens: bool | None = None
+    """Whether text that spells a special token becomes it; by default no, with a warning."""
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     """The character between the cells of a table; by default its header decides."""
     quoted: bool | None = None

@@ -1,3 +1,6 @@
+from typing import NamedTuple
+
+
 class DataError(Exception):
     """A problem with the user's data. The message says what, where and what to do."""
 
@@ -8,3 +11,10 @@ class RecordError(Exception):
     def __init__(self, message: str, line: int | None = None) -> None:
         super().__init__(message)
         self.line = line
+
+
+class Notice(NamedTuple):
+    """Something to warn of in one document. A source gives one counted warning for each `what`."""
+
+    what: str
+    advice: str

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any, TextIO
 
@@ -15,6 +15,7 @@ from .files import DataFile
 from .headers import is_wanted
 from .limits import MAX_DOCUMENT_CHARACTERS, MAX_RECORD_CHARACTERS
 from .lines import checked, numbered_lines, open_text, too_long
+from .records import from_json_cell
 from .tables import read_table
 
 Records = Iterator[tuple[int, Any]]
@@ -23,15 +24,18 @@ _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _CHUNK = 1 << 20
 
 
-def read_records(file: DataFile, source: Source, fields: Sequence[str]) -> Records:
+def read_records(
+    file: DataFile, source: Source, fields: Sequence[str], *, whole: bool = False
+) -> Records:
     """Yields each record of a file, with its line or record number.
 
     `fields` names the fields that the caller may use. They decide which Parquet or Arrow columns
-    are read, and help to detect the delimiter of a CSV or TSV file.
+    are read, and help to detect the delimiter of a CSV or TSV file. With `whole`, every column is
+    read, and Arrow's JSON and map values are decoded, so that a record is as it would be in JSON.
     """
     try:
         if file.format in ("parquet", "arrow"):
-            yield from _columnar(file, fields)
+            yield from _columnar(file, fields, whole)
             return
         with open_text(file) as text:
             if file.format == "json":
@@ -133,14 +137,17 @@ def _bad_json(error: Exception, line: int) -> RecordError:
     return RecordError(f"not valid JSON ({cause}); correct or remove this record", line)
 
 
-def _columnar(file: DataFile, fields: Sequence[str]) -> Records:
+def _columnar(file: DataFile, fields: Sequence[str], whole: bool) -> Records:
     import pyarrow.parquet as pq
+
+    def chosen(names: list[str]) -> list[str]:
+        return [name for name in names if whole or is_wanted(name, fields)]
 
     with open_seekable(file.path, file.compression) as stream:
         if file.format == "parquet":
             table = pq.ParquetFile(stream, buffer_size=_CHUNK, pre_buffer=False)
             names = table.schema_arrow.names
-            batches = table.iter_batches(256, columns=[n for n in names if is_wanted(n, fields)])
+            batches = table.iter_batches(256, columns=chosen(names))
         elif stream.read_at(6, 0) == b"ARROW1":
             stream.seek(0)
             table = pa.ipc.open_file(stream)
@@ -156,8 +163,28 @@ def _columnar(file: DataFile, fields: Sequence[str]) -> Records:
         unread = dict.fromkeys(names)
         number = 0
         for batch in batches:
-            wanted = batch.select([name for name in batch.schema.names if is_wanted(name, fields)])
+            wanted = batch.select(chosen(batch.schema.names))
+            decode = _decoder(pa.struct(wanted.schema)) if whole else None
             for start in range(0, batch.num_rows, 256):
                 for record in wanted.slice(start, 256).to_pylist():
                     number += 1
-                    yield number, unread | record
+                    yield number, unread | (decode(record) if decode else record)
+
+
+def _decoder(kind: pa.DataType) -> Callable[[Any], Any] | None:
+    """Returns a function that decodes the JSON and maps in a value of this type, if it has any.
+
+    `datasets` stores values as JSON text wherever the records differ in their keys or types.
+    """
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return from_json_cell
+    if pa.types.is_map(kind):
+        item = _decoder(kind.item_type) or (lambda value: value)
+        return lambda pairs: pairs and {str(key): item(value) for key, value in pairs}
+    if pa.types.is_struct(kind):
+        inner = {field.name: decode for field in kind if (decode := _decoder(field.type))}
+        if inner:
+            return lambda value: value and value | {k: f(value[k]) for k, f in inner.items()}
+    elif pa.types.is_nested(kind) and (element := _decoder(kind.field(0).type)):
+        return lambda values: values and [element(value) for value in values]
+    return None

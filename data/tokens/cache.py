@@ -23,7 +23,7 @@ from filelock import FileLock
 from ..errors import DataError
 
 # Increase this whenever a code change makes the same files and options give a different entry.
-_VERSION = 3
+_VERSION = 4
 _HASH_BLOCK = 1 << 26
 _WORTH_REMEMBERING = 1 << 20
 _CLOCK_TICK_NS = 2 * 10**9  # the coarsest timestamp resolution among file systems
@@ -43,6 +43,8 @@ class Summary:
     skipped: int = 0
     first_skipped: tuple[int, int] | None = None  # file number, line
     stop_ids: list[int] = field(default_factory=list)  # the tokens that end replies
+    # For each thing to warn of: the advice, the count of documents, and the first's file and line.
+    notices: dict[str, tuple[str, int, int, int]] = field(default_factory=dict)
 
 
 def stamp(path: Path) -> list[int]:

@@ -31,6 +31,7 @@ class Role(IntEnum):
     CONTEXT = 0  # not a target
     CLOSING = 1  # a target that ends a reply's turn
     TEXT = 2  # a target in a reply's text
+    OPENING = 3  # a target that the template puts before the text, such as empty reasoning
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Opens a recipe's source as a `Corpus`, using the token cache."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ from ..errors import DataError
 from ..reading.files import find_files
 from .cache import Cache, Summary, stamp
 from .corpus import INDEX, Corpus, MappedFile
+from .documents import DocumentReader
 from .token_files import first_id_outside, write_index
 from .tokenising import Tokenising
 from .tokenizer import Tokenizer
@@ -33,8 +34,26 @@ def open_corpus(
     the model's vocabulary. `progress` is called after each batch with the bytes of text tokenised
     in it.
     """
+    corpus, warnings = read_corpus(
+        DocumentReader, source, tokenizer, label, cache_dir, vocab_size, progress
+    )
+    for warning in warnings:
+        logger.warning(warning)
+    return corpus
+
+
+def read_corpus(
+    reader_class: type[DocumentReader],
+    source: Source,
+    tokenizer: Tokenizer,
+    label: str,
+    cache_dir: Path | None,
+    vocab_size: int | None,
+    progress: Callable[[int], None] | None,
+) -> tuple[Corpus, list[str]]:
+    """Returns the corpus as a reader of this class reads it, and the warnings to give of it."""
     try:
-        corpus, summary = _open(source, tokenizer, label, Cache(cache_dir), progress)
+        corpus, summary = _open(reader_class, source, tokenizer, label, Cache(cache_dir), progress)
         if not len(corpus):
             cause = f" (all {summary.skipped:,} are null or empty)" if summary.skipped else ""
             raise DataError(
@@ -45,16 +64,26 @@ def open_corpus(
         raise DataError(f"{label}: {error}") from None
     except OSError as error:
         raise DataError(f"{label}: cannot read a file: {error}") from None
+    return corpus, [f"{label}: {warning}" for warning in _warnings(corpus, summary)]
+
+
+def _warnings(corpus: Corpus, summary: Summary) -> Iterator[str]:
     if summary.first_skipped:
         file, line = summary.first_skipped
-        logger.warning(
-            f"{label}: skipped {summary.skipped:,} null or empty "
+        yield (
+            f"skipped {summary.skipped:,} null or empty "
             f"document{'s' * (summary.skipped > 1)} (the first is {corpus.files[file]}:{line})"
         )
-    return corpus
+    unit = "conversation" if corpus.is_chat else "document"
+    for what, (advice, count, file, line) in summary.notices.items():
+        yield (
+            f"in {count:,} {unit}{'s' * (count > 1)} (the first is {corpus.files[file]}:{line}), "
+            f"{what}; {advice}"
+        )
 
 
 def _open(
+    reader_class: type[DocumentReader],
     source: Source,
     tokenizer: Tokenizer,
     label: str,
@@ -66,11 +95,11 @@ def _open(
     paths += [file.path.with_suffix(".idx") for file in files if file.format == "megatron"]
     stamps = [stamp(path) for path in paths]
     in_place = files[0].format in ("megatron", "tokens")
-    text = None if in_place else Tokenising(files, source, tokenizer)
+    text = None if in_place else reader_class(files, source, tokenizer)
 
     def build(folder: Path) -> Summary:
         if text:
-            summary = text.write(folder, progress)
+            summary = Tokenising(text).write(folder, progress)
         else:
             summary = write_index(folder, files, source.dtype, tokenizer)
             summary.content = "".join(hashes + summary.dtypes)
@@ -80,10 +109,13 @@ def _open(
         return summary
 
     hashes = [cache.content_hash(path) for path in paths]
+    # A template may use the special tokens by name, so they are among its inputs.
+    template = text and text.template and [text.template, tokenizer.special_tokens]
     inputs = {
         "files": hashes,
         "formats": [(file.format, file.compression) for file in files],
-        "options": source.reading_options() | {"chat_template": text and text.template_inputs},
+        "options": source.reading_options() | {"chat_template": template},
+        "reader": reader_class.__name__,
         "tokenizer": tokenizer.fingerprint,
     }
     folder, summary = cache.entry(inputs, build)

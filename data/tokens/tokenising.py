@@ -4,7 +4,6 @@ Batches are tokenised on other threads, while the calling thread reads records a
 """
 
 import hashlib
-import json
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,22 +15,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..config import Source
-from ..errors import DataError, RecordError
-from ..reading.conversations import messages_of, tools_of
+from ..errors import DataError, Notice, RecordError
 from ..reading.files import DataFile
 from ..reading.limits import MAX_DOCUMENT_CHARACTERS, MAX_SPLIT_VALUES
-from ..reading.readers import read_records
-from ..reading.records import Fields, candidate_fields, choose_fields, group_of, text_of
+from ..reading.records import group_of
 from .cache import Summary
-from .chat import ChatEncoder, find_template
+from .chat.encoder import ChatEncoder
+from .chat.replies import Reply
+from .chat.template import SPECIAL
 from .corpus import INDEX, Role
-from .tokenizer import Tokenizer
+from .documents import DocumentReader
 
 # These bound memory: an encoding takes about a hundred bytes a token, and a kilobyte a document.
 _BATCH_BYTES = 1 << 21
 _BATCH_DOCUMENTS = 8192
 _BYTES_IN_FLIGHT = 3 * _BATCH_BYTES
+_MOST_NOTICES = 30  # Every record might have a field of a new name.
 
 # Cached because a `ChatEncoder` copies the tokenizer, which is slower than tokenising a small set.
 _chat_encoder = lru_cache(maxsize=1)(ChatEncoder)
@@ -39,7 +38,8 @@ _chat_encoder = lru_cache(maxsize=1)(ChatEncoder)
 
 @dataclass
 class _Batch:
-    documents: list[Any] = field(default_factory=list)  # texts, or conversations
+    texts: list[str] = field(default_factory=list)
+    replies: list[Sequence[Reply]] = field(default_factory=list)
     facts: list[tuple[int, int, int, int]] = field(default_factory=list)  # bytes, line, file, group
     keys: list[int] = field(default_factory=list)
     size: int = 0
@@ -52,40 +52,17 @@ class _Encoded(NamedTuple):
 
 
 class Tokenising:
-    """The job of tokenising one source. The constructor reads only the first record.
+    """The job of reading and tokenising a whole source, which is needed if it is not cached."""
 
-    `write` then reads and tokenises the whole source, and is needed only if it is not cached.
-    """
-
-    def __init__(self, files: Sequence[DataFile], source: Source, tokenizer: Tokenizer) -> None:
-        self._files, self._source, self._tokenizer = files, source, tokenizer
-        self._columns = [name for fields in candidate_fields(source) for name in fields if name]
-        self._columns += [source.split_by] if source.split_by else []
-        self._fields = self._first_fields()
-        self.template = None if self._fields.text else find_template(source, tokenizer)
-        if self._fields.messages and self.template is None:
-            raise DataError(
-                "holds conversations, but the tokenizer has no chat template; set chat_template "
-                "to a Jinja file, or use an instruction-tuned model's tokenizer"
-            )
-        self._dtype = np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
+    def __init__(self, reader: DocumentReader) -> None:
+        self._reader, self._source, self._tokenizer = reader, reader.source, reader.tokenizer
+        self._dtype = np.dtype("<u2" if self._tokenizer.vocab_size <= 1 << 16 else "<u4")
         self._summary = Summary(dtypes=[self._dtype.str], offsets=[0])
         self._groups: dict[str, int] = {}
-        self._chat: ChatEncoder | None = None
-
-    @property
-    def is_chat(self) -> bool:
-        return not self._fields.text
-
-    @property
-    def template_inputs(self) -> object:
-        """The chat template and the special tokens that it may use, which join the cache key."""
-        return self.template and [self.template, self._tokenizer.special_tokens]
+        self._chat = _chat_encoder(self._tokenizer) if reader.is_chat else None
 
     def write(self, folder: Path, progress: Callable[[int], None] | None) -> Summary:
-        if self.is_chat:
-            self._chat = _chat_encoder(self._tokenizer, self.template)
-            self._columns.append("tools")
+        last_in_replies, inside_replies = set[int](), set[int]()
         summary, written = self._summary, 0
         token_digest, role_digest = hashlib.sha256(), hashlib.sha256()
         with (
@@ -96,38 +73,27 @@ class Tokenising:
                 batch.entries["start"] += written
                 written += len(batch.ids)
                 # Text can give no tokens, if the tokenizer drops all of its characters.
-                empty = batch.entries["length"] < (2 if self.is_chat else 1)
+                empty = batch.entries["length"] < (2 if self._chat else 1)
                 for entry in batch.entries[empty]:
                     self._skip(int(entry["file"]), int(entry["line"]))
                 index.write(batch.entries[~empty].tobytes())
                 tokens.write(batch.ids.data)
                 token_digest.update(batch.ids.data)
-                if self.is_chat:
+                if self._chat:
                     with (folder / "roles.bin").open("ab") as roles:
                         roles.write(batch.roles.data)
                     role_digest.update(batch.roles.data)
-                    closing = batch.roles == Role.CLOSING
-                    last = batch.ids[closing & ~np.r_[closing[1:], False]].tolist()
-                    enders = {*self._tokenizer.special_ids.values(), self._tokenizer.eos_id}
-                    summary.stop_ids = sorted({*summary.stop_ids, *enders.intersection(last)})
+                    last, inside = self._chat.markers_of(batch.ids, batch.roles)
+                    last_in_replies |= last
+                    inside_replies |= inside
                 summary.highest_id = max(summary.highest_id, int(batch.ids.max(initial=0)))
                 if progress:
                     progress(size)
         summary.content = token_digest.hexdigest() + role_digest.hexdigest()
+        # Stopping at a token that also ends a reply's reasoning would cut the answer off.
+        summary.stop_ids = sorted(last_in_replies - inside_replies or last_in_replies)
         summary.groups = list(self._groups)
         return summary
-
-    def _first_fields(self) -> Fields:
-        for file in self._files:
-            if file.format == "text":
-                break
-            for line, record in read_records(file, self._source, self._columns):
-                try:
-                    if record is not None:
-                        return choose_fields(record, self._source)
-                except RecordError as error:
-                    raise DataError(f"{file.path}:{line}: {error}") from None
-        return Fields(text="text")
 
     def _encoded(self) -> Iterator[tuple[int, _Encoded]]:
         # Encode several batches at once, so that no core waits for a batch's longest document.
@@ -143,37 +109,49 @@ class Tokenising:
 
     def _batches(self) -> Iterator[_Batch]:
         batch = _Batch()
-        for number, file in enumerate(self._files):
-            for line, record in read_records(file, self._source, self._columns):
+        for number, file in enumerate(self._reader.files):
+            for line, record in self._reader.records(file):
                 try:
                     self._add(batch, record, number, line)
                 except RecordError as error:
                     raise DataError(f"{file.path}:{line}: {error}") from None
-                if batch.size >= _BATCH_BYTES or len(batch.documents) >= _BATCH_DOCUMENTS:
+                except RecursionError:
+                    raise DataError(
+                        f"{file.path}:{line}: the record is nested too deeply"
+                    ) from None
+                if batch.size >= _BATCH_BYTES or len(batch.texts) >= _BATCH_DOCUMENTS:
                     yield batch
                     batch = _Batch()
-        if batch.documents:
+        self._reader.check_fields_were_seen()
+        if batch.texts:
             yield batch
 
     def _add(self, batch: _Batch, record: Any, file: int, line: int) -> None:
-        conversation = None
-        if self._chat is None:
-            text = text_of(record, self._fields, self._source)
-        elif messages := messages_of(record, self._fields):
-            conversation = self._chat.render(messages, tools_of(record))
-            text = conversation.text
-        else:
-            text = None
-        if not text:
+        document = self._reader.document(record)
+        if document and document.notices:
+            self._count(document.notices, file, line)
+        if not document or not document.text:
             self._skip(file, line)
             return
-        size = _utf8_size(text, self._files[file])
+        text = document.text
+        size = scored = _utf8_size(text, self._reader.files[file])
+        if self._chat:
+            said = "".join(text[reply.start : reply.stop] for reply in document.replies)
+            scored = len(said.replace(SPECIAL, "").encode())
         group = self._group(record, self._source.split_by) if self._source.split_by else 0
-        batch.documents.append(conversation or text)
-        batch.facts.append((conversation.utf8_bytes if conversation else size, line, file, group))
-        whole = json.dumps([messages, tools_of(record)], sort_keys=True) if conversation else text
-        batch.keys.append(int.from_bytes(hashlib.sha256(whole.encode()).digest()[:8], "little"))
+        batch.texts.append(text)
+        batch.replies.append(document.replies)
+        batch.facts.append((scored, line, file, group))
+        digest = hashlib.sha256(document.content.encode(errors="surrogatepass")).digest()
+        batch.keys.append(int.from_bytes(digest[:8], "little"))
         batch.size += size
+
+    def _count(self, notices: Sequence[Notice], file: int, line: int) -> None:
+        counted = self._summary.notices
+        for what, advice in dict(notices).items():
+            if what in counted or len(counted) < _MOST_NOTICES:
+                advice, count, *first = counted.get(what, (advice, 0, file, line))
+                counted[what] = (advice, count + 1, first[0], first[1])
 
     def _group(self, record: Any, name: str) -> int:
         group = self._groups.setdefault(group_of(record, name), len(self._groups))
@@ -189,19 +167,37 @@ class Tokenising:
         self._summary.first_skipped = self._summary.first_skipped or (file, line)
 
     def _encode(self, batch: _Batch) -> _Encoded:
-        index = np.zeros(len(batch.documents), INDEX)
+        index = np.zeros(len(batch.texts), INDEX)
         index["utf8_bytes"], index["line"], index["file"], index["group"] = np.array(batch.facts).T
         index["key"] = np.array(batch.keys, np.uint64)
         if self._chat is None:
-            ids, lengths = self._tokenizer.encode(batch.documents)
+            ids, lengths = self._tokenizer.encode(batch.texts, bool(self._source.special_tokens))
+            if self._source.special_tokens:
+                ids, lengths = self._without_ends(ids, lengths, index)
             roles = np.empty(0, np.uint8)
             index["targets"] = np.add(lengths, 1)
         else:
-            ids, lengths, roles = self._chat.encode(batch.documents)
+            add_ends = self._reader.template is None
+            ids, lengths, roles = self._chat.encode(batch.texts, batch.replies, add_ends=add_ends)
             so_far = np.concatenate([[0], np.cumsum(roles != Role.CONTEXT)])
             index["targets"] = np.diff(so_far[np.cumsum(lengths)], prepend=0)
         index["length"], index["start"] = lengths, np.cumsum(lengths) - lengths
         return _Encoded(ids.astype(self._dtype), roles, index)
+
+    def _without_ends(
+        self, ids: NDArray[np.uint32], lengths: list[int], index: NDArray[np.void]
+    ) -> tuple[NDArray[np.uint32], list[int]]:
+        """Removes the BOS and EOS that a text spells at its ends, since every document gets both."""
+        kept, sizes = np.ones(len(ids), bool), np.array(lengths)
+        stops = np.cumsum(sizes)
+        ends = ((self._tokenizer.bos_id, stops - sizes), (self._tokenizer.eos_id, stops - 1))
+        for token, places in ends:
+            found = np.flatnonzero(sizes > 0)
+            found = found[ids[places[found]] == token]
+            kept[places[found]] = False
+            sizes[found] -= 1
+            index["utf8_bytes"][found] -= len(self._tokenizer.decode([token]).encode())
+        return ids[kept], sizes.tolist()
 
 
 def _utf8_size(text: str, file: DataFile) -> int:

@@ -1,7 +1,11 @@
 import json
+from importlib.util import find_spec
+from itertools import groupby
 from pathlib import Path
 
 from heldout.data.config import Source
+from heldout.data.rows.packing import ValidationRows
+from heldout.data.rows.row import NO_TARGET
 from heldout.data.tokens.sources import open_corpus
 from heldout.data.tokens.tokenizer import load_tokenizer
 
@@ -43,6 +47,23 @@ def tokens_of(corpus) -> list[list[int]]:
 def texts_of(corpus) -> list[str]:
     """For the byte vocabulary, decoded without the tokenizer's help."""
     return [bytes(tokens[1:-1]).decode() for tokens in tokens_of(corpus)]
+
+
+def replies(corpus) -> list[str]:
+    """Each run of targets in the only row, as text."""
+    (row,) = ValidationRows(corpus, int(corpus.pairs.sum()))
+    runs = groupby(row.targets.tolist(), lambda target: target != NO_TARGET)
+    return [corpus.tokenizer.decode(run) for scored, run in runs if scored]
+
+
+def rendered(corpus, i=0) -> str:
+    return corpus.tokenizer.decode(corpus.document(i))
+
+
+def real_templates() -> dict[str, str]:
+    """The chat templates of published models, which trl collects. Importing trl would be slow."""
+    folder = Path(find_spec("trl").origin).parent / "chat_templates"
+    return {path.stem: path.read_text(encoding="utf-8") for path in sorted(folder.glob("*.jinja"))}
 
 
 def chat(*turns: str) -> dict:

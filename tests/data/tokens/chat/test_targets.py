@@ -1,5 +1,4 @@
 import json
-from itertools import groupby
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,16 +9,9 @@ from heldout.data.errors import DataError
 from heldout.data.rows.packing import ValidationRows
 from heldout.data.rows.row import NO_TARGET
 from heldout.data.tokens.tokenizer import load_tokenizer
-from tests.data.helpers import BOS, EOS, TEMPLATE, chat, corpus_of, read, tokens_of
+from tests.data.helpers import BOS, EOS, TEMPLATE, chat, corpus_of, read, replies, tokens_of
 
 TWO = chat("hi", "yo", "and?", "é")
-
-
-def replies(corpus):
-    """Each run of targets in the only row, as text."""
-    (row,) = ValidationRows(corpus, 512)
-    runs = groupby(row.targets.tolist(), lambda target: target != NO_TARGET)
-    return [corpus.tokenizer.decode(run) for scored, run in runs if scored]
 
 
 def test_exactly_both_replies_and_their_end_of_turn_tokens_are_targets(tmp_path):
@@ -129,11 +121,11 @@ def test_a_conversation_without_a_reply_has_no_targets(tmp_path):
         (TWO, "\n{% for %}", "line 2 of the chat template"),
         (TWO, "{{ raise_exception('no system') }}", ":1: .*refuses.*no system"),
         (TWO, "{{ messages.clear() }}", ":1: .*unsafe"),
-        (TWO, "{{ messages[-1].content }}", ":1: .*cannot be located"),
+        (TWO, turns("{{ m.content[::-1] | center(9 * loop.length) }}"), ":1: .*cannot be located"),
         ({"messages": "hi"}, TEMPLATE, ":1: .*expected a list of messages"),
         ({"messages": [{"role": "asistant", "content": "a"}]}, TEMPLATE, "role 'asistant'"),
         ({"messages": [{"role": "user", "text": "a"}]}, TEMPLATE, 'no "content"'),
-        (chat([{"type": "image"}]), TEMPLATE, "only text is supported"),
+        (chat([{"txt": "a"}]), TEMPLATE, ":1: .*expected text, or a list of parts"),
         (chat("a", "\ufdd0"), TEMPLATE, "noncharacter U\\+FDD0"),
     ],
 )

@@ -1,0 +1,119 @@
+"""Runs a Jinja chat template, and tells the special tokens that it writes from those in messages."""
+
+import json
+import re
+from datetime import date
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ...config import Source
+from ...errors import DataError, RecordError
+from ...reading.conversations import Message
+from ..tokenizer import Tokenizer
+
+# Unicode keeps these noncharacters for a program's internal use.
+OPEN, CLOSE = "\ufdd0", "\ufdd1"  # marks that show where text goes
+_LITERAL = "\ufdd2"  # before a special token's spelling that must stay text
+SPECIAL = "\ufdd3"  # before a spelling that must become the token
+_RESERVED = re.compile("[\ufdd0-\ufdd3]")
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+
+
+def find_template(source: Source, tokenizer: Tokenizer) -> str | None:
+    given = source.chat_template
+    if given is None:
+        return tokenizer.chat_template
+    if not given or "{{" in given or "{%" in given:
+        return given or None
+    try:
+        return Path(given).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise DataError(
+            f"chat_template is neither Jinja text nor a readable UTF-8 file ({error})"
+        ) from None
+
+
+def any_special_token(tokenizer: Tokenizer) -> re.Pattern[str]:
+    spellings = sorted(tokenizer.special_ids, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+
+
+def refuse_reserved(text: str) -> str:
+    if found := _RESERVED.search(text):
+        raise RecordError(f"a message holds the noncharacter U+{ord(found[0]):04X}; remove it")
+    return text
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self._template = _compile(source)
+        self._tokens = tokenizer.special_tokens
+        self._special = any_special_token(tokenizer)
+        self._spelled = re.compile(f"({_LITERAL}?)({self._special.pattern})")
+        self.has_generation_tags = bool(_GENERATION_TAG.search(source))
+        self.special_token = f"{SPECIAL}(?:{self._special.pattern})"  # a pattern, for rendered text
+        self.eos = SPECIAL + tokenizer.decode([tokenizer.eos_id])
+
+    def escape(self, value: Any) -> Any:
+        """Returns `value` such that any special token spelled in it stays text when rendered."""
+        if isinstance(value, str):
+            return self._special.sub(lambda found: _LITERAL + found[0], value)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return [self.escape(item) for item in value] if isinstance(value, list) else value
+
+    def render(
+        self, messages: list[Message], variables: dict[str, Any], *, prompt: bool = False
+    ) -> str:
+        """Returns the template's text, with `SPECIAL` before each special token."""
+        given = {"messages": messages, "add_generation_prompt": prompt}
+        try:
+            text = self._template.render({**self._tokens, "tools": None, **variables, **given})
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise RecordError(f"the chat template refuses this conversation: {error}") from None
+        return self._spelled.sub(lambda m: m[2] if m[1] else SPECIAL + m[2], text)
+
+    def generation_starts(
+        self, messages: list[Message], variables: dict[str, Any], text: str
+    ) -> list[int]:
+        """Returns the offsets in `text` at which the template's `{% generation %}` blocks begin."""
+        if not self.has_generation_tags:
+            return []
+        pieces = self.render(messages, variables | {"heldout_generation": OPEN}).split(OPEN)
+        if "".join(pieces) != text:
+            return []
+        return list(accumulate(map(len, pieces[:-1])))
+
+
+def _compile(template: str) -> jinja2.Template:
+    """Compiles a chat template with the Jinja settings and helpers that transformers provides."""
+
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+        if ensure_ascii:
+            text = text.replace("\\ufdd0", OPEN).replace("\\ufdd1", CLOSE)
+        return text.replace("\\ufdd2", _LITERAL)
+
+    def plain_jinja(tag: re.Match[str]) -> str:
+        # Block tags at both ends keep the whitespace around the tag as it was.
+        opening = "if 1 %}{{ heldout_generation }}{% endif %}{% if 1"
+        return tag[1] + ("endif" if tag[2] else opening) + tag[3]
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = tojson
+    environment.globals["raise_exception"] = raise_exception
+    # The date is fixed, because today's date would change a set's tokens every day.
+    environment.globals["strftime_now"] = date(2025, 1, 1).strftime
+    try:
+        return environment.from_string(_GENERATION_TAG.sub(plain_jinja, template))
+    except jinja2.TemplateSyntaxError as error:
+        raise DataError(f"line {error.lineno} of the chat template: {error.message}") from None
