@@ -49,7 +49,8 @@ def open_seekable(path: Path, compression: str | None) -> Iterator[pa.NativeFile
 
 
 def _decompressing(path: Path, compression: str | None) -> Any:
-    if compression == "zstd":  # Arrow's decoder refuses the large windows of `zstd --long`.
+    # Arrow's decoder refuses the large windows of `zstd --long`, and pyzstd a file of no bytes.
+    if compression == "zstd" and path.stat().st_size:
         return pyzstd.ZstdFile(path, level_or_option={_WINDOW: _WINDOW.bounds()[1]})
     if compression == "xz":
         return lzma.LZMAFile(path)

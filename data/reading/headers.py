@@ -5,6 +5,7 @@ a line is taken only if nothing above it could be the header of the same table.
 """
 
 import csv
+import io
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -29,6 +30,10 @@ class HeadLine(NamedTuple):
     is_candidate: bool  # whether it names a wanted column
 
     @property
+    def next_number(self) -> int:
+        return self.number + self.text.count("\n")
+
+    @property
     def is_spaced(self) -> bool:
         return self.text.count(f"{self.delimiter} ") == self.text.count(self.delimiter) > 0
 
@@ -47,6 +52,12 @@ class HeadLine(NamedTuple):
         return self.text.lstrip('" ').startswith("#") and not names_row_numbers
 
     @property
+    def ends_in_quotes(self) -> bool:
+        """Whether a quoted cell goes on in the next line."""
+        rows = csv.reader(io.StringIO(self.text + "\n"), delimiter=self.delimiter)
+        return len(list(rows)) == 1 and not self.is_comment
+
+    @property
     def holds_numbers(self) -> bool:
         return any(_NUMBER.match(cell.strip()) for cell in self.cells)
 
@@ -60,17 +71,21 @@ def find_header(
     """
     held: list[tuple[int, str]] = []
     head: list[HeadLine] = []
-    size = titles = 0
+    size = plain_lines = 0
     for number, text in lines:
-        if not titles and (declared := _DECLARATION.fullmatch(text)):
+        if head and head[-1].ends_in_quotes:
+            start = head.pop()
+            head.append(_head_line(start.number, start.text + text, delimiter, usual, fields))
+            plain_lines += 1
+        elif not plain_lines and (declared := _DECLARATION.fullmatch(text)):
             delimiter = delimiter or declared[1]
         elif text.strip(",;\t \n"):
             head.append(_head_line(number, text, delimiter, usual, fields))
-            titles += not head[-1].is_comment
+            plain_lines += not head[-1].is_comment
         if head:
             held.append((number, text))
             size += len(text)
-        if size > _HEAD_CHARACTERS or titles > _MOST_TITLES + 1:
+        if size > _HEAD_CHARACTERS or plain_lines > _MOST_TITLES + 1:
             break
     header = _choose(head) if head else HeadLine(1, "", usual, False)
     return header, chain((line for line in held if line[0] >= header.number), lines)
@@ -94,7 +109,7 @@ def _head_line(
 
 def _split(text: str, delimiter: str) -> list[str]:
     # Only the start, since the line may be a row that holds a whole book.
-    return next(csv.reader([text[:_HEAD_CHARACTERS]], delimiter=delimiter), [])
+    return next(csv.reader(io.StringIO(text[:_HEAD_CHARACTERS]), delimiter=delimiter), [])
 
 
 def _choose(head: Sequence[HeadLine]) -> HeadLine:
@@ -106,7 +121,7 @@ def _choose(head: Sequence[HeadLine]) -> HeadLine:
         below = plain[len(above) :] if line.is_comment else head[place + 1 :]
         if below and _is_preamble(line, below[0]):
             continue
-        is_double_spaced = bool(below) and below[0].number > line.number + 1
+        is_double_spaced = bool(below) and below[0].number > line.next_number
         if _are_titles(above, line, is_double_spaced):
             return line
         break
@@ -121,8 +136,8 @@ def _is_preamble(line: HeadLine, following: HeadLine) -> bool:
     """Whether a line only mentions a wanted column, as `# columns: id,text` does."""
     if not following.is_candidate or following.holds_numbers:
         return False
-    is_narrower = len(line.cells) < len(following.cells) and line.delimiter == following.delimiter
-    return line.is_comment or is_narrower
+    is_title = len(line.cells) == 1 < len(following.cells) and line.delimiter == following.delimiter
+    return line.is_comment or is_title
 
 
 def _are_titles(above: Sequence[HeadLine], header: HeadLine, is_double_spaced: bool) -> bool:
@@ -136,7 +151,7 @@ def _are_titles(above: Sequence[HeadLine], header: HeadLine, is_double_spaced: b
         return True
     if header.holds_numbers:
         return False
-    if header.number > above[-1].number + 1 and not is_double_spaced:
+    if header.number > above[-1].next_number and not is_double_spaced:
         return True  # A blank line or a comment sets the table apart.
     # Any of these could be the real header, unless it holds a date or reads as a sentence.
     return all(line.holds_numbers or (line.is_spaced and not header.is_spaced) for line in as_wide)

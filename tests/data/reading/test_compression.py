@@ -63,6 +63,11 @@ def test_a_damaged_file_is_refused_by_name(tmp_path, command, suffix, damage):
         read(path)
 
 
+def test_a_shard_of_no_bytes_holds_no_documents(tmp_path):
+    paths = [save(tmp_path / name, b"") for name in ("a.jsonl.gz", "b.jsonl.zst")]
+    assert texts_of(read([*paths, save(tmp_path / "c.jsonl", JSONL)])) == TEXTS
+
+
 def write_stream(table, path):
     with pa.ipc.new_stream(str(path), table.schema) as writer:
         writer.write_table(table)

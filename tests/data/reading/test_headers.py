@@ -50,6 +50,8 @@ def test_a_table_below_a_title_or_comments_equals_the_clean_file(tmp_path, name,
         ("#,text\na,text\nb,c\n", ["text", "c"]),
         ("# id,text\n1,text\n2,c\n", ["text", "c"]),
         ('text\n"# a\nb, text\n"\n', ["# a\nb, text\n"]),
+        ('id,"a wrapped\nname",text\n1,x,a\n', ["a"]),
+        ('Reviews\nid;"a wrapped\nname";text\n1;x;a\n', ["a"]),
         ("text\na|text\nsep=;\n", ["a|text", "sep=;"]),
     ],
 )
