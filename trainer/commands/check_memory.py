@@ -11,9 +11,10 @@ from torch import nn
 from ...data.rows.heaviest_batch import heaviest_batch
 from ..devices.base import Defaults
 from ..engine.batch_plan import BatchPlan, training_plan
-from ..engine.memory_estimate import Peak, Sizes, peak_memory
+from ..engine.memory_estimate import Peak, Sizes, Trained, peak_memory
 from ..engine.rehearsal import HEADROOM
 from ..errors import RunError
+from ..model.names import embedding_and_head
 from ..parallel.blocks import Execution
 from ..parallel.config import Recompute
 from ..parallel.layout import Layout, possible_layouts
@@ -48,6 +49,13 @@ class Estimator:
         self._layers = max(1, len(blocks))
         self._in_blocks = sum(p.numel() for block in blocks for p in block.parameters())
         self._others = sum(p.numel() for p in model.parameters()) - self._in_blocks
+        in_blocks = sum(map(_trained_size, blocks))
+        self._trained = Trained(
+            in_blocks / max(1, self._in_blocks),
+            (_trained_size(model) - in_blocks) / self._others,
+            head=bool(_trained_size(embedding_and_head(model)[1])),
+            has_base=job.model_spec.has_base,
+        )
 
     def at(self, layout: Layout, execution: Execution, plan: BatchPlan) -> MemoryEstimate:
         model_spec, seq_len = self._job.model_spec, self._job.recipe.data.seq_len
@@ -57,7 +65,7 @@ class Estimator:
             batch = rows[0]
         assert self.widths is not None
         model = self.widths, self._layers, self._in_blocks / self._layers, self._others
-        sizes = Sizes(*model, len(batch), batch.width, len(batch.offsets()) - 1)
+        sizes = Sizes(*model, self._trained, len(batch), batch.width, len(batch.offsets()) - 1)
         peaks = [peak_memory(sizes, layout, plan, execution, rank) for rank in range(layout.pp)]
         return MemoryEstimate(layout, execution, plan, peaks)
 
@@ -101,6 +109,10 @@ class Estimator:
                 variant = replace(execution, recompute=recompute)
                 if self.at(layout, variant, plan.with_size(1)).highest <= room:
                     yield self.within(room, layout, variant, plan)
+
+
+def _trained_size(module: nn.Module) -> int:
+    return sum(p.numel() for p in module.parameters() if p.requires_grad)
 
 
 def show_memory(job: Job, model: nn.Module, capacity: int, console: Console) -> None:

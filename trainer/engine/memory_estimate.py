@@ -20,6 +20,16 @@ BATCH_BYTES = 4 * 8  # per token: its input, target, position and document id, e
 
 
 @dataclass(frozen=True)
+class Trained:
+    """Which of the model's weights are trained."""
+
+    of_blocks: float  # the share of the layers' parameters
+    of_others: float
+    head: bool  # whether the loss computes the head's gradient
+    has_base: bool  # whether the frozen weights are held in the compute dtype
+
+
+@dataclass(frozen=True)
 class Sizes:
     """The sizes of the model, and of the micro-batch that needs the most memory."""
 
@@ -27,6 +37,7 @@ class Sizes:
     layers: int
     block_parameters: float  # of one layer
     other_parameters: int  # the embedding, the last norm and the head
+    trained: Trained
     rows: int
     row_length: int
     documents: int
@@ -58,6 +69,10 @@ def peak_memory(
     block, head = sizes.block_parameters / layout.tp, widths.vocabulary * widths.hidden / layout.tp
     ends = head * (has_first + has_last) if pipelined else sizes.other_parameters / layout.tp
     parameters = block * layers + ends
+    trained_block, trained_ends = block * sizes.trained.of_blocks, ends * sizes.trained.of_others
+    trained = trained_block * layers + trained_ends
+    frozen_size = size if sizes.trained.has_base else exact
+    head *= sizes.trained.head  # from here on, only its gradient is counted
 
     # Activations, at the moment when the most forward passes are waiting for their backward pass.
     kept, remade = _kept_per_token(widths, sizes.row_length, layout.tp, execution)
@@ -73,18 +88,21 @@ def peak_memory(
     backward = tokens * remade + _backward_of_block(sizes, layout.tp, execution)
 
     # Copies of the weights in the compute dtype: gathered by FSDP, or else cast by autocast.
-    shard = exact * parameters / layout.dp_shard
+    shard = exact * trained / layout.dp_shard
+    state = 3 * shard + frozen_size * (parameters - trained) / layout.dp_shard
     resharded = layout.dp_shard > 1 and not pipelined  # so only the block in use is gathered
     gathered = size * (ends + block if resharded else parameters) if under_fsdp else 0
-    cast = 0 if under_fsdp or size == exact else size * block
+    cast = trained_block if sizes.trained.has_base else block
+    cast *= 0 if under_fsdp or size == exact else size
     cast *= layers if execution.recompute == "none" else 1
 
     # Gradients. A pipeline holds them unsharded, and reduces them once at the end of the step.
-    gradients = exact * parameters if pipelined else shard
+    gradients = exact * trained if pipelined else shard
     earlier = gradients if steps * len(stages) > in_flight else 0  # from earlier micro-batches
-    of_blocks = earlier or gradients * (1 - ends / parameters)
+    of_blocks = earlier or gradients * (1 - trained_ends / max(1, trained))
     of_head = has_last * head * (size if under_fsdp else exact)
-    reducing = block * (size + exact * (not pipelined) + 2 * size * resharded) if under_fsdp else 0
+    reducing = trained_block * (size + exact * (not pipelined)) + block * 2 * size * resharded
+    reducing *= under_fsdp
 
     held = gathered + cast + earlier
     moments = [  # the candidates for the peak, each as (activations, working memory)
@@ -98,13 +116,15 @@ def peak_memory(
     ]
     # The gradients of the embedding and the head, as they are summed or reduced.
     if pipelined:
-        in_transit = exact * max(ends, block) * (1 + 1 / layout.dp_shard)
+        in_transit = exact * max(trained_ends, trained_block) * (1 + 1 / layout.dp_shard)
         moments.append((buffers, gathered + gradients + in_transit))
     elif under_fsdp:
-        moments.append((0, gathered + of_blocks + exact * (ends + block * resharded)))
+        moments.append(
+            (0, gathered + of_blocks + exact * (trained_ends + trained_block * resharded))
+        )
     else:
         moments.append((0, of_blocks + of_head + exact * head))
-    return Peak(3 * shard, *max(moments, key=sum))
+    return Peak(state, *max(moments, key=sum))
 
 
 def _kept_per_token(
@@ -156,6 +176,8 @@ def _loss(sizes: Sizes, layout: Layout, execution: Execution) -> list[tuple[floa
     logits, head = tokens * vocabulary, vocabulary * widths.hidden
     hidden = tokens * widths.hidden * (2 * size + (exact + size) / layout.tp)
     cast = size * head if size < exact and layout.world_size == 1 else 0
+    if not sizes.trained.head:
+        cast, head = cast * (not sizes.trained.has_base), 0
     if not widths.native:  # the log-softmax, its gradient and that of the logits
         return [(hidden + 3 * exact * logits, cast)]
     chunk = logits / math.ceil(logits / Cuda.logits_per_chunk)

@@ -78,13 +78,12 @@ def _add_to_projection(decoder: Any, inputs: Any, output: Tensor | Projection) -
         return output
     weight, deltas, ids = output.weight, decoder.lm_head.token_deltas, decoder.lm_head.token_ids
     if not isinstance(weight, DTensor):
-        # Added in the deltas' precision, since a frozen weight may be held in bf16.
-        return output._replace(weight=weight.to(deltas.dtype).index_add(0, ids, deltas))
+        return output._replace(weight=weight.index_add(0, ids, deltas.to(weight.dtype)))
     mesh, rows = weight.device_mesh, weight.to_local()
     index = local_shard(ids) - math.ceil(len(weight) / mesh.size()) * mesh.get_local_rank()
     mine = (index >= 0) & (index < len(rows))
     change = deltas.to_local(grad_placements=[Partial()]) * mine[:, None]
-    rows = rows.to(change.dtype).index_add(0, index * mine, change)
+    rows = rows.index_add(0, index * mine, change.to(rows.dtype))
     whole = DTensor.from_local(
         rows, mesh, weight.placements, shape=weight.shape, stride=weight.stride()
     )

@@ -15,7 +15,7 @@ from heldout.trainer.engine import rehearsal
 from heldout.trainer.setup.job import UserParts, plan_job
 from heldout.trainer.training.step import Stepper
 from tests.ranks import run_ranks, try_ranks
-from tests.runs import records, save, texts, tiny, train, write_texts
+from tests.runs import changed, records, save, texts, tiny, train, write_texts
 from tests.stand_in.gpu import stand_in_gpu
 from tests.trainer.command import heldout
 from tests.trainer.saving.events import said
@@ -116,6 +116,25 @@ def tracked(values, ranks):
 def test_each_ranks_estimate_is_within_15_percent(tmp_path, layout, shape, micro_steps, training):
     ranks, parallelism = LAYOUTS[layout]
     values = sized(tmp_path, shape, ranks, parallelism, micro_steps, **training)
+    totals = [peak.total for peak in estimated(values, ranks)]
+    assert totals == pytest.approx(tracked(values, ranks), rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape", "model"),
+    [
+        ("alone", "weights", {"lora": {"rank": 2}}),
+        ("alone", "logits", {"lora": {"rank": 2}}),
+        ("alone", "embedding", {"lora": {"rank": 2}, "add_tokens": "<a>"}),
+        ("fsdp", "weights", {"lora": {"rank": 2}}),
+        ("tp-pp", "mixed", {"lora": {"rank": 2}}),
+        ("replicated", "weights", {"freeze": "*.mlp.*"}),
+    ],
+    ids=str,
+)
+def test_the_estimate_allows_for_frozen_weights(tmp_path, layout, shape, model):
+    ranks, parallelism = LAYOUTS[layout]
+    values = changed(sized(tmp_path, shape, ranks, parallelism, 2), model=model)
     totals = [peak.total for peak in estimated(values, ranks)]
     assert totals == pytest.approx(tracked(values, ranks), rel=0.15)
 
