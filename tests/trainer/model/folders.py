@@ -52,11 +52,12 @@ def exported(run_dir, out, step=None, best=False, dtype=None, trusted=False):
 
 
 @torch.no_grad()
-def loss_on_set_a(model, seq_len=16):
+def loss_on_set_a(model, seq_len=16, tokenizer=None):
     """Each window in a forward pass of its own."""
     nats = []
     for text in texts(7, seed="a"):
-        tokens = torch.tensor([BOS, *text.encode(), EOS])
+        ids = tokenizer(text).input_ids if tokenizer else [BOS, *text.encode()]
+        tokens = torch.tensor([*ids, EOS])
         for x, y in zip(tokens[:-1].split(seq_len), tokens[1:].split(seq_len), strict=True):
             nats.append(F.cross_entropy(model(x[None]).logits[0], y, reduction="none"))
     return pytest.approx(torch.cat(nats).double().mean().item(), abs=1e-5)

@@ -10,6 +10,7 @@ from heldout.trainer.model import export as exporting
 from tests.data.helpers import TEMPLATE
 from tests.runs import BOS, EOS, changed, evaluate, records, tensors, tiny, train, write_texts
 from tests.trainer.model.folders import exported, loss_on_set_a, starting_from, write_model
+from tests.trainer.saving.events import said
 
 pytestmark = pytest.mark.slow
 
@@ -85,3 +86,22 @@ def test_an_export_that_cannot_be_made_says_why_and_writes_nothing(tmp_path):
         with pytest.raises(RunError, match=message):
             export(tmp_path / "run", out, step, best, None, False)
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_the_best_step_is_not_passed_off_as_trained_when_it_is_step_0(tmp_path, capsys):
+    unlike = write_texts(tmp_path / "unlike.jsonl", ["XYZ" * 9, "0123456789"])
+    values = tiny(tmp_path, checkpoint={"keep_best": "a", "save_interval": 2, "keep_last": 9})
+    values["validation"]["sets"]["kept"] = {"path": unlike, "max_regression": 0}
+    values["training"]["train_iters"], values["optimizer"]["lr"] = 6, 0.1
+    train(values)
+    step, delta = min(
+        ((r["step"], r["delta"]) for r in records(values, name="kept")[1:]), key=lambda x: x[1]
+    )
+    assert delta > 0
+    capsys.readouterr()
+    exported(tmp_path / "run", tmp_path / "out", best=True)
+    assert (
+        "This is the untrained model, as the run began with it, because no trained step met the "
+        f"budget. Step {step} came closest: kept was {delta:.4f} nats above its baseline, past its "
+        f"max_regression of 0. To export it, give --step {step}"
+    ) in said(capsys)

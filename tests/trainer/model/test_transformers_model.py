@@ -76,7 +76,7 @@ def test_a_checkpoint_remembers_that_a_native_family_ran_through_transformers(tm
     [
         ("gpt2", {"parallelism": {"tp": 2}}, "tp 2 is not possible: gpt2 runs through"),
         ("gpt2", {"parallelism": {"pp": 2}}, "pp 2 is not possible: gpt2 runs through"),
-        ("gpt2", {"model": {"rope_theta": 5.0}}, "rope_theta can be overridden only"),
+        ("gpt2", {"model": {"rope_theta": 5.0}}, "rope_theta: the model's config has no such key"),
         ("bert", {}, "is an encoder"),
         ("vit", {}, "is not a causal language model"),
         ("unheard_of", {}, "cannot build"),
