@@ -2,6 +2,7 @@
 
 import typing
 from collections.abc import Iterator, Sequence
+from types import NoneType, UnionType
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -112,6 +113,10 @@ def _locate(
     annotation: Any = root
     for part in map(str, location):
         options = list(_alternatives(annotation))
+        if _has_rivals(annotation):  # so `part` is a label, which starts with the member's type
+            annotation = next((o for o in options if typing.get_origin(o) is dict), None)
+            annotation = annotation if part.startswith("dict[") else None
+            continue
         if section := next(filter(_is_section, options), None):
             owner, field = section, section.model_fields.get(part)
             annotation = field.annotation if field else None
@@ -121,6 +126,11 @@ def _locate(
             break
         path.append(part)
     return [part for part in path if part != "[key]"], owner, annotation
+
+
+def _has_rivals(annotation: Any) -> bool:
+    is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
+    return is_union and len(set(typing.get_args(annotation)) - {NoneType}) > 1
 
 
 def _alternatives(annotation: Any) -> Iterator[Any]:
