@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 from ...data.reading.hub import split_revision
-from . import lora
-from .added_tokens import DELTAS
 from .names import hugging_face_name
+from .transforms import lora
+from .transforms.added_tokens import DELTAS
 from .weights import MergedCheckpoint
 
 _PREFIX = "base_model.model."

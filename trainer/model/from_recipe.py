@@ -23,7 +23,7 @@ from .plain import NativeKind, TransformersKind, kind_of
 from .pretrained import read_config, text_part
 from .saved import MODEL_FOLDER, Adapter, SavedModel, WeightSource
 from .spec import ModelSpec, saved_tokenizer, tokenizer_for
-from .transforms import Transforms, is_added
+from .transforms.transforms import Transforms, is_added
 from .weights import Weights
 
 

@@ -15,8 +15,6 @@ from torch import Tensor
 
 from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
 from ..errors import RunError
-from . import lora
-from .added_tokens import DELTAS, with_new_rows
 from .architecture import Architecture, architecture_of
 from .base import BaseFinder
 from .decoder import Decoder, initial_weight
@@ -29,6 +27,8 @@ from .transformers_model import (
     build_transformers_model,
     load_transformers_config,
 )
+from .transforms import lora
+from .transforms.added_tokens import DELTAS, with_new_rows
 
 Reader = Callable[[str], Tensor]
 

@@ -15,7 +15,7 @@ from tests.trainer.model.folders import (
     starting_from,
     write_model,
 )
-from tests.trainer.model.test_lora import GPT2, NO_DROPOUT
+from tests.trainer.model.transforms.test_lora import GPT2, NO_DROPOUT
 
 pytestmark = pytest.mark.slow
 

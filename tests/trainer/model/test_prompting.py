@@ -12,7 +12,7 @@ from heldout.trainer import Recipe
 from heldout.trainer.setup.job import UserParts, plan_job
 from tests.runs import BOS, EOS, SIZES, changed, evaluate, records, tiny, train
 from tests.trainer.model.folders import exported, starting_from, write_model
-from tests.trainer.model.test_lora import in_peft
+from tests.trainer.model.transforms.test_lora import in_peft
 from tests.trainer.saving.events import said
 
 pytestmark = pytest.mark.slow

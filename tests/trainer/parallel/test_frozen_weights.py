@@ -12,7 +12,7 @@ from heldout.trainer.setup.engines import start_engine
 from heldout.trainer.setup.job import UserParts, plan_job
 from tests.ranks import run_ranks
 from tests.runs import assert_same_run, changed, records, tensors, train
-from tests.trainer.model.test_lora import lora_run
+from tests.trainer.model.transforms.test_lora import lora_run
 from tests.trainer.parallel.test_layouts import LAYOUTS, awkward
 
 pytestmark = pytest.mark.slow

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ..errors import RunError
-from ..parallel.plan import ParallelPlan
+from ...errors import RunError
+from ...parallel.plan import ParallelPlan
+from ..config import LoraConfig
+from ..names import hugging_face_name
+from ..saved import Adapter
 from . import added_tokens, lora
-from .config import LoraConfig
-from .names import hugging_face_name
-from .saved import Adapter
 
 _ADDED = (lora.A, lora.B, added_tokens.DELTAS, added_tokens.IDS)
 

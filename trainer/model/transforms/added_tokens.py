@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
-from ..parallel.sharding import local_shard
-from .decoder import Decoder
-from .interface import Projection
-from .names import embedding_and_head
+from ...parallel.sharding import local_shard
+from ..decoder import Decoder
+from ..interface import Projection
+from ..names import embedding_and_head
 
 DELTAS, IDS = "token_deltas", "token_ids"
 

@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from ..errors import RunError
-from ..parallel.sharding import local_shard
-from .config import ALL_LINEAR
-from .decoder import generator_for
-from .names import embedding_and_head, hugging_face_name
+from ...errors import RunError
+from ...parallel.sharding import local_shard
+from ..config import ALL_LINEAR
+from ..decoder import generator_for
+from ..names import embedding_and_head, hugging_face_name
 
 A, B = "lora_A", "lora_B"
 
