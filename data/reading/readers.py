@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, TextIO
 
@@ -11,11 +11,11 @@ import pyarrow as pa
 from ..config import Source
 from ..errors import DataError, RecordError
 from .compression import open_seekable
+from .arrow_values import decoder
 from .files import DataFile
 from .headers import is_wanted
 from .limits import MAX_DOCUMENT_CHARACTERS, MAX_RECORD_CHARACTERS
 from .lines import checked, numbered_lines, open_text, too_long
-from .records import from_json_cell
 from .tables import read_table
 
 Records = Iterator[tuple[int, Any]]
@@ -164,27 +164,8 @@ def _columnar(file: DataFile, fields: Sequence[str], whole: bool) -> Records:
         number = 0
         for batch in batches:
             wanted = batch.select(chosen(batch.schema.names))
-            decode = _decoder(pa.struct(wanted.schema)) if whole else None
+            decode = decoder(pa.struct(wanted.schema)) if whole else None
             for start in range(0, batch.num_rows, 256):
                 for record in wanted.slice(start, 256).to_pylist():
                     number += 1
                     yield number, unread | (decode(record) if decode else record)
-
-
-def _decoder(kind: pa.DataType) -> Callable[[Any], Any] | None:
-    """Returns a function that decodes the JSON and maps in a value of this type, if it has any.
-
-    `datasets` stores values as JSON text wherever the records differ in their keys or types.
-    """
-    if getattr(kind, "extension_name", None) == "arrow.json":
-        return from_json_cell
-    if pa.types.is_map(kind):
-        item = _decoder(kind.item_type) or (lambda value: value)
-        return lambda pairs: pairs and {str(key): item(value) for key, value in pairs}
-    if pa.types.is_struct(kind):
-        inner = {field.name: decode for field in kind if (decode := _decoder(field.type))}
-        if inner:
-            return lambda value: value and value | {k: f(value[k]) for k, f in inner.items()}
-    elif pa.types.is_nested(kind) and (element := _decoder(kind.field(0).type)):
-        return lambda values: values and [element(value) for value in values]
-    return None

@@ -23,18 +23,19 @@ _METADATA = re.compile(
 _CONTENT = re.compile(
     r"(^|_)(system|prompt|instruction|input|context|history|question|answer|response|output|"
     r"completion|chosen|rejected|solution|reasoning|thinking|thought|rationale|tool|function|"
-    r"document|image|audio|video)s?$"
+    r"document)s?$"
 )
+_MEDIA = re.compile(r"(^|_)(image|audio|video)s?(_(path|url|file)s?)?$")
 _PROSE_WORDS = 8
 
 
-@lru_cache(maxsize=1024)
 def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s.-]+", "_", name.strip()).casefold()
 
 
+@lru_cache(maxsize=1024)
 def is_metadata(name: str) -> bool:
-    return bool(_METADATA.search(_snake_case(name)))
+    return bool(_METADATA.search(_snake_case(name)) and not _MEDIA.search(_snake_case(name)))
 
 
 def unread_fields(record: dict[str, Any], read: Sequence[str], text: str) -> Iterator[Notice]:
@@ -42,7 +43,7 @@ def unread_fields(record: dict[str, Any], read: Sequence[str], text: str) -> Ite
     for name, value in record.items():
         if not value or is_metadata(name) or is_wanted(name, read) or value in ("[]", "{}", "null"):
             continue
-        is_named = bool(_CONTENT.search(_snake_case(name)))
+        is_named = any(pattern.search(_snake_case(name)) for pattern in (_CONTENT, _MEDIA))
         if holds_messages(value) and isinstance(value, list):
             is_named, value = True, [m.get("content") for m in value if isinstance(m, dict)]
         missing = [piece for piece in strings_in(value) if piece.strip() not in text]

@@ -187,7 +187,7 @@ class Tokenising:
     def _without_ends(
         self, ids: NDArray[np.uint32], lengths: list[int], index: NDArray[np.void]
     ) -> tuple[NDArray[np.uint32], list[int]]:
-        """Removes the BOS and EOS that a text spells at its ends, since every document gets both."""
+        """Removes a BOS and an EOS spelled at a text's ends, since every document gets both."""
         kept, sizes = np.ones(len(ids), bool), np.array(lengths)
         stops = np.cumsum(sizes)
         ends = ((self._tokenizer.bos_id, stops - sizes), (self._tokenizer.eos_id, stops - 1))

@@ -66,6 +66,14 @@ def real_templates() -> dict[str, str]:
     return {path.stem: path.read_text(encoding="utf-8") for path in sorted(folder.glob("*.jinja"))}
 
 
+def say(role: str, content, **fields) -> dict:
+    return {"role": role, "content": content, **fields}
+
+
+def call(name: str, arguments) -> dict:
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 def chat(*turns: str) -> dict:
     roles = ("user", "assistant")
     return {"messages": [{"role": roles[k % 2], "content": t} for k, t in enumerate(turns)]}

@@ -17,9 +17,10 @@ def test_a_dumped_blend_reads_back_equal():
     train = {
         "web": {"path": ["a.csv", "b.csv"], "weight": 3, "delimiter": ";", "quoted": False},
         "pairs": {"path": "c", "format": "jsonl", "weight": 0.5, "chat_template": False},
+        "joined": {"path": "d", "weight": 1, "text_field": ["a", "b"], "special_tokens": True},
     }
     config = DataConfig(seq_len=8, train=train, cache_dir="cache")
-    assert list(config.train) == ["web", "pairs"]
+    assert list(config.train) == ["web", "pairs", "joined"]
     assert DataConfig.model_validate(config.model_dump(mode="json")) == config
 
 
@@ -32,6 +33,8 @@ def test_a_dumped_blend_reads_back_equal():
         ({"path": "a", "split_by": "domain"}, "validation sets only"),
         ({"path": "a", "text_field": "t", "chat_template": "x"}, "do not go together"),
         ({"path": "a", "format": "text", "dtype": "uint16"}, "dtype does not apply"),
+        ({"path": "a", "format": "tokens", "special_tokens": True}, "does not apply"),
+        ({"path": "a", "prompt_field": []}, "at least 1 item"),
         ({"path": "a", "txt_field": "t"}, "Extra inputs"),
         ({"a": {"path": "a", "weight": 1}, "b": "b"}, "no weight for b"),
         ({"a": {"path": "a", "weight": 0}}, "greater than 0"),

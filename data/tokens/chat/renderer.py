@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from ...errors import Notice, RecordError
 from ...reading.conversations import Conversation, Message
 from ...reading.records import quoted
+from ...reading.unread import is_metadata
 from ..tokenizer import Tokenizer
 from .dialect import find_dialect
 from .dropped import dropped_fields, dropped_pieces
@@ -67,7 +68,8 @@ class PlainRenderer:
         if [message["role"] for message in messages] != ["user", "assistant"]:
             raise RecordError("these messages need a chat template; set chat_template")
         lost += ["tools"] if conversation.tools else []
-        lost += [k for m in messages for k in ("reasoning_content", "tool_calls") if k in m]
+        kept = ("role", "content", "weight")
+        lost += [key for m in messages for key in m if key not in kept and not is_metadata(key)]
         notices = [
             Notice(f"the field {quoted(name)} is dropped", "to keep it, set chat_template")
             for name in lost

@@ -100,20 +100,28 @@ class ReplyFinder:
             # Some templates write a reply's text only after the results of its calls.
             is_apart = content and call and marked.between_others(k, call[0])[1] < content[1]
             keys = marked.messages[k].keys()
+            empty = text.find(self._closing, opened) if not marked.numbers[k] else -1
             if content and keys <= _PLAIN_KEYS and self._after_last_reply is not None:
                 stop, closed = content[1], self._closed(text, content[1])
+            elif empty >= 0 and keys <= _PLAIN_KEYS and self._closing.strip():
+                stop, closed = empty, self._closed(text, empty)
             else:
                 stop, closed = self._end(marked, k, without_content=bool(is_apart))
             if stop < opened and not content:
                 raise _rewritten(k)
 
             after, _ = marked.between_others(k, opened + 1)
-            if nearby := [at for at in declared if after <= at <= stop]:
-                _, opened = min((abs(at - opened), at) for at in nearby)
+            opened = self._as_declared(text, opened, [a for a in declared if after <= a <= stop])
             start = max(content[0], opened) if content and is_plain else opened
             yield Reply(opened, start, stop, closed)
             if content and is_apart:
                 yield Reply(content[0], *content, self._closed(text, content[1]))
+
+    def _as_declared(self, text: str, opened: int, declared: list[int]) -> int:
+        """Moves a reply's start to the nearest `{% generation %}`, but never past its words."""
+        nearest = min(declared, key=lambda at: abs(at - opened), default=opened)
+        skipped = text[opened:nearest].removeprefix(self._header)
+        return opened if self._tag.sub("", skipped).strip() else nearest
 
     def _content(self, marked: MarkedText, k: int) -> tuple[int, int] | None:
         """Returns where a reply's content is, if the template wrote it unchanged but for spaces."""
@@ -186,7 +194,8 @@ class ReplyFinder:
         if self._closing.strip() and text.startswith(self._closing, stop):
             return stop + len(self._closing)
         if special := self._special.match(text, stop):
-            return special.end()
+            starts_turn = self._header.lstrip().startswith(special[0].lstrip())
+            return stop if starts_turn and self._closing.strip() else special.end()
         agreed = text[stop : self._agreed(self._closing, text, stop)]
         if not agreed.strip() and self._tag.match(self._closing):
             tag = self._tag.match(text, stop)

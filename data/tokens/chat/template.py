@@ -1,4 +1,4 @@
-"""Runs a Jinja chat template, and tells the special tokens that it writes from those in messages."""
+"""Runs a Jinja chat template, and keeps its own special tokens apart from those in messages."""
 
 import json
 import re
@@ -80,13 +80,12 @@ class ChatTemplate:
     def generation_starts(
         self, messages: list[Message], variables: dict[str, Any], text: str
     ) -> list[int]:
-        """Returns the offsets in `text` at which the template's `{% generation %}` blocks begin."""
+        """Returns where in `text` each `{% generation %}` block that holds anything begins."""
         if not self.has_generation_tags:
             return []
-        pieces = self.render(messages, variables | {"heldout_generation": OPEN}).split(OPEN)
-        if "".join(pieces) != text:
-            return []
-        return list(accumulate(map(len, pieces[:-1])))
+        marked = self.render(messages, variables | {"generation_marks": (OPEN, CLOSE)})
+        pieces = marked.replace(OPEN + CLOSE, "").replace(CLOSE, "").split(OPEN)
+        return list(accumulate(map(len, pieces[:-1]))) if "".join(pieces) == text else []
 
 
 def _compile(template: str) -> jinja2.Template:
@@ -103,13 +102,14 @@ def _compile(template: str) -> jinja2.Template:
 
     def plain_jinja(tag: re.Match[str]) -> str:
         # Block tags at both ends keep the whitespace around the tag as it was.
-        opening = "if 1 %}{{ heldout_generation }}{% endif %}{% if 1"
-        return tag[1] + ("endif" if tag[2] else opening) + tag[3]
+        mark = f"{{{{ generation_marks[{int(bool(tag[2]))}] }}}}"
+        return f"{tag[1]}if 1 %}}{mark}{{% endif{tag[3]}"
 
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = tojson
+    environment.globals["generation_marks"] = ("", "")
     environment.globals["raise_exception"] = raise_exception
     # The date is fixed, because today's date would change a set's tokens every day.
     environment.globals["strftime_now"] = date(2025, 1, 1).strftime
