@@ -71,7 +71,9 @@ class Weights:
             model.lm.resize_token_embeddings(source.grown_vocab_size, mean_resizing=False)
             for layer in embedding_and_head(model):
                 for parameter in layer.parameters():
-                    parameter.copy_(with_new_rows(parameter, new))
+                    # An adapter holds no bias, so spare ones stay as PEFT will find them.
+                    rows = new if parameter.ndim > 1 else range(source.vocab_size, new.stop)
+                    parameter.copy_(with_new_rows(parameter, rows))
         assert isinstance(model, TransformersModel)
         return model
 

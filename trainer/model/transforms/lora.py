@@ -33,7 +33,7 @@ def linear_layers(model: nn.Module, targets: Sequence[str]) -> dict[str, nn.Modu
     layers = {
         name: layer
         for name, layer in model.named_modules()
-        if (isinstance(layer, nn.Linear) or is_transposed(layer)) and layer is not head
+        if layer is not head and _takes_adapter(model, name)
     }
 
     def chooses(target: str, name: str) -> bool:
@@ -48,6 +48,16 @@ def linear_layers(model: nn.Module, targets: Sequence[str]) -> dict[str, nn.Modu
                 "some tokens' rows in them, use model.add_tokens"
             )
     return {name: layer for name, layer in layers.items() if any(chooses(t, name) for t in targets)}
+
+
+def _takes_adapter(model: nn.Module, name: str) -> bool:
+    owner, _, attribute = name.rpartition(".")
+    layer = model.get_submodule(name)
+    # Some routers of experts subclass Linear, but return their choices and not the product.
+    routes = type(layer).__name__.endswith("Router")
+    # Mamba's fused kernel reads this weight without calling its layer, so PEFT refuses it.
+    fused = attribute == "out_proj" and type(model.get_submodule(owner)).__name__.endswith("Mixer")
+    return (isinstance(layer, nn.Linear) or is_transposed(layer)) and not (routes or fused)
 
 
 def add_adapter(layer: nn.Module, rank: int, scale: float, dropout: float) -> None:

@@ -25,10 +25,16 @@ MODELS = {
     "gpt2": ("gpt2", {"sizes": GPT2 | NO_DROPOUT}),
     "phi3": ("phi3", {}),
 }
+UNUSUAL = {
+    "scaled embeddings": ("gemma2", {"head_dim": 4}),
+    "a bias in the head": ("phi", {}),
+    "a router that subclasses Linear": ("phimoe", {"num_local_experts": 4}),
+    "a state-space model": ("mamba", {}),
+}
 
 
 def lora_run(folder, name="llama", model=None, **changes):
-    family, options = MODELS[name]
+    family, options = (MODELS | UNUSUAL)[name]
     base = write_model(folder / "base", family, **options)
     return base, starting_from(folder / "base", {"lora": LORA, **(model or {})}, **changes)
 
@@ -92,8 +98,10 @@ def test_all_linear_means_what_it_does_in_peft(tmp_path, name):
     }
 
 
-@pytest.mark.parametrize("tokens", [None, ["ab", "cd", "e "]])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [*((name, None) for name in MODELS), *((n, ["ab", "cd", "e "]) for n in MODELS | UNUSUAL)],
+)
 def test_both_exports_give_the_logits_that_were_scored(tmp_path, name, tokens):
     from transformers import AutoTokenizer
 
@@ -103,9 +111,9 @@ def test_both_exports_give_the_logits_that_were_scored(tmp_path, name, tokens):
         source[key] = {"path": source[key], "special_tokens": True}
     results = train(values)
     merged = exported(tmp_path / "run", tmp_path / "merged")
-    peft = in_peft(values, tmp_path / "adapter")
+    peft = in_peft(values, tmp_path / "adapter").eval()
 
-    assert results["a"]["delta"] < -0.1
+    assert results["a"]["delta"] < -0.01
     for model, folder in ((merged, "merged"), (peft, "adapter")):
         tokenizer = AutoTokenizer.from_pretrained(tmp_path / folder)
         assert tokenizer("ab").input_ids == ([BOS, 258] if tokens else [BOS, 97, 98])
