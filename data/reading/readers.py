@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from ..config import Source
 from ..errors import DataError, RecordError
-from .compression import open_seekable
 from .arrow_values import decoder
+from .compression import open_seekable
 from .files import DataFile
 from .headers import is_wanted
 from .limits import MAX_DOCUMENT_CHARACTERS, MAX_RECORD_CHARACTERS

@@ -11,8 +11,8 @@ from typing import Any
 
 from ..errors import Notice
 from .conversations import holds_messages
+from .headers import is_wanted
 from .records import quoted, strings_in
-from .tables import is_wanted
 
 _METADATA = re.compile(
     r"(^|_)(u?u?id|idx|index|key|hash|url|link|path|source|origin|dataset|subset|split|title|"

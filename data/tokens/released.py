@@ -48,6 +48,7 @@ def open_as_released(
     The second is a clause to follow "a new run would", or None where the two readings agree. A
     source that the release refused is read in the present way.
     """
+    difference: str | None
     arguments = (source, tokenizer, label, cache_dir, vocab_size, progress)
     try:
         old, warnings = read_corpus(_ReleasedReader, *arguments)
@@ -58,7 +59,7 @@ def open_as_released(
     except DataError as error:
         if old is None:
             raise
-        corpus, difference = old, f"refuse {error}"
+        corpus, difference = old, f"refuse it ({str(error).removeprefix(f'{label}: ')})"
     else:
         if old is None or old.fingerprint == new.fingerprint:
             corpus, warnings, difference = new, new_warnings, None
@@ -70,7 +71,7 @@ def open_as_released(
 
 
 def _difference(old: Corpus, new: Corpus) -> str:
-    clause = f"read the conversations of {old.label} differently"
+    clause = "read its conversations differently"
     if len(old) == len(new):
         sizes = ("length", "targets", "utf8_bytes")
         changed = np.flatnonzero(np.any([old.index[s] != new.index[s] for s in sizes], axis=0))

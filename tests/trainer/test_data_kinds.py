@@ -36,6 +36,22 @@ def test_chat_is_trained_and_scored_on_its_replies_alone(tmp_path):
     assert result["delta"] < -0.5
 
 
+def test_an_alpaca_file_trains_as_the_same_chats_written_as_messages(tmp_path):
+    forms = {
+        "alpaca": [{"instruction": "say", "input": word, "output": word} for word in "abcd"],
+        "messages": [chat(f"say\n{word}", word) for word in "abcd"],
+    }
+    curves = []
+    for name, rows in forms.items():
+        path = write_jsonl(tmp_path / f"{name}.jsonl", rows)
+        data = {"train": {"path": str(path), "chat_template": TEMPLATE}, "seq_len": 32}
+        values = tiny(tmp_path / name, data=data, validation=...)
+        train(values)
+        curves.append([(record["loss"], record["tokens"]) for record in records(values)])
+    assert curves[0] == curves[1]
+    assert {tokens for _, tokens in curves[0]} == {8 * 2}  # a letter and the end of the turn
+
+
 def test_token_files_give_the_losses_of_the_text_that_they_hold(tmp_path):
     documents = texts(9)
     tokens = [token for text in documents for token in (BOS, *text.encode(), EOS)]

@@ -56,7 +56,10 @@ PLAIN_FORMS = {
     },
     "empty extras": {
         "messages": [SYSTEM, *EARLIER, ASK | {"name": ""}, REPLY | {"tool_calls": [], "weight": 1}],
-        **{"tools": "[]", "system": None, "text": None, "conversations": None},
+        "tools": "[]",
+        "system": None,
+        "text": None,
+        "conversations": None,
     },
     "object of lists": {
         "system_prompt": "Be brief.",

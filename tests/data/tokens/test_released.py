@@ -100,7 +100,7 @@ def test_a_source_that_was_read_rightly_keeps_its_fingerprint(tmp_path, name):
 def test_a_source_that_was_misread_is_read_as_before(tmp_path, caplog, name):
     corpus, difference = released(write_source(tmp_path, name))
     assert corpus.fingerprint[:16] == READ_DIFFERENTLY[name]
-    assert difference.startswith("refuse set: " if name == "refused system" else "read the")
+    assert difference.startswith("refuse it (" if name == "refused system" else "read its")
     assert caplog.messages == []
 
 
@@ -109,7 +109,7 @@ def test_the_difference_says_where_and_how_much(tmp_path):
     each = len("Buser: hiE\nassistant:  yo\nE\nuser: and <|eos|>?E\nassistant: éE\n".encode())
     more = len("system: Be brief.E\n")
     assert released(values)[1] == (
-        f"read the conversations of set differently (the first is {values['path']}:2), as "
+        f"read its conversations differently (the first is {values['path']}:2), as "
         f"{2 * each + more} tokens with 16 targets in place of {2 * each} with 16"
     )
 

@@ -1,7 +1,8 @@
-"""Every template that trl collects, against transformers' rendering and the template's own marks."""
+"""Every template that trl collects, against transformers' rendering and its own marks."""
 
 import re
 from datetime import date
+from types import SimpleNamespace
 
 import pytest
 
@@ -36,7 +37,6 @@ def theirs(template, messages, tools):
     template = TAG.sub(
         lambda m: f"{{%{m[1]} if 1 %}}{'»' if m[2] else '«'}{{% endif {m[3]}%}}", template
     )
-    variables = BYTES.special_tokens | {"strftime_now": date(2025, 1, 1).strftime}
     text_calls = [{"id": "abc123def"} | call("tide", '{"port": "Brest"}')]
     as_text = [m | {"tool_calls": text_calls} if m is CALL else m for m in messages]
     spellings = [
@@ -48,7 +48,9 @@ def theirs(template, messages, tools):
     texts = []
     for spelling in spellings:
         try:
-            (text,), _ = render_jinja_template([spelling], tools, None, template, **variables)
+            (text,), _ = render_jinja_template(
+                [spelling], tools, None, template, **BYTES.special_tokens
+            )
         except Exception:
             continue
         texts += [text] if "Ask1" in text else []
@@ -63,7 +65,9 @@ def ours(renderer, messages, tools):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_a_real_template_gives_its_replies_as_targets(name):
+def test_a_real_template_gives_its_replies_as_targets(name, monkeypatch):
+    fixed_day = SimpleNamespace(now=lambda: date(2025, 1, 1))
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", fixed_day)
     template = TEMPLATES[name]
     untagged = TAG.sub(lambda m: f"{{%{m[1]} if 1 %}}{{% endif {m[3]}%}}", template)
     as_given, unaided = (TemplateRenderer(t, TOKENIZER, False) for t in (template, untagged))
