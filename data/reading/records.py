@@ -79,7 +79,14 @@ def choose_fields(record: Any, source: Source) -> Fields:
             f'has both "text" and "{name}"; set text_field: text to score all of the text, '
             f"or {option}: {name} to score only the replies"
         )
-    return (present or candidates)[0]
+    # Half of a pair shows what was meant, so that an error names the half that is missing.
+    halves = [
+        fields
+        for fields in candidates
+        if fields.prompt
+        and any(has_field(record, n) for n in (fields.prompt[0], fields.completion))
+    ]
+    return (present or halves or candidates)[0]
 
 
 def has_field(record: Any, name: str) -> bool:

@@ -65,7 +65,10 @@ class ReplyFinder:
         prompt = marked.ending_after(first, prompt=True)[1]
         user_end = self._agreed(after_user, text, asked)
         prompt_end = self._agreed(prompt, text, asked)
-        writes_prompt = bool(text[user_end:prompt_end].strip())
+        # A prompt in other words than the turn's own does not show where the reply starts.
+        leftovers = (prompt[prompt_end - asked :], text[prompt_end : answered - 1])
+        is_reworded = all(self._tag.sub("", leftover).strip() for leftover in leftovers)
+        writes_prompt = bool(text[user_end:prompt_end].strip()) and not is_reworded
         spaced = [*trial[:-1], {"role": "assistant", "content": "b \t"}]
         spaced_text = MarkedText(self._template, spaced, {}, dialect.spell).text
 
@@ -164,7 +167,8 @@ class ReplyFinder:
             if not own and missing > len(self._prompt):
                 raise _rewritten(k)
             # The turn before this one is ended differently when it is the last.
-            if own and (header := text.find(self._header, end, limit)) >= 0:
+            header = text.find(self._header, max(at, end - len(self._header) + 1), limit)
+            if own and self._header and header >= 0:
                 return header + len(self._header)
         elif not self._writes_prompt:
             end = self._agreed(self._header, text, end)

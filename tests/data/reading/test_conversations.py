@@ -248,7 +248,7 @@ def test_what_datasets_writes_gives_the_tokens_of_the_jsonl(tmp_path, caplog, re
     [
         ({"conversations": sharegpt(("function_call", "tide(Brest)"))}, "expected JSON such as"),
         ({"messages": [["user", "a"]]}, "expected a list of messages"),
-        ({"instruction": "a", "answer": "b"}, 'no field "messages" .*"instruction", "answer"'),
+        ({"instruction": "a", "answer": "b"}, 'no field "output" .*set completion_field'),
         (chat("a", "\ud83d"), "lone surrogate"),
     ],
 )

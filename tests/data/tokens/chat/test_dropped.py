@@ -89,6 +89,11 @@ def test_ids_metadata_and_copies_of_what_is_read_give_no_warning(tmp_path, caplo
     assert caplog.messages == []
 
 
+def test_a_reply_with_words_beside_a_dropped_call_is_not_trained_either(tmp_path):
+    record = {"messages": [ASK, CALL | {"content": "Let me look."}, say("tool", "6"), REPLY]}
+    assert replies(corpus_of(tmp_path, [record], chat_template=TEMPLATE)) == ["At six.<|eos|>"]
+
+
 def test_a_reply_that_was_only_an_image_is_not_trained(tmp_path):
     record = {"messages": [ASK, say("assistant", [PICTURE]), ASK, REPLY]}
     assert replies(corpus_of(tmp_path, [record], chat_template=TEMPLATE)) == ["At six.<|eos|>"]

@@ -46,8 +46,13 @@ def turns(body):
             turns(":{%- generation -%} {{ m.content }}<|eos|> {%- endgeneration %}"),
             [" s\n<|eos|>", "t<|eos|>"],
         ),
+        (
+            turns("# {{ m.role }}: {{ m.content }}<|eos|>")
+            + "{{ '# AI:' * add_generation_prompt }}",
+            [" s\n<|eos|>", "t<|eos|>"],
+        ),
     ],
-    ids=["trims", "plain ending", "blank line", "trailer", "last turn differs", "tags"],
+    ids=["trims", "plain ending", "blank line", "trailer", "last turn differs", "tags", "prompt"],
 )
 def test_replies_are_found_in_other_styles_of_template(tmp_path, template, expected):
     corpus = corpus_of(tmp_path, [chat("s", " s\n", "t", "t")], chat_template=template)
