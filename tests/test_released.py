@@ -10,11 +10,13 @@ import pytest
 from heldout.trainer import Recipe, Trainer
 from tests.ranks import run_ranks
 from tests.runs import curves, records, state
+from tests.trainer.command import heldout
+from tests.trainer.saving.events import said
 
 pytestmark = pytest.mark.slow
 
 FIXTURES = Path(__file__).parent / "fixtures" / "released"
-RANKS = {"text": 1, "blend": 2, "experts": 1, "program": 2}
+RANKS = {"text": 1, "blend": 2, "experts": 1, "misread": 1, "program": 2}
 RUN = {"run_dir": "run"}
 
 
@@ -53,3 +55,21 @@ def test_a_released_run_finishes_with_the_records_it_would_have_had(name, tmp_pa
     expected = map(json.loads, Path("expected.jsonl").read_text().splitlines())
     for record, wanted in zip(curves(RUN), expected, strict=True):
         assert_holds(record, wanted, (wanted["kind"], wanted["step"], wanted.get("set")))
+
+
+def test_a_run_that_a_new_one_would_not_repeat_says_so_once(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "misread", tmp_path / "misread"))
+    for _ in range(2):  # the second time from a checkpoint of this version
+        assert heldout("train", "recipe.yaml", "training.exit_interval=2") == 0
+        before, warning = said(capsys).split("This run began under an earlier heldout")
+        for part in ("data.train.notes", "sets.sharegpt", "LongRoPE"):
+            assert part in warning and part not in before
+    expected = [json.loads(line) for line in Path("expected.jsonl").read_text().splitlines()]
+    assert records(RUN)[-1]["loss"] == pytest.approx(expected[-1]["loss"], abs=1e-5)
+    scored = Trainer(Recipe.load("recipe.yaml")).evaluate()["sharegpt"]
+    assert scored["delta"] == pytest.approx(expected[-1]["delta"], abs=1e-5)
+
+    capsys.readouterr()
+    assert heldout("train", "recipe.yaml", "run_dir=next", "checkpoint.finetune_from=run") == 0
+    assert "earlier heldout" not in said(capsys)
+    assert records({"run_dir": "next"})[0]["fingerprint"] != expected[0]["fingerprint"]

@@ -63,7 +63,7 @@ class HeadLine(NamedTuple):
 
 
 def find_header(
-    lines: Lines, delimiter: str | None, usual: str, fields: Sequence[str]
+    lines: Lines, delimiter: str | None, usual: str, fields: Sequence[str], skip_titles: bool
 ) -> tuple[HeadLine, Lines]:
     """Returns the header, and the lines from the header on.
 
@@ -87,7 +87,8 @@ def find_header(
             size += len(text)
         if size > _HEAD_CHARACTERS or plain_lines > _MOST_TITLES + 1:
             break
-    header = _choose(head) if head else HeadLine(1, "", usual, False)
+    head = head or [HeadLine(1, "", usual, False)]
+    header = _choose(head) if skip_titles else head[0]
     return header, chain((line for line in held if line[0] >= header.number), lines)
 
 

@@ -25,13 +25,19 @@ _CHUNK = 1 << 20
 
 
 def read_records(
-    file: DataFile, source: Source, fields: Sequence[str], *, whole: bool = False
+    file: DataFile,
+    source: Source,
+    fields: Sequence[str],
+    *,
+    whole: bool = False,
+    skip_titles: bool = True,
 ) -> Records:
     """Yields each record of a file, with its line or record number.
 
     `fields` names the fields that the caller may use. They decide which Parquet or Arrow columns
     are read, and help to detect the delimiter of a CSV or TSV file. With `whole`, every column is
     read, and Arrow's JSON and map values are decoded, so that a record is as it would be in JSON.
+    Without `skip_titles`, a table's header is its first line.
     """
     try:
         if file.format in ("parquet", "arrow"):
@@ -43,7 +49,8 @@ def read_records(
             elif file.format == "text":
                 yield from _text(text, source)
             else:
-                yield from read_table(text, source, "\t" if file.format == "tsv" else ",", fields)
+                usual = "\t" if file.format == "tsv" else ","
+                yield from read_table(text, source, usual, fields, skip_titles)
     except RecordError as error:
         raise DataError(f"{file.path}:{error.line}: {error}") from None
     except (OSError, pa.ArrowException) as error:

@@ -12,10 +12,10 @@ from .lines import numbered_lines
 
 
 def read_table(
-    text: TextIO, source: Source, usual: str, fields: Sequence[str]
+    text: TextIO, source: Source, usual: str, fields: Sequence[str], skip_titles: bool
 ) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    top, lines = find_header(numbered_lines(text), source.delimiter, usual, fields)
+    top, lines = find_header(numbered_lines(text), source.delimiter, usual, fields, skip_titles)
     number, delimiter = top.number, top.delimiter
     reader = csv.reader(
         (line for _, line in lines),

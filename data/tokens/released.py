@@ -1,7 +1,7 @@
 """Reads a source as the first release did, for the runs that were begun under it.
 
-Such a run must resume on the same tokens and targets, even where they were wrong. Plain text is
-read as it was, so this file holds only the old reading of conversations. Never improve it.
+Such a run must resume on the same tokens and targets, even where they were wrong. Only the
+reading of conversations, and of what stands above a table's header, has changed. Never improve it.
 """
 
 import json
@@ -71,7 +71,7 @@ def open_as_released(
 
 
 def _difference(old: Corpus, new: Corpus) -> str:
-    clause = "read its conversations differently"
+    clause = f"read its {'conversations' if new.is_chat else 'documents'} differently"
     if len(old) == len(new):
         sizes = ("length", "targets", "utf8_bytes")
         changed = np.flatnonzero(np.any([old.index[s] != new.index[s] for s in sizes], axis=0))
@@ -90,8 +90,15 @@ def _difference(old: Corpus, new: Corpus) -> str:
 class _ReleasedReader(DocumentReader):
     def __init__(self, files: list[DataFile], source: Source, tokenizer: Tokenizer) -> None:
         super().__init__(files, source, tokenizer)
-        if not self.is_chat or source.special_tokens or isinstance(source.prompt_field, tuple):
+        if source.special_tokens or isinstance(source.prompt_field or source.text_field, tuple):
             raise DataError(_REFUSED)
+        if not (self.is_chat or any(map(self._had_another_header, files))):
+            raise DataError(_REFUSED)  # to save tokenising the same text twice
+
+    def _had_another_header(self, file: DataFile) -> bool:
+        readings = self.records(file), super().records(file)
+        is_table = file.format in ("csv", "tsv")
+        return is_table and next(readings[0], None) != next(readings[1], None)
 
     def choose(self, record: Any) -> Fields:
         candidates = candidate_fields(self.source)
@@ -103,9 +110,11 @@ class _ReleasedReader(DocumentReader):
         return (present or candidates)[0]
 
     def records(self, file: DataFile) -> Iterator[tuple[int, Any]]:
-        return read_records(file, self.source, [*self.columns, "tools"])
+        return read_records(file, self.source, [*self.columns, "tools"], skip_titles=False)
 
     def document(self, record: Any) -> Document | None:
+        if not self.is_chat:
+            return super().document(record)
         if not (messages := _messages_of(record, self.fields)):
             return None
         tools = from_json_cell(record.get("tools")) or None

@@ -63,18 +63,17 @@ class Precedent:
             return open_corpus(source, tokenizer, **options)
         corpus, difference = open_as_released(source, tokenizer, **options)
         if difference:
-            self._differences.append(f"{corpus.label}: {difference}")
+            self._differences.append(f"For {corpus.label}, a new run would {difference}")
         return corpus
 
     def warn_of_differences(self, model: ModelSpec, seq_len: int) -> None:
         """Says what a new run would do differently. Call it once the corpora are open."""
         differences = list(self._differences)
         if not self.rope_per_window and seq_len > (original_context(model.config) or seq_len):
-            differences.append("model: choose LongRoPE's factors by each window's own length")
+            differences.append("A new run would choose LongRoPE's factors by each window's length")
         if differences:
             log.warning(
-                "This run began under an earlier heldout, and goes on as it began. A new run "
-                "would differ. %s",
+                "This run began under an earlier heldout, and goes on as it began. %s",
                 ". ".join(differences),
             )
 

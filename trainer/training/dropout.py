@@ -20,7 +20,7 @@ def warn_of_dropout() -> None:
     log.warning(
         "the model draws random numbers in training, as dropout does. They follow how a batch is "
         "split, so results will depend on the layout and the micro-batch, and change if it backs "
-        "off. Set the model's dropout rates to 0, or keep one layout and a fixed "
+        "off. Set the dropout rates to 0, as model.config can, or keep one layout and a fixed "
         "training.micro_batch_size"
     )
 
