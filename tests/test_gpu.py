@@ -27,6 +27,15 @@ pytestmark = pytest.mark.slow
 MODEL = {"hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.05}
 COUNTS = ("kind", "step", "set", "tokens", "documents", "samples", "consumed_samples")
 on_cuda = pytest.mark.gpu
+on_each_layout = pytest.mark.parametrize(
+    ("card", "ranks", "parallelism"),
+    [
+        ("stand-in", 1, {}),
+        pytest.param("cuda", 1, {}, marks=on_cuda),
+        *(pytest.param("cuda", 2, layout, marks=on_cuda) for layout in ({}, {"tp": 2}, {"pp": 2})),
+    ],
+    ids=json.dumps,
+)
 
 
 def launch(values, card, ranks=1, kill_before_step=0):
@@ -67,15 +76,7 @@ def on_cpu(tmp_path_factory):
     return values
 
 
-@pytest.mark.parametrize(
-    ("card", "ranks", "parallelism"),
-    [
-        ("stand-in", 1, {}),
-        pytest.param("cuda", 1, {}, marks=on_cuda),
-        *(pytest.param("cuda", 2, layout, marks=on_cuda) for layout in ({}, {"tp": 2}, {"pp": 2})),
-    ],
-    ids=json.dumps,
-)
+@on_each_layout
 def test_a_killed_run_on_real_text_resumes_and_tracks_the_cpu(
     on_cpu, tmp_path, card, ranks, parallelism
 ):
@@ -89,6 +90,22 @@ def test_a_killed_run_on_real_text_resumes_and_tracks_the_cpu(
     assert launch(values, card, ranks) == 0
     assert records(values)[:3] == baseline and Path(values["run_dir"], "report.html").exists()
     assert_tracks(values, on_cpu, 0.02)
+
+
+@on_each_layout
+def test_an_adapter_on_a_bf16_base_tracks_the_cpu(on_cpu, tmp_path, card, ranks, parallelism):
+    if card == "cuda" and torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    expected = changed(
+        on_cpu,
+        run_dir=tmp_path / "cpu",
+        model={"lora": {"rank": 4}, "add_tokens": "e"},
+        training={"train_iters": 6},
+        checkpoint={"finetune_from": on_cpu["run_dir"]},
+    )
+    values = changed(expected, run_dir=tmp_path / "run", parallelism=parallelism)
+    assert launch(expected, "cpu") == launch(values, card, ranks) == 0
+    assert_tracks(values, expected, 0.02)
 
 
 @on_cuda

@@ -42,7 +42,8 @@ def check(recipe: Recipe, world_size: int, gpu_bytes: int | None = None) -> None
             steps = job.recipe.training.train_iters
             console.say(f"Training: {steps:,} step(s); {job.train_plan.describe()}")
         console.say(f"Validation: {job.eval_plan.describe()}")
-        corpora = job.corpora | {entry.name: entry.rows.corpus for entry in job.file_sets}
+        sources = {corpus.label: corpus for corpus in job.corpora.values()}
+        corpora = sources | {entry.name: entry.rows.corpus for entry in job.file_sets}
         show_samples(corpora, recipe.data.seq_len, console)
         console.table(_costs(job))
         _show_leaks(job, console)

@@ -10,7 +10,7 @@ import torch
 from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
 from ...checkpointing.folders import committed, step_folder
 from ..errors import RunError
-from ..model.base import BaseFinder, absolute
+from ..model.base import BaseFinder
 from ..model.export import ExportOptions, export_checkpoint
 from ..model.saved import SavedModel
 from ..model.weights import Weights
@@ -38,9 +38,8 @@ def export(
         saved = SavedModel.read(checkpoint.path)
         if base and not saved.base:
             raise RunError(f"--base: {checkpoint.path} has no adapter, so it needs no base")
-        finder = BaseFinder(absolute(base), Path(base).expanduser() if base else None)
         kind = getattr(torch, dtype) if dtype else None
-        options = ExportOptions(kind, adapter, Weights(finder, trusted))
+        options = ExportOptions(kind, adapter, Weights(BaseFinder.at(base), trusted))
         generation = saved.generation or generation_of_released(checkpoint)
         export_checkpoint(checkpoint, generation, out, options)
         log.info("Exported step %d to %s", checkpoint.step, out)

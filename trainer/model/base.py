@@ -30,6 +30,14 @@ class BaseFinder:
     checkpoint: Path | None = None
     cache_dir: Path | None = None  # remembers the digests of large files
 
+    @classmethod
+    def at(cls, place: str | None) -> "BaseFinder":
+        """`place` is a pretrained model, a run or a checkpoint."""
+        folder = Path(place or "").expanduser()
+        if place and folder.is_dir() and not (folder / "config.json").exists():
+            return cls(checkpoint=folder)
+        return cls(absolute(place))
+
     def signed(self, source: WeightSource) -> WeightSource:
         return source.model_copy(update={"digest": self._digest(source)})
 

@@ -4,11 +4,10 @@ A checkpoint that has the same tensors as the model is loaded as it is. Any othe
 another adapter, is merged into a plain model first, which the new transforms then start from.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -20,10 +19,10 @@ from . import generation
 from .base import BaseFinder, absolute
 from .config import ModelConfig
 from .plain import NativeKind, TransformersKind, kind_of
-from .pretrained import read_config, text_part
 from .saved import MODEL_FOLDER, Adapter, SavedModel, WeightSource
-from .spec import ModelSpec, saved_tokenizer, tokenizer_for
+from .spec import ModelSpec, tokenizer_for
 from .transforms.transforms import Transforms, is_added
+from .vocabulary import Vocabulary
 from .weights import Weights
 
 
@@ -51,17 +50,14 @@ def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
         origin = str(checkpoint.path / MODEL_FOLDER)
     kind = kind_of(section, origin, context.seq_len, context.rope_per_window)
 
-    own = _tokenizer(kind, origin, pretrained, saved, context)
-    tokens = section.add_tokens or ()
-    tokenizer = own.with_tokens(tokens)
-    ids = tuple(sorted({i for i in map(tokenizer.id_of, tokens) if i is not None}))
-    if not origin and isinstance(kind, NativeKind):  # every row is new, so the seed sets them all
-        own, bounds = tokenizer, {"bos_token_id": own.bos_id, "eos_token_id": own.eos_id}
-        kind = NativeKind({"vocab_size": tokenizer.vocab_size} | bounds | kind.config)
-    initial = _source(
-        kind.text_config, own, ids, pretrained=absolute(pretrained), seed=context.seed
-    )
-    stored = checkpoint and _stored_source(checkpoint, tokenizer, tokens, ids)
+    original = _tokenizer(kind, origin, pretrained, saved, context)
+    vocabulary = Vocabulary(original, section.add_tokens or ())
+    tokenizer, ids = vocabulary.tokenizer, vocabulary.ids
+    if not origin and isinstance(kind, NativeKind):  # the seed sets every row, so none is lacking
+        kind, original = kind.with_defaults_from(tokenizer), tokenizer
+    place = {"pretrained": absolute(pretrained), "seed": context.seed}
+    initial = vocabulary.weights(kind.text_config, original, **place)
+    stored = vocabulary.weights_in(checkpoint)
     vocab_size = (stored or initial).grown_vocab_size
 
     finder = BaseFinder(absolute(pretrained), context.finetune_from, context.cache_dir)
@@ -81,9 +77,8 @@ def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
             return finder.find(saved.base)
         found = initial
         if checkpoint and not loads:
-            found = stored or WeightSource(
-                checkpoint=checkpoint.path.absolute(), vocab_size=vocab_size
-            )
+            path = checkpoint.path.absolute()
+            found = stored or WeightSource(checkpoint=path, vocab_size=vocab_size)
         return finder.signed(found) if adapter else found
 
     def describe() -> SavedModel:
@@ -95,7 +90,7 @@ def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
     changes = {
         "model.lora": adapter and adapter.identity(),
         "model.freeze": sorted(section.freeze or ()) or None,
-        "model.add_tokens": list(tokens) or None,
+        "model.add_tokens": list(vocabulary.tokens) or None,
     }
     all_in_checkpoint = checkpoint and loads and not adapter
     return replace(
@@ -126,29 +121,6 @@ def _tokenizer(
     # A second stage goes on with the template of the first, as it would from the first's export.
     inherits = trained and context.is_new_run and not pretrained
     return tokenizer.with_template(trained) if inherits else tokenizer
-
-
-def _source(
-    config: dict[str, Any], tokenizer: Tokenizer, ids: Sequence[int], **place: Any
-) -> WeightSource:
-    """Describes weights that were trained with `tokenizer`, and must now have rows for `ids`."""
-    rows = config.get("vocab_size") or 0
-    new = range(min(tokenizer.vocab_size, rows), max(ids, default=-1) + 1)
-    return WeightSource(vocab_size=rows, new_rows=(new.start, new.stop) if new else (0, 0), **place)
-
-
-def _stored_source(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, tokens: Sequence[str], ids: Sequence[int]
-) -> WeightSource | None:
-    """Describes the checkpoint's weights, if `tokenizer` is its own with `tokens` added."""
-    folder = checkpoint.path / MODEL_FOLDER
-    if not tokens or not (folder / "config.json").exists():
-        return None
-    before = saved_tokenizer(folder)
-    if before.with_tokens(tokens).fingerprint != tokenizer.fingerprint:
-        return None
-    config = text_part(read_config(str(folder)))
-    return _source(config, before, ids, checkpoint=checkpoint.path.absolute())
 
 
 def _fits(

@@ -48,6 +48,10 @@ class NativeKind:
     def text_config(self) -> dict[str, Any]:
         return self.config
 
+    def with_defaults_from(self, tokenizer: Tokenizer) -> "NativeKind":
+        ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+        return NativeKind({"vocab_size": tokenizer.vocab_size} | ids | self.config)
+
     def spec(
         self,
         tokenizer: Tokenizer,

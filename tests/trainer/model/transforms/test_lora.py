@@ -171,6 +171,22 @@ def test_a_base_may_move_but_not_change(tmp_path, name):
     assert result["loss"] == loss_on_set_a(exported(tmp_path / "run", tmp_path / "out"))
 
 
+def test_a_base_that_is_a_run_may_move_too(tmp_path):
+    _, one = lora_run(tmp_path)
+    train(one)
+    start = {"finetune_from": one["run_dir"]}
+    two = changed(one, run_dir=tmp_path / "two", model={"lora": True}, checkpoint=start)
+    loss = train(two)["a"]["loss"]
+    moved = str((tmp_path / "run").rename(tmp_path / "moved"))
+    with pytest.raises(RunError, match=r"cannot be read.*--base"):
+        exported(tmp_path / "two", tmp_path / "out")
+    export(tmp_path / "two", tmp_path / "out", None, False, None, False, base=moved)
+    assert evaluate(starting_from(tmp_path / "out", run_dir=...))["a"]["loss"] == pytest.approx(
+        loss
+    )
+    assert evaluate(changed(two, checkpoint={"finetune_from": moved}))["a"]["loss"] == loss
+
+
 @pytest.mark.parametrize("change", [{"lora": None}, {"lora": {"rank": 4}}, {"freeze": "*.0.*"}])
 def test_a_resume_refuses_another_adapter(tmp_path, change):
     _, values = lora_run(tmp_path, training={"exit_interval": 2})
