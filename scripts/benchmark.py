@@ -24,7 +24,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from heldout.data.tokens.tokenizer import load_tokenizer
 from heldout.trainer import Recipe, devices
-from heldout.trainer.setup.job import UserParts, plan_job
+from heldout.trainer.setup.job import UserParts
+from heldout.trainer.setup.planning import plan_job
 
 HERE = Path(__file__).parent
 WARM_UP_STEPS = 2

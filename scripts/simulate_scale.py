@@ -33,7 +33,8 @@ from heldout.trainer.parallel.mesh import Mesh
 from heldout.trainer.parallel.sharding import local_shard
 from heldout.trainer.parallel.world import World
 from heldout.trainer.setup.engines import throwaway_engine
-from heldout.trainer.setup.job import UserParts, plan_job
+from heldout.trainer.setup.job import UserParts
+from heldout.trainer.setup.planning import plan_job
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))

@@ -49,6 +49,12 @@ def test_the_choice_never_changes_since_a_resumed_run_depends_on_it(tmp_path):
     assert held_texts(corpus_of(tmp_path, TEXTS), seed=7) == set(sorted(TEXTS, key=draw)[:10])
 
 
+def test_a_conversations_key_never_changes_either(tmp_path):
+    corpus = corpus_of(tmp_path, [chat("Où?", "Là")], chat_template=TEMPLATE)
+    content = '[[{"content": "Où?", "role": "user"}, {"content": "Là", "role": "assistant"}], null]'
+    assert corpus.index["key"].tobytes() == hashlib.sha256(content.encode()).digest()[:8]
+
+
 def test_the_choice_follows_content_and_seed_and_not_the_files(tmp_path):
     corpus = corpus_of(tmp_path, TEXTS)
     for name, texts in [("a.parquet", TEXTS[:40:-1]), ("b.parquet", TEXTS[:41])]:

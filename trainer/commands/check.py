@@ -11,7 +11,8 @@ from ...data.leaks import find_leaks
 from ..engine.search import policy_of
 from ..errors import USER_ERRORS
 from ..recipe.recipe import Recipe
-from ..setup.job import Job, UserParts, plan_job
+from ..setup.job import Job, UserParts
+from ..setup.planning import plan_job
 from ..tracking.console import Console, show_warnings
 from ..training.dropout import declares_dropout, warn_of_dropout
 from .check_memory import show_memory

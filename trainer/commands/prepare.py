@@ -9,7 +9,8 @@ from ...data.errors import DataError
 from ...data.reading.files import find_files
 from ..errors import RunError
 from ..recipe.recipe import Recipe
-from ..setup.job import UserParts, model_spec_of
+from ..setup.job import UserParts
+from ..setup.planning import model_spec_of
 from ..setup.released import Precedent
 from ..tracking.console import Console, show_warnings
 

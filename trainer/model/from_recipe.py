@@ -18,6 +18,7 @@ from ..errors import RunError
 from . import generation
 from .base import BaseFinder, absolute
 from .config import ModelConfig
+from .names import embedding_and_head
 from .plain import NativeKind, TransformersKind, kind_of
 from .saved import MODEL_FOLDER, Adapter, SavedModel, WeightSource
 from .spec import ModelSpec, tokenizer_for
@@ -92,6 +93,7 @@ def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
         "model.freeze": sorted(section.freeze or ()) or None,
         "model.add_tokens": list(vocabulary.tokens) or None,
     }
+    trains_head = not model or embedding_and_head(model)[1].get_parameter("weight").requires_grad
     all_in_checkpoint = checkpoint and loads and not adapter
     return replace(
         _transformed(spec, transforms) if model else spec,
@@ -100,6 +102,7 @@ def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
         has_base=bool(adapter),
         loads_checkpoint=loads,
         extends_vocabulary=bool(stored),
+        trains_token=lambda token: trains_head or token in ids,
         saved=describe,
         generation=lambda: (
             saved.generation or generation.of_pretrained(pretrained, kind.text_config)

@@ -1,5 +1,6 @@
 """Works out from a run's training data how its model must be prompted, and where it stops."""
 
+import json
 import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from ...data.tokens.tokenizer import Tokenizer
 from ..errors import USER_ERRORS
 from .pretrained import read_generation_config
 from .saved import Generation
+from .spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +60,19 @@ def after_training(
         chat_template=chats[0].chat_template if chats else before.chat_template,
         adds_bos=adds_bos,
     )
+
+
+def warn_of_frozen_stops(model: ModelSpec, before: Generation, corpora: Iterable[Corpus]) -> None:
+    """A base model's rows for a chat's markers are often all alike, as they were never trained."""
+    assert model.tokenizer is not None
+    known = _listed(before.config.get("eos_token_id"))
+    stops = {i for corpus in corpora for i in corpus.stop_ids}
+    if frozen := [i for i in sorted(stops) if i not in known and not model.trains_token(i)]:
+        log.warning(
+            "Replies end with a token that the model did not stop at before, and whose row in the "
+            "head is frozen, so it may never learn to stop; train it with model.add_tokens: %s",
+            json.dumps([model.tokenizer.decode([i]) for i in frozen], ensure_ascii=False),
+        )
 
 
 def warn_of_other_templates(trained: Generation, sets: Iterable[Corpus]) -> None:

@@ -41,6 +41,7 @@ class ModelSpec:
     # Whether the job's checkpoint is loaded as it is. If not, the model is built from it instead.
     loads_checkpoint: bool = True
     extends_vocabulary: bool = False  # whether it adds tokens to those of the job's checkpoint
+    trains_token: Callable[[int], bool] = lambda token: True  # False if its row is frozen
     saved: Callable[[], SavedModel] = SavedModel
     generation: Callable[[], Generation | None] = lambda: None  # as it is before this job trains
 

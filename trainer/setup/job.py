@@ -1,9 +1,5 @@
-"""Resolves a recipe into a `Job` for a given number of ranks, before any model is built.
+"""Defines `Job`, a recipe resolved for a number of ranks, and what it is planned from."""
 
-Planning needs no process group, so `heldout check` can plan a job of any size in one process.
-"""
-
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,35 +10,25 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
-from ...data.config import Source
-from ...data.holdout import hold_out
 from ...data.rows.blend import TrainingRows
 from ...data.rows.heaviest_batch import RowShapes
 from ...data.tokens.corpus import Corpus
 from ..devices.base import Defaults
-from ..engine.batch_plan import BatchPlan, training_plan, validation_plan
-from ..engine.engine import PACKED_PIPELINE
+from ..engine.batch_plan import BatchPlan
 from ..engine.search import BackoffPolicy
 from ..errors import RunError
-from ..model.from_recipe import ModelContext, from_recipe
-from ..model.generation import after_training, warn_of_other_templates
-from ..model.own_model import from_module
 from ..model.saved import Generation
 from ..model.spec import ModelSpec
 from ..parallel.blocks import Execution
-from ..parallel.layout import Layout, choose_layout
+from ..parallel.layout import Layout
 from ..parallel.plan import ParallelPlan
 from ..recipe.recipe import Recipe
 from ..state import TrainState
-from ..training.length import steps_of_run
 from ..validation.decisions import Decisions
-from ..validation.sets import AnySet, FileSet, Opener, file_sets, held_out_set, open_test_set
+from ..validation.sets import AnySet, FileSet
 from .released import Precedent
 
-DEFAULT_EVAL_BATCH = 16
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "float64": torch.float64}
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -160,133 +146,3 @@ class Job:
             )
         budgets = {s.name: s.max_regression for s in sets if s.max_regression is not None}
         return Decisions(config, self.recipe.checkpoint.keep_best, schedules, budgets)
-
-
-def plan_job(
-    recipe: Recipe,
-    world_size: int,
-    user: UserParts,
-    *,
-    training: bool,
-    start: StartingPoint | None = None,
-) -> Job:
-    """Resolves `recipe` into a `Job` for `world_size` ranks, by default as a new run.
-
-    The cheap checks come first. The corpora are opened last, because they may need tokenising.
-    """
-    data, validation = recipe.data, recipe.validation
-    start = start or StartingPoint.of_new_run(recipe)
-    precedent = start.precedent()
-    model_spec = model_spec_of(recipe, user, start, precedent)
-    layout = choose_layout(recipe.parallelism, world_size, model_spec.divisibility)
-    train_plan, eval_plan = _batch_plans(recipe, layout, training)
-    pack, batch = model_spec.isolates_documents, eval_plan.global_batch_size
-    if training and data.train and data.mask_documents and layout.pp > 1 and not pack:
-        raise RunError(PACKED_PIPELINE)
-
-    def opener(source: Source, label: str) -> Corpus:
-        if model_spec.tokenizer is None:
-            raise RunError(f"{label} needs data.tokenizer")
-        options = {"label": label, "cache_dir": data.cache_dir, "vocab_size": model_spec.vocab_size}
-        return precedent.open_corpus(source, model_spec.tokenizer, **options)
-
-    sets = file_sets(validation, opener, data.seq_len, pack, batch)
-    test = validation.test
-    test_set = open_test_set(test, opener, data.seq_len, pack) if test else None
-    corpora, held_out = _training_corpora(recipe, opener, training)
-    sets[:0] = [held_out_set(validation, *part, data.seq_len, pack, batch) for part in held_out]
-    precedent.warn_of_differences(model_spec, data.seq_len)
-
-    train_rows = None
-    if corpora and data.train:
-        weights = {name: source.weight for name, source in data.train.items()}
-        train_rows = TrainingRows(
-            corpora,
-            weights,
-            seq_len=data.seq_len,
-            seed=recipe.seed,
-            mask_documents=data.mask_documents,
-        )
-    in_steps, generation = recipe, None
-    if train_plan:
-        size = train_plan.global_batch_size
-        steps = steps_of_run(recipe.training, train_rows, data.seq_len, size, start.state)
-        in_steps = recipe.in_steps(steps)
-        for warning in in_steps.idle_training_options():
-            log.warning(warning)
-        if model_spec.tokenizer and (before := model_spec.generation()):
-            generation = after_training(before, model_spec.tokenizer, corpora.values())
-            warn_of_other_templates(generation, (entry.rows.corpus for entry in sets))
-    return Job(
-        *(in_steps, recipe, precedent, model_spec, layout, train_plan, eval_plan),
-        *(corpora, train_rows, sets, test_set, generation),
-    )
-
-
-def model_spec_of(
-    recipe: Recipe,
-    user: UserParts,
-    start: StartingPoint | None = None,
-    precedent: Precedent | None = None,
-) -> ModelSpec:
-    data, section = recipe.data, recipe.model
-    start = start or StartingPoint.of_new_run(recipe)
-    precedent = precedent or start.precedent()
-    if user.model is not None:
-        tokenizer = data.tokenizer and precedent.revisions.model(data.tokenizer)
-        return from_module(user.model, user.plan or ParallelPlan(), section, tokenizer, recipe.seed)
-    if user.plan is not None:
-        raise RunError("a plan is for your own model; give Trainer both, or neither")
-    context = ModelContext(
-        tokenizer=data.tokenizer,
-        seq_len=data.seq_len,
-        seed=recipe.seed,
-        cache_dir=data.cache_dir,
-        revisions=precedent.revisions,
-        checkpoint=start.weights,
-        finetune_from=recipe.checkpoint.finetune_from,
-        is_new_run=start.is_new_run,
-        rope_per_window=precedent.rope_per_window,
-    )
-    return from_recipe(section, context)
-
-
-def _training_corpora(
-    recipe: Recipe, opener: Opener, training: bool
-) -> tuple[dict[str, Corpus], list[tuple[str, Corpus]]]:
-    """Returns the documents to train on by source, and each held-out part with its set's name."""
-    sources = (recipe.data.train or {}).items()
-    amounts = {name: source.holdout for name, source in sources if source.holdout}
-    corpora = {
-        name: opener(source, recipe.training_key(name))
-        for name, source in sources
-        if training or name in amounts
-    }
-    corpora, held_out = hold_out(corpora, amounts, recipe.seed)
-    named = [(recipe.held_out()[source], corpus) for source, corpus in held_out.items()]
-    return corpora if training else {}, named
-
-
-def _batch_plans(
-    recipe: Recipe, layout: Layout, training: bool
-) -> tuple[BatchPlan | None, BatchPlan]:
-    config, validation = recipe.training, recipe.validation
-    train = None
-    if training or config.sized:
-        train = training_plan(config, layout)
-    evaluation = validation_plan(
-        validation.eval_global_batch_size
-        or (train.global_batch_size if train else DEFAULT_EVAL_BATCH),
-        validation.eval_micro_batch_size,
-        validation.eval_per_device_batch_size,
-        layout,
-    )
-    train = train if training else None
-    for name, plan in (("training", train), ("validation", evaluation)):
-        if plan and plan.idle_replicas:
-            log.warning(
-                "%d of %d replicas are idle in each %s pass. A replica runs whole samples, so "
-                "this saves no memory; parallelism.tp or parallelism.pp would",
-                *(plan.idle_replicas, plan.replicas, name),
-            )
-    return train, evaluation

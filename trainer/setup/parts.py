@@ -23,8 +23,9 @@ from ..validation.scoring import Scorer
 from ..validation.sets import AnySet
 from .engines import fit_micro_batches, start_engine
 from .guards import check_resume, check_same_weights
-from .job import Job, StartingPoint, UserParts, plan_job
+from .job import Job, StartingPoint, UserParts
 from .loaders import open_loaders
+from .planning import plan_job
 from .session import Session
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,8 @@ from ..parallel.mesh import Mesh
 from ..parallel.world import World
 from ..recipe.recipe import Recipe
 from .engines import Rehearser, rehearser
-from .job import Job, UserParts, plan_job
+from .job import Job, UserParts
+from .planning import plan_job
 
 
 @dataclass(frozen=True)

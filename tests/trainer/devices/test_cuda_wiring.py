@@ -21,7 +21,8 @@ from heldout.trainer.engine.backoff import Backoff
 from heldout.trainer.parallel.mesh import Mesh
 from heldout.trainer.parallel.world import World
 from heldout.trainer.setup.engines import start_engine
-from heldout.trainer.setup.job import UserParts, plan_job
+from heldout.trainer.setup.job import UserParts
+from heldout.trainer.setup.planning import plan_job
 from heldout.trainer.tracking.console import Console
 from heldout.trainer.training.meter import Meter
 from heldout.trainer.training.step import Stepper

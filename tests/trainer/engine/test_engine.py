@@ -12,7 +12,8 @@ from torch._dynamo.utils import counters
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from heldout.trainer import Recipe, Trainer
-from heldout.trainer.setup.job import UserParts, plan_job
+from heldout.trainer.setup.job import UserParts
+from heldout.trainer.setup.planning import plan_job
 from tests.ranks import run_ranks
 from tests.runs import BOS, EOS, SIZES, assert_same_run, changed, records, tensors, tiny, train
 

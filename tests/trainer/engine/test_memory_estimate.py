@@ -12,7 +12,8 @@ from heldout.trainer import Recipe
 from heldout.trainer.commands import check_memory
 from heldout.trainer.commands.check_memory import RECENT_GPU, Estimator
 from heldout.trainer.engine import rehearsal
-from heldout.trainer.setup.job import UserParts, plan_job
+from heldout.trainer.setup.job import UserParts
+from heldout.trainer.setup.planning import plan_job
 from heldout.trainer.training.step import Stepper
 from tests.ranks import run_ranks, try_ranks
 from tests.runs import changed, records, save, texts, tiny, train, write_texts

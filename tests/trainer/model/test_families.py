@@ -5,7 +5,8 @@ import torch
 
 from heldout.data.rows.batch import Batch
 from heldout.trainer import Recipe
-from heldout.trainer.setup.job import UserParts, model_spec_of
+from heldout.trainer.setup.job import UserParts
+from heldout.trainer.setup.planning import model_spec_of
 from tests.ranks import run_ranks
 from tests.runs import SIZES, changed, evaluate, tensors, tiny, train
 from tests.trainer.model.folders import (

@@ -9,7 +9,8 @@ from transformers import AutoTokenizer
 
 from heldout.data.tokens.tokenizer import load_tokenizer
 from heldout.trainer import Recipe
-from heldout.trainer.setup.job import UserParts, plan_job
+from heldout.trainer.setup.job import UserParts
+from heldout.trainer.setup.planning import plan_job
 from tests.runs import BOS, EOS, SIZES, changed, evaluate, records, tiny, train
 from tests.trainer.model.folders import exported, starting_from, write_model
 from tests.trainer.model.transforms.test_lora import in_peft
@@ -140,6 +141,18 @@ def test_a_template_that_cannot_stop_or_that_differs_is_warned_of(tmp_path, caps
     warnings = said(capsys)
     assert "ends a reply with no special token" in warnings
     assert "validation.sets.b is scored with another chat template" in warnings
+
+
+@pytest.mark.parametrize(
+    ("model", "is_warned"),
+    [({"lora": True}, True), ({"lora": True, "add_tokens": "<end>"}, False), ({}, False)],
+)
+def test_a_stop_token_that_cannot_be_learnt_is_warned_of(tmp_path, caplog, model, is_warned):
+    values = chat_run(tmp_path, model=model)
+    write_model(tmp_path / "base", "llama", sizes=SIZES | {"vocab_size": 260})
+    load_tokenizer("bytes").with_tokens(MARKERS).save(tmp_path / "base")
+    trained_ids(values)
+    assert ('train it with model.add_tokens: ["<end>"]' in caplog.text) == is_warned
 
 
 def test_a_released_run_is_exported_with_its_template(tmp_path, monkeypatch):

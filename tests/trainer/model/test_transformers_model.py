@@ -8,7 +8,8 @@ import torch
 
 from heldout.trainer import Recipe, RunError
 from heldout.trainer.model.transformers_model import ISOLATING
-from heldout.trainer.setup.job import UserParts, model_spec_of
+from heldout.trainer.setup.job import UserParts
+from heldout.trainer.setup.planning import model_spec_of
 from tests.runs import SIZES, changed, evaluate, records, train
 from tests.trainer.model.folders import (
     edit_config,

@@ -7,7 +7,8 @@ from heldout.trainer import Recipe
 from heldout.trainer.parallel.joining import join
 from heldout.trainer.parallel.mesh import Mesh
 from heldout.trainer.setup.engines import start_engine
-from heldout.trainer.setup.job import UserParts, plan_job
+from heldout.trainer.setup.job import UserParts
+from heldout.trainer.setup.planning import plan_job
 from tests.ranks import run_ranks
 from tests.runs import tiny
 

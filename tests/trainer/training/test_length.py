@@ -5,7 +5,8 @@ import math
 import pytest
 
 from heldout.trainer import Recipe, RunError, Trainer
-from heldout.trainer.setup.job import UserParts, plan_job
+from heldout.trainer.setup.job import UserParts
+from heldout.trainer.setup.planning import plan_job
 from tests.runs import assert_same_run, changed, records, save, texts, tiny, train, write_texts
 
 

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from heldout.trainer import Recipe, RunError
 from heldout.trainer.commands.export import export
 from heldout.trainer.model.names import hugging_face_name
-from heldout.trainer.setup.job import UserParts, plan_job
+from heldout.trainer.setup.job import UserParts
+from heldout.trainer.setup.planning import plan_job
 from tests.runs import BOS, assert_same_run, changed, evaluate, records, tensors, train
 from tests.trainer.model.folders import exported, loss_on_set_a, starting_from, write_model
 
