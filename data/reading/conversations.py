@@ -24,6 +24,7 @@ _ROLES = {
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
 _BODY_KEYS = {"content", "value", "tool_calls", "function_call", "refusal", *REASONING_KEYS}
+_WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask")
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 
 
@@ -66,6 +67,11 @@ def conversation_of(record: Any, fields: Fields) -> Conversation | None:
     if not first and (system := extra(*unused, kind=str)):
         messages.insert(0, {"role": "system", "content": system})
     tools = _tools(extra("tools", "functions", kind=list | dict) or extra("tools", kind=str))
+    if from_json_cell(optional_field(record, "weight")) not in (*_EMPTY, 1):
+        advice = "to leave a reply out, give its message a weight of 0"
+        notices.append(Notice("the weight of a whole conversation is not applied", advice))
+    if not any(message["role"] == "assistant" for message in messages):
+        notices.append(Notice("no message is a reply", "such a conversation has no targets"))
     variables = extra("chat_template_kwargs", kind=dict) or {}
     return Conversation(messages, tools, variables, columns, notices)
 
@@ -146,10 +152,12 @@ def _message(item: dict[str, Any], notices: list[Notice]) -> Message:
     if calls:
         message["tool_calls"] = [_call(call) for call in _listed(calls)]
 
-    # A reply with nothing left of it would teach the model to say nothing.
-    is_emptied = len(notices) > before and not content and not calls
-    weight = from_json_cell(rest.pop("weight", None))
-    if role == "assistant" and (weight == 0 or is_emptied):
+    # A reply that has lost its call, or all that it said, would teach the model to stop early.
+    kinds = (str(part.get("type")) for part in _listed(body) if isinstance(part, dict))
+    has_call_part = any(kind.startswith(("tool", "function")) for kind in kinds)
+    is_spoiled = len(notices) > before and (has_call_part or not (content or calls))
+    weight = from_json_cell(_take(rest, *_WEIGHT_KEYS))
+    if role == "assistant" and (weight == 0 or is_spoiled):
         message["weight"] = 0
     elif weight not in (None, 0) and (weight != 1 or role != "assistant"):
         advice = "a reply is trained in full unless its weight is 0, and no other message is"

@@ -141,6 +141,33 @@ def test_a_reply_of_weight_zero_is_context(tmp_path, zero):
     assert replies(corpus_of(tmp_path, [record], chat_template=TEMPLATE)) == ["c<|eos|>"]
 
 
+@pytest.mark.parametrize("flag", ["train", "training", "loss", "loss_mask"])
+def test_other_tools_flags_are_a_weight(tmp_path, caplog, flag):
+    record = {"messages": [EARLIER[0], EARLIER[1] | {flag: False}, ASK, REPLY | {flag: True}]}
+    assert replies(corpus_of(tmp_path, [record], chat_template=TEMPLATE)) == ["c<|eos|>"]
+    assert caplog.messages == []
+
+
+def test_a_reply_whose_call_is_a_dropped_part_is_context(tmp_path, caplog):
+    parts = [{"type": "text", "text": "Checking"}, {"type": "tool_use", "name": "tide"}]
+    record = {"messages": [EARLIER[0], say("assistant", parts), ASK, REPLY]}
+    assert replies(corpus_of(tmp_path, [record], chat_template=TEMPLATE)) == ["c<|eos|>"]
+    assert 'a content part of type "tool_use" is dropped' in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("record", "warning"),
+    [
+        ({"messages": EARLIER, "weight": 0}, "the weight of a whole conversation is not applied"),
+        ({"messages": [ASK]}, "no message is a reply"),
+    ],
+)
+def test_a_record_that_is_not_trained_as_it_asks_is_warned_of(tmp_path, caplog, record, warning):
+    corpus_of(tmp_path, [{"messages": EARLIER, "weight": 1}, record], chat_template=TEMPLATE)
+    (message,) = caplog.messages
+    assert f"set.jsonl:2), {warning}" in message and "in 1 conversation " in message
+
+
 def test_a_prompt_and_completion_may_be_messages_also_in_a_tables_cells(tmp_path):
     record = {"prompt": [*EARLIER, ASK], "completion": [REPLY]}
     with (tmp_path / "a.csv").open("w", newline="") as file:
