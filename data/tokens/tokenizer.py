@@ -78,6 +78,9 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._backend.decode([int(i) for i in ids], skip_special_tokens=False))
 
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
+
     def id_of(self, token: str) -> int | None:
         found: int | None = self._backend.token_to_id(token)
         return found
@@ -145,6 +148,8 @@ class Tokenizer:
             "model_input_names": ["input_ids", "attention_mask"],
             **self.special_tokens,
         }
+        if length := self._config.get("model_max_length"):
+            config["model_max_length"] = length
         definition = self.definition
         bos = {str(self._backend.id_to_token(self.bos_id)): self.bos_id} if adds_bos else {}
         if adds_bos is not None and self.tokens_around_text != list(bos.values()):

@@ -22,6 +22,13 @@ def absolute(model: str | None) -> str | None:
     return str(folder.absolute()) if model and folder.is_dir() else model
 
 
+def as_recorded(model: str, base: WeightSource | None) -> str:
+    """Returns the base's whole path for a relative one that is not here, as it is no hub id."""
+    recorded = Path(base.pretrained or "") if base else Path()
+    is_it = recorded.is_absolute() and recorded.as_posix().endswith(f"/{Path(model).as_posix()}")
+    return str(recorded) if is_it and not Path(model).exists() else model
+
+
 @dataclass(frozen=True)
 class BaseFinder:
     """Looks for a base where the user now says that it is, or else where it was."""

@@ -67,6 +67,8 @@ def export_checkpoint(
             _write_decoder(merged, dtype, partial)
         if generation:
             _write_prompting(described, generation, partial)
+        for path in partial.glob("*.safetensors"):  # safetensors lets only their owner read them
+            path.chmod(partial.stat().st_mode & 0o666)
         partial.replace(out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -51,8 +51,9 @@ def write_adapter(merged: MergedCheckpoint, dtype: torch.dtype, out: Path) -> No
         )
     elif not base.pretrained:
         log.warning("The adapter's base was drawn from a seed, so only a merged export has it")
-    if saved.overridden:
+    # Dropout does not matter outside training.
+    if overridden := [key for key in saved.overridden if "drop" not in key]:
         log.warning(
             "An adapter holds no config, and the run changed %s; do the same to its base",
-            ", ".join(saved.overridden),
+            ", ".join(overridden),
         )

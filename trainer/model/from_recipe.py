@@ -4,10 +4,12 @@ A checkpoint that has the same tensors as the model is loaded as it is. Any othe
 another adapter, is merged into a plain model first, which the new transforms then start from.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -16,15 +18,17 @@ from ...data.reading.revisions import Revisions
 from ...data.tokens.tokenizer import Tokenizer
 from ..errors import RunError
 from . import generation
-from .base import BaseFinder, absolute
+from .base import BaseFinder, absolute, as_recorded
 from .config import ModelConfig
 from .names import embedding_and_head
-from .plain import NativeKind, TransformersKind, kind_of
+from .plain import NativeKind, kind_of
 from .saved import MODEL_FOLDER, Adapter, SavedModel, WeightSource
-from .spec import ModelSpec, tokenizer_for
+from .spec import ModelSpec, saved_tokenizer, tokenizer_for
 from .transforms.transforms import Transforms, is_added
-from .vocabulary import Vocabulary
+from .vocabulary import Vocabulary, warn_if_unrelated
 from .weights import Weights
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -44,15 +48,16 @@ class ModelContext:
 
 def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
     """If the section describes no model, the config and the tokenizer are the checkpoint's."""
-    checkpoint, named = context.checkpoint, section.from_pretrained
+    checkpoint = context.checkpoint
     saved = SavedModel.read(checkpoint.path) if checkpoint else SavedModel()
+    named = section.from_pretrained and as_recorded(section.from_pretrained, saved.base)
     origin = pretrained = named and context.revisions.model(named, section.revision)
     if checkpoint and not origin and "hidden_size" not in section.settings():
         origin = str(checkpoint.path / MODEL_FOLDER)
     kind = kind_of(section, origin, context.seq_len, context.rope_per_window)
 
-    original = _tokenizer(kind, origin, pretrained, saved, context)
-    vocabulary = Vocabulary(original, section.add_tokens or ())
+    original = _tokenizer(kind.text_config, origin, saved, context)
+    vocabulary = Vocabulary(original, saved.added_tokens, section.add_tokens or ())
     tokenizer, ids = vocabulary.tokenizer, vocabulary.ids
     if not origin and isinstance(kind, NativeKind):  # the seed sets every row, so none is lacking
         kind, original = kind.with_defaults_from(tokenizer), tokenizer
@@ -71,6 +76,12 @@ def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
     adapter = transforms.adapter_of(model) if model else None
     grows = bool(stored and range(*stored.new_rows))
     loads = not grows and (not checkpoint or _fits(checkpoint, saved, model, adapter, ids))
+    if checkpoint and adapter and not loads and context.is_new_run:
+        log.warning(
+            "%s is the base of this run's adapter, so keep it: the run cannot be resumed or "
+            "exported without it",
+            checkpoint.path,
+        )
 
     @cache  # and not called before it is needed, as hashing a base may download it
     def source() -> WeightSource:
@@ -86,12 +97,18 @@ def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
         overridden = {*saved.overridden, *(section.config or ())}
         overridden |= section.settings().keys() if origin else set()
         base = source() if adapter else None
-        return SavedModel(adapter=adapter, base=base, token_ids=ids, overridden=sorted(overridden))
+        return SavedModel(
+            adapter=adapter,
+            base=base,
+            added_tokens=vocabulary.tokens,
+            token_ids=ids,
+            overridden=sorted(overridden),
+        )
 
     changes = {
         "model.lora": adapter and adapter.identity(),
         "model.freeze": sorted(section.freeze or ()) or None,
-        "model.add_tokens": list(vocabulary.tokens) or None,
+        "model.add_tokens": list(section.add_tokens or ()) or None,
     }
     trains_head = not model or embedding_and_head(model)[1].get_parameter("weight").requires_grad
     all_in_checkpoint = checkpoint and loads and not adapter
@@ -111,19 +128,22 @@ def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
 
 
 def _tokenizer(
-    kind: NativeKind | TransformersKind,
-    origin: str | None,
-    pretrained: str | None,
-    saved: SavedModel,
-    context: ModelContext,
+    config: dict[str, Any], origin: str | None, saved: SavedModel, context: ModelContext
 ) -> Tokenizer:
-    if context.tokenizer:
-        return tokenizer_for(context.revisions.model(context.tokenizer), kind.text_config)
-    tokenizer = tokenizer_for(origin, kind.text_config)
-    trained = saved.generation.chat_template if saved.generation else None
+    """Returns the tokenizer, with the template for the sources that name none."""
+    named = context.tokenizer and context.revisions.model(context.tokenizer)
+    tokenizer = tokenizer_for(named or origin, config)
+    if named and origin and not context.checkpoint:
+        warn_if_unrelated(tokenizer, origin, config)
+    if not (context.checkpoint and saved.generation):
+        return tokenizer
+    if not context.is_new_run:
+        kept = saved_tokenizer(context.checkpoint.path / MODEL_FOLDER)
+        return tokenizer.with_template(kept.chat_template)
+    if named and tokenizer.chat_template:
+        return tokenizer
     # A second stage goes on with the template of the first, as it would from the first's export.
-    inherits = trained and context.is_new_run and not pretrained
-    return tokenizer.with_template(trained) if inherits else tokenizer
+    return tokenizer.with_template(saved.generation.chat_template or tokenizer.chat_template)
 
 
 def _fits(

@@ -35,11 +35,6 @@ def after_training(
     corpora = sorted(corpora, key=lambda corpus: -corpus.targets.sum())
     chats = [corpus for corpus in corpora if corpus.chat_template]
     for corpus in chats:
-        if corpus.chat_template != chats[0].chat_template:
-            log.warning(
-                "%s and %s have different chat templates, and an export holds only the first's",
-                *(chats[0].label, corpus.label),
-            )
         if not corpus.stop_ids:
             log.warning(
                 "%s: the chat template ends a reply with no special token, so `generate` will not "
@@ -75,12 +70,12 @@ def warn_of_frozen_stops(model: ModelSpec, before: Generation, corpora: Iterable
         )
 
 
-def warn_of_other_templates(trained: Generation, sets: Iterable[Corpus]) -> None:
-    others = [c.label for c in sets if c.chat_template not in (None, trained.chat_template)]
+def warn_of_other_templates(trained: Generation, corpora: Iterable[Corpus]) -> None:
+    others = [c.label for c in corpora if c.is_chat and c.chat_template != trained.chat_template]
     if trained.chat_template and others:
         log.warning(
-            "%s is scored with another chat template than the one that is trained; unless that is "
-            "meant, give it the same chat_template",
+            "%s does not use the chat template that the model is trained on and exported with; "
+            "unless that is meant, give it the same chat_template",
             others[0] + (f", like {len(others) - 1} more," if others[1:] else ""),
         )
 

@@ -21,6 +21,11 @@ _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 def read_config(model: str) -> dict[str, Any]:
     path = fetch(model, "config.json")
+    if path is None and fetch(model, "adapter_config.json"):
+        raise RunError(
+            f'model.from_pretrained: "{model}" is an adapter; give a model that has it merged in, '
+            "or the run that trained it as checkpoint.finetune_from"
+        )
     if path is None:
         raise RunError(
             f'model.from_pretrained: "{model}" has no config.json; give a Hugging Face folder or '

@@ -51,7 +51,8 @@ class Generation(BaseModel):
 class SavedModel(BaseModel):
     adapter: Adapter | None = None
     base: WeightSource | None = None  # the weights that an adapter's checkpoint leaves out
-    token_ids: tuple[int, ...] = ()  # of the added tokens
+    added_tokens: tuple[str, ...] = ()  # by this run and by earlier stages, in order
+    token_ids: tuple[int, ...] = ()  # of this run's added tokens, whose rows it trains
     overridden: list[str] = []  # the keys of config.json that the recipe changed
     generation: Generation | None = None
 

@@ -54,6 +54,8 @@ class StartingPoint:
     @classmethod
     def of_new_run(cls, recipe: Recipe, group: ProcessGroup | None = None) -> "StartingPoint":
         path = recipe.checkpoint.finetune_from
+        if path and (path / "config.json").exists():
+            raise RunError(f"{path} is a model and not a run; give it as model.from_pretrained")
         return cls(TrainState(), open_checkpoint(path, group) if path else None)
 
     def precedent(self) -> Precedent:

@@ -21,7 +21,7 @@ from ..parallel.layout import Layout, choose_layout
 from ..parallel.plan import ParallelPlan
 from ..recipe.recipe import Recipe
 from ..training.length import steps_of_run
-from ..validation.sets import FileSet, Opener, file_sets, held_out_set, open_test_set
+from ..validation.sets import Opener, file_sets, held_out_set, open_test_set
 from .job import Job, StartingPoint, UserParts
 from .released import Precedent
 
@@ -75,14 +75,17 @@ def plan_job(
             seed=recipe.seed,
             mask_documents=data.mask_documents,
         )
-    in_steps, generation = recipe, None
+    in_steps = recipe
     if train_plan:
         size = train_plan.global_batch_size
         steps = steps_of_run(recipe.training, train_rows, data.seq_len, size, start.state)
         in_steps = recipe.in_steps(steps)
         for warning in in_steps.idle_training_options():
             log.warning(warning)
-        generation = _generation(model_spec, list(corpora.values()), sets)
+    generation = None
+    if train_plan or start.weights:
+        scored = [entry.rows.corpus for entry in (*sets, test_set) if entry]
+        generation = _generation(model_spec, list(corpora.values()), scored, start.is_new_run)
     return Job(
         *(in_steps, recipe, precedent, model_spec, layout, train_plan, eval_plan),
         *(corpora, train_rows, sets, test_set, generation),
@@ -133,12 +136,16 @@ def _training_corpora(
     return corpora if training else {}, named
 
 
-def _generation(model: ModelSpec, corpora: list[Corpus], sets: list[FileSet]) -> Generation | None:
+def _generation(
+    model: ModelSpec, corpora: list[Corpus], scored: list[Corpus], is_new_run: bool
+) -> Generation | None:
     if not (model.tokenizer and (before := model.generation())):
         return None
     trained = after_training(before, model.tokenizer, corpora)
     warn_of_frozen_stops(model, before, corpora)
-    warn_of_other_templates(trained, (entry.rows.corpus for entry in sets))
+    warn_of_other_templates(trained, [*corpora, *scored])
+    if is_new_run and before.chat_template not in (None, trained.chat_template):
+        log.warning("This run trains another chat template than its checkpoint was trained on")
     return trained
 
 

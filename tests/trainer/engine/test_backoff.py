@@ -63,7 +63,7 @@ def test_a_fraction_alone_trains_on_a_sample_for_each_rank_and_warns(tmp_path):
 
 
 def _warnings_of_planning(values):
-    with patch("heldout.trainer.setup.job.log.warning") as warning:
+    with patch("heldout.trainer.setup.planning.log.warning") as warning:
         train(values)
     return "\n".join(call.args[0] % call.args[1:] for call in warning.call_args_list)
 

@@ -78,7 +78,7 @@ def test_a_base_model_learns_a_template_with_new_markers(tmp_path, family, lora)
     assert tokenizer(tokenizer.apply_chat_template(messages, tokenize=False)).input_ids == expected
     if lora:
         peft = in_peft(values, adapter := tmp_path / "adapter")
-        peft.base_model.generation_config = peft.generation_config.from_pretrained(adapter)
+        peft.generation_config = peft.generation_config.from_pretrained(adapter)
         assert_answers_and_stops(peft, adapter)
 
 
@@ -91,7 +91,8 @@ def test_another_models_tokenizer_brings_its_template_and_its_stop(tmp_path):
     assert_answers_and_stops(exported(tmp_path / "run", tmp_path / "out"), tmp_path / "out")
 
 
-def test_a_second_stage_keeps_the_template_that_the_first_trained(tmp_path):
+@pytest.mark.parametrize("names_base", [False, True])
+def test_a_second_stage_keeps_the_template_that_the_first_trained(tmp_path, names_base):
     first = chat_run(tmp_path, model={"add_tokens": MARKERS, "lora": True})
     ended = train(first)["chats"]["loss"]
     chats = first["data"]["train"]["path"]
@@ -105,9 +106,11 @@ def test_a_second_stage_keeps_the_template_that_the_first_trained(tmp_path):
         validation={"sets": {"chats": chats}},
         checkpoint={"finetune_from": first["run_dir"]},
     )
+    with_base = changed(second, model={"from_pretrained": str(tmp_path / "base")})
+    second, otherwise = (with_base, second) if names_base else (second, with_base)
     assert evaluate(second)["chats"]["loss"] == pytest.approx(ended, abs=1e-5)
     train(second)
-    train(second)
+    assert train(otherwise)["chats"]["loss"] == evaluate(otherwise)["chats"]["loss"]
     assert records(second, "validation")[0]["loss"] == pytest.approx(ended, abs=1e-5)
     assert_answers_and_stops(exported(tmp_path / "two", tmp_path / "out"), tmp_path / "out")
 
@@ -128,6 +131,7 @@ def test_after_plain_text_the_tokenizer_adds_bos_and_scores_still_pair(tmp_path)
     fingerprint = load_tokenizer("bytes").fingerprint
     loss = train(values)["a"]["loss"]
     exported(tmp_path / "run", out := tmp_path / "out")
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     assert AutoTokenizer.from_pretrained(out)("hi").input_ids == [BOS, *b"hi"]
     assert load_tokenizer(str(out)).fingerprint == fingerprint
     assert evaluate(starting_from(out, run_dir=...))["a"]["loss"] == pytest.approx(loss, abs=1e-6)
@@ -137,10 +141,18 @@ def test_a_template_that_cannot_stop_or_that_differs_is_warned_of(tmp_path, caps
     values = chat_run(tmp_path, training={"train_iters": 1})
     other = TEMPLATE.replace("<end>", "{{ eos_token }}")
     values["validation"]["sets"] = {"b": values["data"]["train"] | {"chat_template": other}}
+    (plain := tmp_path / "plain.jsonl").write_text('{"prompt": "1+1", "completion": "two"}')
     train(values)
     warnings = said(capsys)
+    evaluate(changed(values, validation={"sets": {"c": str(plain)}}))
+    assert "validation.sets.c does not use the chat template" in said(capsys)
+    values["data"]["train"]["chat_template"] = other
+    train(
+        changed(values, run_dir=tmp_path / "two", checkpoint={"finetune_from": values["run_dir"]})
+    )
+    assert "trains another chat template than its checkpoint" in said(capsys)
     assert "ends a reply with no special token" in warnings
-    assert "validation.sets.b is scored with another chat template" in warnings
+    assert "validation.sets.b does not use the chat template" in warnings
 
 
 @pytest.mark.parametrize(
@@ -153,6 +165,17 @@ def test_a_stop_token_that_cannot_be_learnt_is_warned_of(tmp_path, caplog, model
     load_tokenizer("bytes").with_tokens(MARKERS).save(tmp_path / "base")
     trained_ids(values)
     assert ('train it with model.add_tokens: ["<end>"]' in caplog.text) == is_warned
+
+
+def test_a_tokenizer_with_other_ids_is_warned_of(tmp_path, caplog):
+    values = chat_run(tmp_path, data={"tokenizer": "bytes"})
+    trained_ids(values)
+    assert "misread" not in caplog.text
+    definition = json.loads((tmp_path / "base/tokenizer.json").read_text())
+    definition["model"]["vocab"] = {t: i ^ 1 for t, i in definition["model"]["vocab"].items()}
+    (tmp_path / "base/tokenizer.json").write_text(json.dumps(definition))
+    trained_ids(values)
+    assert "has only 1% of the model's own tokens at their ids" in caplog.text
 
 
 def test_a_released_run_is_exported_with_its_template(tmp_path, monkeypatch):

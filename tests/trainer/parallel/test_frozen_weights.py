@@ -23,7 +23,7 @@ CHANGES = {
     "lora": {"lora": {"rank": 3}, "add_tokens": TOKENS, "attention_bias": True},
     "lora-untied": {"lora": {"rank": 3}, "add_tokens": TOKENS, "tie_word_embeddings": False},
     # The first pipeline stages have nothing to train.
-    "freeze": {"freeze": ["*embed_tokens*", "model.layers.[0-3]", "*.input_layernorm"]},
+    "freeze": {"freeze": ["*embed_tokens*", "layers.[0-3]", "*.input_layernorm"]},
 }
 
 

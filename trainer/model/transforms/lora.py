@@ -43,9 +43,9 @@ def linear_layers(model: nn.Module, targets: Sequence[str]) -> dict[str, nn.Modu
         if not any(chooses(target, name) for name in layers):
             endings = dict.fromkeys(name.rpartition(".")[2] for name in layers)
             raise RunError(
-                f'model.lora.targets: "{target}" names no linear layer (there are: '
-                f"{', '.join(endings)}). The embedding and the head take no adapter; to train "
-                "some tokens' rows in them, use model.add_tokens"
+                f'model.lora.targets: "{target}" names no linear layer; list some of '
+                f"[{', '.join(endings)}]. The embedding and the head take no adapter, but "
+                "model.add_tokens trains some of their rows"
             )
     return {name: layer for name, layer in layers.items() if any(chooses(t, name) for t in targets)}
 

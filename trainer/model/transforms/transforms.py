@@ -94,8 +94,8 @@ class Transforms:
         named = model.named_parameters(remove_duplicate=False)  # a tied weight has two names
         parameters = {hugging_face_name(name): parameter for name, parameter in named}
         for pattern in self.freeze:
-            # A module's name stands for all its weights.
-            spellings = pattern, f"{pattern}.*"
+            # The start of a name may be left out, and a module's name stands for all its weights.
+            spellings = [f"{start}{pattern}{end}" for start in ("", "*.") for end in ("", ".*")]
             if not (found := [n for n in parameters if any(fnmatchcase(n, p) for p in spellings)]):
                 first, second, *_, last = parameters
                 raise RunError(

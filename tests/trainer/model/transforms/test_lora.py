@@ -14,6 +14,7 @@ from heldout.trainer.setup.job import UserParts
 from heldout.trainer.setup.planning import plan_job
 from tests.runs import BOS, assert_same_run, changed, evaluate, records, tensors, train
 from tests.trainer.model.folders import exported, loss_on_set_a, starting_from, write_model
+from tests.trainer.saving.events import said
 
 pytestmark = pytest.mark.slow
 
@@ -172,12 +173,26 @@ def test_a_base_may_move_but_not_change(tmp_path, name):
     assert result["loss"] == loss_on_set_a(exported(tmp_path / "run", tmp_path / "out"))
 
 
-def test_a_base_that_is_a_run_may_move_too(tmp_path):
+def test_a_relative_base_is_found_from_another_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _, values = lora_run(tmp_path, model={"from_pretrained": "base"})
+    loss = train(values)["a"]["loss"]
+    monkeypatch.chdir(tmp_path / "run")
+    assert evaluate(values)["a"]["loss"] == loss
+    in_peft(values, tmp_path / "adapter")
+    with pytest.raises(RunError, match="is an adapter; give a model that has it merged in"):
+        evaluate(starting_from(tmp_path / "adapter", run_dir=...))
+    with pytest.raises(RunError, match="is a model and not a run"):
+        train(changed(values, run_dir="two", checkpoint={"finetune_from": "../base"}))
+
+
+def test_a_base_that_is_a_run_may_move_too(tmp_path, capsys):
     _, one = lora_run(tmp_path)
     train(one)
     start = {"finetune_from": one["run_dir"]}
     two = changed(one, run_dir=tmp_path / "two", model={"lora": True}, checkpoint=start)
     loss = train(two)["a"]["loss"]
+    assert "is the base of this run's adapter, so keep it" in said(capsys)
     moved = str((tmp_path / "run").rename(tmp_path / "moved"))
     with pytest.raises(RunError, match=r"cannot be read.*--base"):
         exported(tmp_path / "two", tmp_path / "out")
@@ -204,9 +219,10 @@ def test_a_resume_refuses_another_adapter(tmp_path, change):
         ({"lora": LORA}, {"lora": LORA}),
         ({"lora": LORA}, {"lora": {"rank": 4, "alpha": 1}}),
         ({"lora": LORA, "add_tokens": ["<a>"]}, {"add_tokens": ["<a>"]}),
+        ({"lora": LORA, "add_tokens": ["<a>", "<b>"]}, {"lora": LORA}),
         ({}, {"lora": LORA, "add_tokens": ["<a>", "<b>"]}),
     ],
-    ids=["same", "another", "merged", "from-full"],
+    ids=["same", "another", "merged", "tokens-kept", "from-full"],
 )
 def test_a_second_stage_starts_where_the_first_ended(tmp_path, name, described, first, second):
     _, one = lora_run(tmp_path, name, {"lora": None} | first)
@@ -255,7 +271,7 @@ def test_dropout_acts_in_training_only(tmp_path):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        ({"lora": {"targets": "query"}}, '"query" names no linear layer .*q_proj'),
+        ({"lora": {"targets": "query"}}, '"query" names no linear layer.*q_proj'),
         ({"lora": {"targets": "lm_head"}}, "the head take no adapter"),
         ({"freeze": "*"}, "covers every layer in model.lora.targets"),
         ({"freeze": "*", "lora": None}, "nothing is left to train"),
