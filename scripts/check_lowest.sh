@@ -16,6 +16,8 @@ if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
   "${install[@]}" --requirement "$pins"
   # An isolated build would use the newest setuptools.
   "${install[@]}" --constraint "$pins" --no-build-isolation --editable ".[dev]"
+  # The tests read only trl's templates. The version that has them needs a newer pyarrow.
+  "${install[@]}" --no-deps --constraint constraints.txt --upgrade trl
   echo "$wanted" > "$stamp"
 fi
 "$venv/bin/python" scripts/lowest.py --verify

@@ -254,8 +254,7 @@ def test_a_parquet_map_is_an_object(tmp_path):
     ids=["tools and weights", "text or parts", "text or messages", "alpaca"],
 )
 def test_what_datasets_writes_gives_the_tokens_of_the_jsonl(tmp_path, caplog, records):
-    import datasets
-
+    datasets = pytest.importorskip("datasets", "5", reason="earlier ones refuse mixed types")
     path = write_jsonl(tmp_path / "a.jsonl", records)
     loaded = datasets.Dataset.from_json(str(path), cache_dir=str(tmp_path / "cache"))
     loaded.save_to_disk(tmp_path / "folder")

@@ -1,8 +1,8 @@
 """The fingerprints here were computed by the first release's own code."""
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow.json import read_json
 
 from heldout.data.config import Source
 from heldout.data.errors import DataError
@@ -78,7 +78,8 @@ def write_source(folder, name):
     records, file_format, options = SOURCES[name]
     path = folder / f"set.{file_format}"
     if file_format == "parquet":
-        pq.write_table(pa.Table.from_pylist(records), path)
+        # Through JSON, because older versions of Arrow sort the keys of Python's dicts.
+        pq.write_table(read_json(write_jsonl(folder / "records.jsonl", records)), path)
     else:
         write_jsonl(path, records)
     return {"path": str(path), **options}
