@@ -7,9 +7,10 @@ from comet_ml.config.config_api import get_config
 
 from ..errors import RunError
 from .keys import flat_params, points
+from .ledger import Ledger
 from .mirror import MirrorSpec
 from .record import Record
-from .tracker import Ledger, folder, run_name
+from .tracker import folder, run_name
 
 
 class CometTracker:

@@ -62,6 +62,8 @@ class Console:
         parts.append(f"{record['tokens_per_second']:,.0f} tokens/s")
         if record.get("mfu") is not None:
             parts.append(f"MFU {record['mfu']:.0%}")
+        if record.get("skipped"):
+            parts.append(f"{record['skipped']:,} skipped")
         if (left := self._time_left(step)) is not None:
             parts.append(f"{left} left")
         if self._training is None:

@@ -8,6 +8,11 @@ from typing import Any, NamedTuple
 from .record import Record
 
 BY_SAMPLES = "by_samples"
+# The first part of every other key.
+BY_STEP = ("train", "validation", "group", "test", "blend", "steering", "marks")
+
+_MARKS = {"blend": "marks/stage", "branch": "marks/branch"}
+_ACTIONS = {"raise": 1, "hold": 0, "lower": -1}
 
 # Comet truncates keys at 100 characters, and a key holds at most two user-chosen names.
 _LONGEST_NAME = 40
@@ -35,9 +40,9 @@ def safe_name(name: str, *, ignores_case: bool = False) -> str:
 
 
 def series(record: Record, *, ignores_case: bool = False) -> str:
-    """Returns the prefix of all the keys of `record`, such as `train` or `validation/code`."""
+    """Returns the prefix of the keys of `record`, such as `train` or `validation/code`."""
     kind: str = record["kind"]
-    if kind in ("train", "test"):
+    if kind == "test" or "set" not in record:
         return kind
     return f"{kind}/{safe_name(record['set'], ignores_case=ignores_case)}"
 
@@ -46,6 +51,11 @@ def points(record: Record, *, ignores_case: bool = False) -> Iterator[Point]:
     """Yields each number in `record` against the step, then the loss against training samples."""
     prefix, step = series(record, ignores_case=ignores_case), record["step"]
     fields = {name: value for name, value in record.items() if name != "step"}
+    if record["kind"] in _MARKS:
+        yield Point(_MARKS[record["kind"]], step, 1)
+    if record["kind"] == "steering":  # a dashboard plots neither words nor booleans
+        fields["action"] = _ACTIONS[record["action"]]
+        fields["out_of_reach"] = int(record["out_of_reach"])
     for path, value in leaves(fields):
         if isinstance(value, int | float):
             names = (safe_name(name, ignores_case=ignores_case) for name in path)

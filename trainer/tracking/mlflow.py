@@ -16,9 +16,10 @@ from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
 from ..errors import RunError
 from .config import without_credentials
 from .keys import flat_params, points
+from .ledger import Ledger
 from .mirror import MirrorSpec
 from .record import Record
-from .tracker import Ledger, run_name
+from .tracker import run_name
 
 _ID_TAG = "heldout.run_id"
 _LONGEST_VALUE = 6000

@@ -1,7 +1,7 @@
 """Reads `metrics.jsonl`, the file that holds all of a run's metrics.
 
-Each line is a JSON object, called a record. Its `kind` is "train", "validation", "group" or "test".
-The file has at most one record for each (kind, step, set).
+Each line is a JSON object, called a record. Its `kind` is "train", "validation", "group", "test",
+"blend" or "steering". The file has at most one record for each (kind, step, set).
 """
 
 import json
@@ -45,6 +45,26 @@ def read_lines(run_dir: Path) -> Iterator[tuple[bytes, Record]]:
             if not isinstance(record, dict) or not {"kind", "step"} <= record.keys():
                 raise RunError(f"{path}:{number}: not a metrics record; repair or delete the line")
             yield line, record
+
+
+def source_shares(record: Record) -> dict[str, float]:
+    """Returns each source's share of the blend, or nothing if the record does not give them."""
+    if record["kind"] == "blend":
+        return dict(record["weights"])
+    sources = record.get("sources", {})
+    return {name: entry["weight"] for name, entry in sources.items() if "weight" in entry}
+
+
+def change(record: Record) -> float | None:
+    """Returns the change from the baseline, or None if there is none or this is the baseline."""
+    delta: float | None = record.get("delta")
+    return None if record["step"] == 0 and delta == 0 else delta
+
+
+def within_budget(record: Record) -> bool | None:
+    """Returns None without a budget or a baseline. A change of NaN is not within any budget."""
+    delta, budget = record.get("delta"), record.get("max_regression")
+    return None if delta is None or budget is None else bool(delta <= budget)
 
 
 def verdict(low: float | None, high: float | None) -> Verdict:

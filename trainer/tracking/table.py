@@ -6,7 +6,7 @@ from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
-from .record import Record, verdict
+from .record import Record, change, verdict, within_budget
 
 _STYLES = {"better": "green", "worse": "bold red", "unclear": "dim"}
 _GAP = 2
@@ -24,9 +24,11 @@ def round_table(records: Sequence[Record], width: int) -> Table:
         "ppl": _cells(records, "perplexity", ".2f"),
         "bpb": _cells(records, "bits_per_byte", ".4f"),
     }
-    if any(record.get("delta") is not None and record["step"] > 0 for record in records):
+    if any(change(record) is not None for record in records):
         columns["change ± 95%"] = [Text(_change(record)) for record in records]
         columns["verdict"] = [_verdict(record) for record in records]
+    if any(record.get("max_regression") is not None for record in records):
+        columns["budget"] = [_budget(record) for record in records]
     columns["docs"] = _cells(records, "documents", ",")
     columns["tokens"] = _cells(records, "tokens", ",")
 
@@ -39,7 +41,7 @@ def round_table(records: Sequence[Record], width: int) -> Table:
 
     table = Table(box=None, pad_edge=False, header_style="dim")
     for header, cells_wide in widths.items():
-        is_text = header in ("set", "verdict")
+        is_text = header in ("set", "verdict", "budget")
         table.add_column(
             header, justify="left" if is_text else "right", max_width=cells_wide, overflow="fold"
         )
@@ -69,6 +71,11 @@ def _change(record: Record) -> str:
     # Show a tiny change in scientific notation, so that a verdict never stands beside 0.0000.
     spec = ".1e" if 0 < abs(delta) < 5e-5 else ".4f"
     return f"{_number(delta, '+' + spec)} ±{_number((high - low) / 2, spec)}"
+
+
+def _budget(record: Record) -> Text:
+    budget = _number(record.get("max_regression"), "g")
+    return Text(f"{budget} over", "bold red") if within_budget(record) is False else Text(budget)
 
 
 def _verdict(record: Record) -> Text:

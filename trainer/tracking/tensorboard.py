@@ -6,7 +6,7 @@ the old event file and writes a new one from `metrics.jsonl`.
 
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -14,15 +14,16 @@ from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.plugins.custom_scalar import layout_pb2, metadata
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from .keys import BY_SAMPLES, points
+from .keys import BY_SAMPLES, points, series
 from .mirror import MirrorSpec
 from .record import Record
 
 _OVERLAYS = {
     "Loss by set": r"(validation|group)/[^/]+/loss$",
-    "Change from the baseline by set": r"(validation|group)/[^/]+/delta$",
+    "Change from the baseline by set": r"(validation|group)/[^/]+/(delta|max_regression)$",
     "Loss by training samples": re.escape(BY_SAMPLES) + "/.*/loss$",
 }
+_SHARES = {"Share of each source": r"train/sources/[^/]+/weight$"}
 
 
 class TensorboardTracker:
@@ -36,13 +37,18 @@ class TensorboardTracker:
         # The file needs a new name, or a running server would go on reading from its old offset.
         path = folder / f"events.out.tfevents.{time.time():.6f}.heldout"
         self._writer = RecordWriter(path.open("wb"))
-        self._write([Event(file_version="brain.Event:2"), Event(summary=_overlays())])
+        self._budgeted: set[str] = set()
+        self._write([Event(file_version="brain.Event:2"), Event(summary=_layout(self._budgeted))])
 
     @staticmethod
     def check(spec: MirrorSpec) -> None:
         """Does nothing, because TensorBoard needs no credentials."""
 
     def send(self, records: Sequence[Record]) -> None:
+        budgeted = {series(r) for r in records if r.get("max_regression") is not None}
+        if budgeted - self._budgeted:
+            self._budgeted |= budgeted
+            self._write([Event(summary=_layout(self._budgeted))])  # the latest layout is shown
         for record in records:
             summaries: dict[int, Summary] = {}
             for key, x, value in points(record):
@@ -59,12 +65,22 @@ class TensorboardTracker:
         self._writer.flush()
 
 
-def _overlays() -> Summary:
+def _category(title: str, patterns: Mapping[str, str]) -> layout_pb2.Category:
     charts = [
-        layout_pb2.Chart(title=title, multiline=layout_pb2.MultilineChartContent(tag=[pattern]))
-        for title, pattern in _OVERLAYS.items()
+        layout_pb2.Chart(title=name, multiline=layout_pb2.MultilineChartContent(tag=[pattern]))
+        for name, pattern in patterns.items()
     ]
-    layout = layout_pb2.Layout(category=[layout_pb2.Category(title="All sets", chart=charts)])
+    return layout_pb2.Category(title=title, chart=charts)
+
+
+def _layout(budgeted: Iterable[str]) -> Summary:
+    """Describes the Custom Scalars tab. `budgeted` has the key prefix of each set with a budget."""
+    budgets = {
+        f"{prefix}: change and budget": re.escape(prefix) + "/(delta|max_regression)$"
+        for prefix in sorted(budgeted)
+    }
+    categories = {"All sets": _OVERLAYS, "Budgets and shares": budgets | _SHARES}
+    layout = layout_pb2.Layout(category=[_category(*entry) for entry in categories.items()])
     summary = Summary()
     summary.value.add(
         tag=metadata.CONFIG_SUMMARY_TAG,

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import wandb
 
 from ..errors import RunError
-from .keys import BY_SAMPLES, points
+from .keys import BY_SAMPLES, BY_STEP, points
+from .ledger import Ledger
 from .mirror import MirrorSpec
 from .record import Record
-from .tracker import Ledger, folder, run_name
+from .tracker import folder, run_name
 
 _RECEIVED = "heldout_last_steps"
 
@@ -39,7 +40,7 @@ class WandbTracker:
         self._run.config.update(spec.params, allow_val_change=True)  # type: ignore[no-untyped-call]
         # Define our own x axes, because W&B drops a row whose `step=` is lower than the last one,
         # as a validation set's step can be after a resume.
-        for kind in ("train", "validation", "group", "test"):
+        for kind in BY_STEP:
             self._run.define_metric(f"{kind}/*", step_metric="step")
         self._run.define_metric(f"{BY_SAMPLES}/*", step_metric="samples")
         # Only a clean close saves the ledger's steps. After a crash, the server's copy is newer.

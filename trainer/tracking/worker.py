@@ -14,6 +14,7 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 from ..errors import RunError
+from .additions import with_additions
 from .mirror import FINISHED, MirrorSpec
 from .record import Record, metrics_path
 from .tracker import Tracker, folder
@@ -86,7 +87,7 @@ class Worker:
             self._announced = True
             self._say("notice", tracker.location)
         file.seek(0)
-        for records in self._follow(file):
+        for records in with_additions(self._spec.run_dir, self._follow(file)):
             tracker.send(records)
         tracker.close(failed=self._failed)
 

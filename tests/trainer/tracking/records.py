@@ -2,6 +2,7 @@
 
 import time
 
+from heldout.trainer.lineage import Branch, Lineage
 from heldout.trainer.tracking.log import RunLog
 
 # Written out, because a key that changes would split the curves of a resumed run.
@@ -61,6 +62,69 @@ def expected(last):
         points[f"by_samples/validation/{key}/loss"] = [(16 * step, loss) for step, loss in losses]
         points[f"validation/{key}/consumed_train_samples"] = [(step, 16 * step) for step in scored]
     return points
+
+
+def blend(step, **weights):
+    return {"kind": "blend", "step": step, "weights": weights}
+
+
+def steering(step, previous_weight, weight, **fields):
+    action = (
+        "raise" if weight > previous_weight else "lower" if weight < previous_weight else "hold"
+    )
+    return {
+        "kind": "steering",
+        "step": step,
+        "set": "code",
+        "source": "replay",
+        "previous_weight": previous_weight,
+        "weight": weight,
+        "action": action,
+        "reason": "It is near its budget.",
+        "out_of_reach": False,
+    } | fields
+
+
+def run_steered_branch(run_dir, config):
+    """Branched at 1, steered at 1 and 2, lost at 3, and resumed at 2 without the source `web`."""
+
+    def update(step, **shares):
+        sources = {name: {"weight": share} for name, share in shares.items()}
+        return {"kind": "train", "step": step, "sources": sources}
+
+    code = {"kind": "validation", "set": "code"}
+    records = [
+        update(1, web=0.75, replay=0.25),
+        code | {"step": 1, "delta": 0.5, "max_regression": 0.25},
+        steering(1, 0.25, 0.5, out_of_reach=True),
+        update(2, web=0.5, replay=0.5),
+        code | {"step": 2, "delta": 0.0625, "max_regression": 0.125},
+        steering(2, 0.5, 0.375),
+    ]
+    Lineage(branches=[Branch(step=1, parent=run_dir / "parent")]).write(run_dir)
+    later = [blend(2, replay=0.375, books=0.625), update(3, replay=0.375, books=0.625)]
+    for checkpoint, written in [(-1, records + later), (2, [later[1]])]:
+        log = resume(run_dir, config, checkpoint)
+        log.write(written)
+        log.close()
+
+
+STEERED_BRANCH = {
+    "train/sources/web/weight": [(1, 0.75), (2, 0.5), (3, 0)],
+    "train/sources/replay/weight": [(1, 0.25), (2, 0.5), (3, 0.375)],
+    "train/sources/books/weight": [(3, 0.625)],
+    "validation/code/delta": [(1, 0.5), (2, 0.0625)],
+    "validation/code/max_regression": [(1, 0.25), (2, 0.125)],
+    "steering/code/previous_weight": [(1, 0.25), (2, 0.5)],
+    "steering/code/weight": [(1, 0.5), (2, 0.375)],
+    "steering/code/action": [(1, 1), (2, -1)],
+    "steering/code/out_of_reach": [(1, 1), (2, 0)],
+    "blend/weights/web": [(2, 0)],
+    "blend/weights/replay": [(2, 0.375)],
+    "blend/weights/books": [(2, 0.625)],
+    "marks/stage": [(2, 1)],
+    "marks/branch": [(1, 1)],
+}
 
 
 def resume(run_dir, config, checkpoint=-1, lr=0.5, **options):

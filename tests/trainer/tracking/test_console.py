@@ -116,3 +116,28 @@ def test_a_disabled_console_shows_nothing(terminal):
     console.round([scored("wiki")])
     console.close()
     assert terminal() == ""
+
+
+def test_step_zero_shows_a_change_only_from_an_earlier_baseline(capsys):
+    Console().round([scored("code", 0.0, 0.0, step=0)])
+    assert "change" not in capsys.readouterr().out
+    Console().round([scored("code", 0.5, step=0)])
+    assert "+0.5000 ±0.1250  worse" in capsys.readouterr().out
+
+
+def test_table_gives_each_budget_and_says_which_are_passed(capsys):
+    deltas = {"at": 0.25, "past": 0.5, "nan": math.nan}
+    budgeted = [scored(name, delta, max_regression=0.25) for name, delta in deltas.items()]
+    Console().round([*budgeted, scored("free")])
+    header, *rows = capsys.readouterr().out.splitlines()[1:]
+    at = header.index("budget")
+    assert [row[at : at + 9].strip() for row in rows] == ["0.25", "0.25 over", "0.25 over", "-"]
+
+
+def test_the_train_line_counts_skipped_updates_once_there_are_any(capsys):
+    Console().train(train(1) | {"skipped": 0})
+    Console().train(train(2) | {"skipped": 3, "loss": math.nan, "grad_norm": math.inf})
+    assert capsys.readouterr().out.splitlines() == [
+        "step 1  loss 3.8750  grad norm 1  lr 0.5  1,234 tokens/s",
+        "step 2  loss nan  grad norm inf  lr 0.5  1,234 tokens/s  3 skipped",
+    ]

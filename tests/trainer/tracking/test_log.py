@@ -8,10 +8,8 @@ from pydantic import ValidationError
 from heldout.trainer.errors import RunError
 from heldout.trainer.tracking.config import LoggingConfig
 from heldout.trainer.tracking.log import sync
-from heldout.trainer.tracking.mirror import MirrorSpec
 from heldout.trainer.tracking.record import read_records
-from heldout.trainer.tracking.tracker import Ledger
-from tests.trainer.tracking.records import resume, steps, train, validation
+from tests.trainer.tracking.records import resume, steps, train
 
 NO_DASHBOARDS = LoggingConfig(tensorboard=False)
 
@@ -50,26 +48,6 @@ def test_a_damaged_line_is_named_and_the_record_left_alone(tmp_path):
 def test_sync_refuses_a_folder_that_is_no_run(tmp_path):
     with pytest.raises(RunError, match=r"no metrics\.jsonl"):
         sync(tmp_path, LoggingConfig(), {})
-
-
-def test_ledger_passes_on_the_rest_of_a_round_that_was_cut_short(tmp_path):
-    spec = MirrorSpec("comet", NO_DASHBOARDS, "follow", tmp_path)
-    first = Ledger(spec)
-    assert list(first.take_unsent(validation(2)[:1])) == validation(2)[:1]
-    first.save()
-    assert list(Ledger(spec).take_unsent(validation(2))) == validation(2)[1:]
-
-
-def test_only_another_destination_or_another_recipe_from_scratch_is_a_new_run(tmp_path):
-    def run_id(project, lr, from_scratch):
-        spec = MirrorSpec("comet", NO_DASHBOARDS, "follow", tmp_path, {"lr": lr}, from_scratch)
-        return Ledger(spec, project).run_id
-
-    first = run_id("a", 1, from_scratch=True)
-    assert run_id("a", 1, from_scratch=True) == first
-    assert run_id("a", 2, from_scratch=False) == first
-    assert run_id("b", 2, from_scratch=False) != first
-    assert run_id("a", 3, from_scratch=True) != first
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import math
 import os
+import shutil
 import socket
 import threading
 import time
@@ -12,9 +13,11 @@ from heldout.trainer.tracking.config import LoggingConfig
 from heldout.trainer.tracking.log import check_dashboards, sync
 from heldout.trainer.tracking.record import read_records
 from tests.trainer.tracking.records import (
+    STEERED_BRANCH,
     eventually,
     expected,
     resume,
+    run_steered_branch,
     run_with_two_resumes,
     steps,
     train,
@@ -63,6 +66,22 @@ def test_two_resumes_and_an_edited_recipe_make_one_run(tmp_path, start_server, c
     assert run.data.params["optimizer.lr"] == "0.5"
     assert run.data.tags["edited.optimizer.lr"] == "0.25"
     assert not caplog.messages
+
+
+def test_a_steered_branch_is_shown_once_and_only_a_copy_is_a_new_run(tmp_path, start_server):
+    with start_server() as url:
+        config = config_for(url, "copies")
+        run_steered_branch(tmp_path / "original", config)
+        assert shown(url, "copies") == STEERED_BRANCH
+        copy = shutil.copytree(tmp_path / "original", tmp_path / "copy")
+        moved = (tmp_path / "original").rename(tmp_path / "moved")
+        for run_dir, loss in [(copy, 1.0), (moved, 2.0)]:
+            log = resume(run_dir, config, checkpoint=3)
+            log.write([train(4) | {"loss": loss}])
+            log.close()
+        found = {run.info.run_name: run.data.metrics for run in runs(url, "copies")}
+    assert {name: m["train/loss"] for name, m in found.items()} == {"copy": 1, "original": 2}
+    assert STEERED_BRANCH.keys() < found["copy"].keys()
 
 
 def test_an_outage_costs_one_warning_and_sync_fills_the_gap(tmp_path, start_server, caplog):

@@ -14,7 +14,14 @@ import pytest
 from heldout.trainer.errors import RunError
 from heldout.trainer.tracking.config import LoggingConfig
 from heldout.trainer.tracking.log import check_dashboards, sync
-from tests.trainer.tracking.records import eventually, expected, run_with_two_resumes, steps
+from tests.trainer.tracking.records import (
+    STEERED_BRANCH,
+    eventually,
+    expected,
+    run_steered_branch,
+    run_with_two_resumes,
+    steps,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -50,6 +57,22 @@ def wandb_points(run_dir):
             if "/" in key:
                 points[key].append((row[axes[key.split("/")[0] + "/*"]], value))
     return {key: sorted(values) for key, values in points.items()}
+
+
+def comet_archives(run_dir):
+    points, experiments, rates = defaultdict(list), set(), set()
+    for path in run_dir.glob("dashboards/comet/*.zip"):
+        with zipfile.ZipFile(path) as archive:
+            about = json.loads(archive.read("experiment.json"))
+            messages = [json.loads(m)["payload"] for m in archive.open("messages.json")]
+        experiments.add((about["offline_id"], about["project_name"]))
+        for message in messages:
+            if metric := message.get("metric"):
+                points[metric["metricName"]].append((metric["step"], metric["metricValue"]))
+            if (message.get("param") or {}).get("paramName") == "optimizer.lr":
+                rates.add(message["param"]["paramValue"])
+    points.pop("process duration", None)  # Comet's own
+    return {key: sorted(values) for key, values in points.items()}, experiments, rates
 
 
 def test_wandb_gets_one_run_with_each_point_once(tmp_path, caplog, capfd):
@@ -91,21 +114,17 @@ def test_comet_gets_one_experiment_with_each_point_once_and_sync_adds_the_rest(t
         file.writelines(json.dumps(record) + "\n" for record in steps(9, 10))
     sync(tmp_path, COMET, {})
 
-    points, experiments, rates = defaultdict(list), set(), set()
-    for path in tmp_path.glob("dashboards/comet/*.zip"):
-        with zipfile.ZipFile(path) as archive:
-            about = json.loads(archive.read("experiment.json"))
-            messages = [json.loads(m)["payload"] for m in archive.open("messages.json")]
-        experiments.add((about["offline_id"], about["project_name"]))
-        for message in messages:
-            if metric := message.get("metric"):
-                points[metric["metricName"]].append((metric["step"], metric["metricValue"]))
-            if (message.get("param") or {}).get("paramName") == "optimizer.lr":
-                rates.add(message["param"]["paramValue"])
-    points.pop("process duration", None)  # Comet's own
-    assert {key: sorted(values) for key, values in points.items()} == expected(10)
+    points, experiments, rates = comet_archives(tmp_path)
+    assert points == expected(10)
     assert [project for _, project in experiments] == ["study"]
     assert rates == {0.5, 0.25}
+    assert not caplog.messages
+
+
+def test_shares_budgets_and_marks_arrive_once(tmp_path, caplog):
+    run_steered_branch(tmp_path, WANDB.model_copy(update={"comet": COMET.comet}))
+    assert wandb_points(tmp_path) == STEERED_BRANCH
+    assert comet_archives(tmp_path)[0] == STEERED_BRANCH
     assert not caplog.messages
 
 

@@ -4,7 +4,16 @@ import re
 import pytest
 
 from heldout.trainer.tracking.config import LoggingConfig
-from tests.trainer.tracking.records import KEYS, eventually, expected, resume, steps, train
+from tests.trainer.tracking.records import (
+    KEYS,
+    STEERED_BRANCH,
+    eventually,
+    expected,
+    resume,
+    run_steered_branch,
+    steps,
+    train,
+)
 from tests.trainer.tracking.servers import free_port, get, serving
 
 pytestmark = pytest.mark.slow
@@ -27,7 +36,7 @@ def test_default_server_shows_the_record_and_nothing_of_a_crashed_attempt(tmp_pa
 
     with serving(free_port(), "tensorboard.main", "--logdir", tmp_path / "tensorboard") as url:
         assert eventually(lambda: shown(url)) == expected(4)
-        [category] = get(f"{url}/data/plugin/custom_scalars/layout")["category"]
+        category, _ = get(f"{url}/data/plugin/custom_scalars/layout")["category"]
     [pattern] = category["chart"][0]["multiline"]["tag"]
     overlaid = {tag for tag in expected(4) if re.match(pattern, tag)}
     assert overlaid == {f"validation/{key}/loss" for key in KEYS.values()}
@@ -47,3 +56,17 @@ def test_points_arrive_while_the_run_goes_on_and_keep_a_non_finite_loss(tmp_path
     eventually(lambda: len(losses()) == 2)
     log.close()
     assert [(event.step, str(event.value)) for event in losses()] == [(1, "inf"), (2, "nan")]
+
+
+def test_shares_budgets_and_marks_are_shown_and_overlaid(tmp_path):
+    run_steered_branch(tmp_path, LoggingConfig())
+    with serving(free_port(), "tensorboard.main", "--logdir", tmp_path / "tensorboard") as url:
+        assert eventually(lambda: shown(url)) == STEERED_BRANCH
+        _, category = get(f"{url}/data/plugin/custom_scalars/layout")["category"]
+    assert [
+        {tag for tag in STEERED_BRANCH if re.match(*chart["multiline"]["tag"], tag)}
+        for chart in category["chart"]
+    ] == [
+        {"validation/code/delta", "validation/code/max_regression"},
+        {f"train/sources/{name}/weight" for name in ("web", "replay", "books")},
+    ]
