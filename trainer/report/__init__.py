@@ -1,5 +1,5 @@
 """Builds the HTML report of one run or several. Read `page.py` first.
 
-`runs.py` loads the runs. `forest.py`, `curves.py` and `movers.py` work out the tables and charts,
-and the `report.html` template lays them out.
+`runs.py` loads the runs. `forest.py`, `curves.py`, `shares.py`, `budgets.py`, `marks.py` and
+`movers.py` work out the tables and charts, and the `report.html` template lays them out.
 """

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -33,21 +34,104 @@ def set_curves(runs: Sequence[Run], series: Series, field: str, colour: int) -> 
     ]
 
 
-def overlay(runs: Sequence[Run], colours: Mapping[Series, int], field: str) -> list[Curve]:
+def run_curves(runs: Sequence[Run], series: Series, field: str) -> list[Curve]:
+    """Like `set_curves`, but the colour identifies the run, as it does in the chart of shares."""
+    return [c | {"colour": c["dash"], "dash": 0} for c in set_curves(runs, series, field, 0)]
+
+
+def budget_lines(runs: Sequence[Run], series: Series, field: str) -> list[Curve]:
+    """Returns a set's budget as a limit on `field`, "delta" or "loss". Equal lines are merged."""
+    lines: dict[object, tuple[list[str], dict[int, float | None]]] = {}
+    for run in runs:
+        limits = {r["step"]: _limit(run, series, r, field) for r in run.series.get(series, [])}
+        levels = set(limits.values())
+        if levels - {None}:
+            shape = levels.pop() if len(levels) == 1 else tuple(limits.items())
+            names, points = lines.setdefault(shape, ([], {}))
+            names.append(run.name)
+            points.update(limits)
     return [
+        _stairs(sorted(points.items()))
+        | {"name": "budget" if len(lines) == 1 else f"budget · {', '.join(names)}"}
+        | {"budget": True, "dash": index}
+        for index, (names, points) in enumerate(lines.values())
+    ]
+
+
+def overlay(runs: Sequence[Run], colours: Mapping[Series, int], field: str) -> list[Curve]:
+    scores = [
         curve | {"name": series[1] if len(runs) == 1 else f"{series[1]} · {curve['name']}"}
         for series, colour in colours.items()
         for curve in set_curves(runs, series, field, colour)
+    ]
+    budgets = {series: lines for series in colours if (lines := budget_lines(runs, series, field))}
+    # A budget takes its set's colour only if it must: dashes of that colour also stand for runs.
+    return scores + [
+        line
+        | {"name": f"{series[1]} · {line['name']}"}
+        | ({"colour": colours[series]} if len(budgets) > 1 else {})
+        for series, lines in budgets.items()
+        for line in lines
+    ]
+
+
+def share_curves(runs: Sequence[Run], only: Sequence[str] = ()) -> list[Curve]:
+    """Returns each source's share in each run, or nothing if no run has a blend.
+
+    A source named in `only` is drawn for every run, at 0 in a run that does not have it.
+    """
+    if all(len(run.shares.sources) < 2 for run in runs):
+        return []
+    sources = list(only or dict.fromkeys(name for run in runs for name in run.shares.sources))
+
+    def style(run: Run, source: str) -> Curve:
+        if len(runs) == 1:
+            return {"name": source, "colour": sources.index(source)}
+        name = run.name if len(sources) == 1 else f"{source} · {run.name}"
+        return {"name": name, "colour": runs.index(run), "dash": sources.index(source)}
+
+    return [
+        style(run, source) | _stairs(run.shares.of(source))
+        for run in runs
+        if run.shares.changes
+        for source in only or run.shares.sources
     ]
 
 
 def training_curves(runs: Sequence[Run]) -> dict[str, list[Curve]]:
     trained = [(index, run) for index, run in enumerate(runs) if run.train]
     return {
-        title: [{"name": run.name, "colour": i, **_thinned(run.train, field)} for i, run in trained]
+        title: [{"name": run.name, "colour": i, **_training(run, field)} for i, run in trained]
         for field, title in _TRAINING.items()
         if trained
     }
+
+
+def _training(run: Run, field: str) -> Curve:
+    if field not in ("loss", "grad_norm"):
+        return _thinned(run.train, field)
+    totals = pairwise([0, *(record.get("skipped", 0) for record in run.train)])
+    skips = {r["step"]: new - old for r, (old, new) in zip(run.train, totals, strict=True)}
+    # A skipped update did no harm, so its NaN is marked as a skip and not as a broken run.
+    kept = [r for r in run.train if skips[r["step"]] <= 0 or math.isfinite(r.get(field) or 0)]
+    steps = [step for step, count in skips.items() if count > 0]
+    width = max(1, math.ceil(len(steps) / _MOST_POINTS))
+    groups = [steps[start : start + width] for start in range(0, len(steps), width)]
+    skipped = [[group[-1], sum(skips[step] for step in group)] for group in groups]
+    return _thinned(kept, field) | {"skipped": skipped}
+
+
+def _limit(run: Run, series: Series, record: Record, field: str) -> float | None:
+    if record.get("max_regression") is None:
+        return None
+    start = 0.0 if field == "delta" else run.baseline_loss(series, record)
+    return None if start is None else _plottable(start + record["max_regression"])
+
+
+def _stairs(points: Sequence[tuple[int, float | None]]) -> Curve:
+    """Returns a curve that holds each value until the next point."""
+    x, y = [step for step, _ in points], [_plottable(value) for _, value in points]
+    return {"x": x, "y": y, "stairs": True, "nonFinite": []}
 
 
 def _banded(records: Sequence[Record], field: str) -> Curve:

@@ -7,11 +7,11 @@ differs between runs.
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..tracking.record import Record, verdict
+from ..tracking.record import Record, change, verdict, within_budget
 from ..validation.statistics import differences, estimate
-from .runs import Run, Series, all_series, change
+from .runs import Run, Series, all_series
 
 FEATURED = 12  # sets shown before the reader asks for the rest
 
@@ -27,6 +27,9 @@ class Bar:
     low: float | None = None
     high: float | None = None
     note: str = ""
+    budget: float | None = None
+    within_budget: bool | None = None  # None if there is no change to check against it
+    steered: bool = False
 
     @property
     def verdict(self) -> str:
@@ -49,13 +52,17 @@ class Forest:
         measured = [s for s in sets if any(bar.value is not None for bar in self.rows[s])]
         ranked = measured if len(measured) >= FEATURED else sets
         ends = {*ranked[: FEATURED // 2], *ranked[-FEATURED // 2 :]}
+        budgeted = [s for s in sets if any(bar.budget is not None for bar in self.rows[s])]
+        self.has_budgets = signed and bool(budgeted)
+        budgeted.sort(key=lambda s: all(bar.within_budget is not False for bar in self.rows[s]))
+        ends.update(budgeted[: FEATURED // 2])  # those over their budgets first
         self.featured = [s for s in self.rows if s in ends or s[0] != "validation"]
 
         bars = [bar for row in rows.values() for bar in row]
         values = _finite(bar.value for bar in bars)
         # An interval from two or three documents can be huge, and would flatten every other row.
         reach = 2 * max(map(abs, values), default=0) or math.inf
-        limits = _finite(x for bar in bars for x in (bar.low, bar.high))
+        limits = _finite(x for bar in bars for x in (bar.low, bar.high, bar.budget))
         extent = [0.0, *values, *(min(max(x, -reach), reach) for x in limits)]
         margin = 0.04 * (max(extent) - min(extent)) or 1.0
         self._left, self._right = min(extent) - margin, max(extent) + margin
@@ -67,6 +74,10 @@ class Forest:
     def verdicts(self, run: str) -> Counter[str]:
         rows = (row for (kind, _), row in self.rows.items() if kind == "validation")
         return Counter(bar.verdict for row in rows for bar in row if bar.run == run)
+
+    def budget_outcomes(self, run: str) -> Counter[bool | None]:
+        bars = (bar for row in self.rows.values() for bar in row if bar.run == run)
+        return Counter(bar.within_budget for bar in bars if bar.budget is not None)
 
 
 def overview(runs: Sequence[Run]) -> Forest:
@@ -80,14 +91,23 @@ def overview(runs: Sequence[Run]) -> Forest:
 
 
 def _latest(run: Run, series: Series, signed: bool) -> Bar:
-    record, baseline = run.series[series][-1], run.baseline(series)
-    loss = record["loss"]
+    record = run.series[series][-1]
+    loss, before = record["loss"], run.baseline_loss(series, record)
+    # Beside sets that have changed, a change of exactly 0 from an earlier model is a result too.
+    delta = record.get("delta") if run.lineage.baseline_from else change(record)
     if not signed or not math.isfinite(loss):
-        before = baseline["loss"] if baseline else None
-        return Bar(run.name, before, loss, loss, *_limits(record, "loss"))
-    if baseline is None:
-        return Bar(run.name, None, loss, note="nothing to compare with step 0")
-    return Bar(run.name, baseline["loss"], loss, record["delta"], *_limits(record, "delta"))
+        bar = Bar(run.name, before, loss, loss, *_limits(record, "loss"))
+    elif delta is None:
+        baseline = "the baseline" if run.lineage.baseline_from else "step 0"
+        bar = Bar(run.name, None, loss, note=f"nothing to compare with {baseline}")
+    else:
+        bar = Bar(run.name, before, loss, delta, *_limits(record, "delta"))
+    return replace(
+        bar,
+        budget=record.get("max_regression"),
+        within_budget=within_budget(record),
+        steered=series in run.steered,
+    )
 
 
 def _limits(record: Record, field: str) -> tuple[float | None, float | None]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..tracking.record import change
 from ..validation.statistics import differences
 from .runs import Run, Series
 
@@ -40,11 +41,10 @@ def movers(run: Run) -> dict[Series, Movers]:
 
 
 def _of_set(run: Run, series: Series) -> Movers | None:
-    baseline = run.baseline(series)
-    if baseline is None:
-        return None
-    before, after = run.scores(baseline), run.scores(run.series[series][-1])
-    if before is None or after is None or before.fingerprint != after.fingerprint:
+    latest = run.series[series][-1]
+    after = run.scores(latest) if change(latest) is not None else None
+    before = run.baseline_scores(after) if after else None
+    if before is None or after is None:
         return None
     moved = differences(after.scores, before.scores)
     # A document with no targets has not moved.

@@ -9,7 +9,9 @@ import jinja2
 
 from ...checkpointing.atomic import replacing
 from . import curves
+from .budgets import budget_section
 from .forest import comparison, overview
+from .marks import marks
 from .movers import movers
 from .runs import Run, load_runs
 
@@ -41,6 +43,7 @@ def _render(runs: Sequence[Run]) -> str:
     per_set = {
         series: {
             field: curves.set_curves(runs, series, field, colours.get(series, _SLATE))
+            + curves.budget_lines(runs, series, field)
             for field in ("loss", "delta")
         }
         for series in forest.rows
@@ -55,6 +58,9 @@ def _render(runs: Sequence[Run]) -> str:
         overlay_colours=colours,
         per_set=per_set,
         training=curves.training_curves(runs),
+        shares=curves.share_curves(runs),
+        budgets=budget_section(runs, forest),
+        marks=marks(runs),
         movers=movers(runs[0]),
         plotly=plotly.read_text(encoding="utf-8"),
     )

@@ -1,11 +1,16 @@
 """Loads a run for the report: its records, grouped by set, and its per-document scores."""
 
+import math
 import os
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
+from ..lineage import Lineage
 from ..tracking.record import Record, read_records, require_metrics
 from ..validation.documents import DocumentStore, ScoredSet
+from .shares import ShareHistory
 
 # (kind, name). The name alone is ambiguous: a set may be called "test", or share a group's name.
 Series = tuple[str, str]
@@ -16,22 +21,51 @@ class Run:
         require_metrics(run_dir)
         self.name = name
         self.documents = DocumentStore(run_dir)
+        self.lineage = Lineage.read(run_dir)
         self.train: list[Record] = []
         self.series: dict[Series, list[Record]] = {}
         self._rounds: dict[tuple[str, int], dict[str, ScoredSet]] = {}
+        decisions: list[Record] = []
         for record in read_records(run_dir):
             if record["kind"] == "train":
                 self.train.append(record)
+            elif record["kind"] in ("blend", "steering"):
+                decisions.append(record)
             elif record.get("loss") is not None:
                 self.series.setdefault((record["kind"], record["set"]), []).append(record)
+        self.shares = ShareHistory(self.train, decisions)
+        self.steering = [record for record in decisions if record["kind"] == "steering"]
+        self.steered = {("validation", record["set"]) for record in self.steering}
+        self.stage_starts = sorted({r["step"] for r in decisions if r["kind"] == "blend"} - {0})
 
     def latest(self, series: Series) -> Record | None:
         return self.series[series][-1] if series in self.series else None
 
-    def baseline(self, series: Series) -> Record | None:
-        """Returns the series' step-0 record, or None if its latest record has no change from it."""
-        first, last = self.series[series][0], self.series[series][-1]
-        return first if first["step"] == 0 and change(last) is not None else None
+    def baseline_loss(self, series: Series, record: Record) -> float | None:
+        """Returns the loss that the change in `record` is measured from, if it has a change."""
+        if record.get("delta") is None:
+            return None
+        first = self.series[series][0]
+        own = first["step"] == 0 and not first.get("delta") and not self.lineage.baseline_from
+        if own and _contents(first) == _contents(record):
+            return float(first["loss"])
+        # The baseline has no record in this run. A non-finite round borrows it from another round.
+        for other in chain([record], reversed(self.series[series])):
+            if other.get("delta") is not None and _contents(other) == _contents(record):
+                loss: float = other["loss"] - other["delta"]
+                if math.isfinite(loss):
+                    return loss
+        return None
+
+    def baseline_scores(self, scored: ScoredSet) -> ScoredSet | None:
+        """Returns the baseline's scores of the same documents, even if the set was renamed."""
+        named = [self._baseline[scored.name]] if scored.name in self._baseline else []
+        candidates = chain(named, self._baseline.values())
+        return next((c for c in candidates if c.fingerprint == scored.fingerprint), None)
+
+    @cached_property
+    def _baseline(self) -> dict[str, ScoredSet]:
+        return self.documents.baseline()
 
     def scores(self, record: Record) -> ScoredSet | None:
         at = record["kind"], record["step"]
@@ -40,8 +74,9 @@ class Run:
         return self._rounds[at].get(record["set"])
 
 
-def change(record: Record) -> float | None:
-    return record.get("delta") if record["step"] > 0 else None
+def _contents(record: Record) -> object:
+    # A group has no fingerprint, but its count of tokens changes when its members do.
+    return record.get("fingerprint") or record.get("tokens")
 
 
 def load_runs(run_dirs: Sequence[Path]) -> list[Run]:

@@ -50,6 +50,19 @@ def append(run_dir, records):
         file.writelines(json.dumps(record) + "\n" for record in records)
 
 
+def amend(run_dir, fields):
+    """Adds `fields(record)`, if there are any, to each record."""
+    path = run_dir / "metrics.jsonl"
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    path.unlink()
+    append(run_dir, [record | (fields(record) or {}) for record in records])
+    return run_dir
+
+
+def blended(step, **shares):
+    return train_record(step) | {"sources": {name: {"weight": w} for name, w in shares.items()}}
+
+
 def train_record(step):
     return {
         "kind": "train",
