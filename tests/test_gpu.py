@@ -7,7 +7,7 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -17,10 +17,11 @@ from heldout.trainer.commands.demo import write_demo
 from heldout.trainer.engine.rehearsal import HEADROOM
 from heldout.trainer.recipe.yaml_text import read_recipe
 from heldout.trainer.training.step import Stepper
-from tests.runs import changed, records, save, state, tiny, train
+from tests.runs import changed, records, save, state, tensors, tiny, train
 from tests.stand_in.gpu import stand_in_gpu
 from tests.trainer.saving.events import before_step, said
 from tests.trainer.tracking.servers import free_port
+from tests.trainer.training.test_spikes import skipped_steps, skipping, train_planted
 
 pytestmark = pytest.mark.slow
 
@@ -159,8 +160,19 @@ def test_the_allocator_running_out_is_backed_off_from(tmp_path, capsys, card, ml
     assert_tracks(short, roomy, 0.02)
 
 
+@pytest.mark.parametrize("card", ["stand-in", pytest.param("cuda", marks=on_cuda)])
+def test_a_skipped_update_changes_no_weight_or_moment(tmp_path, card):
+    training = {"train_iters": 14, "compile": False}
+    values = skipping(tmp_path, model=MODEL, training=training, checkpoint={"keep_every": 2})
+    with stand_in_gpu() if card == "stand-in" else nullcontext():
+        train_planted(values, garbage=[11], nan=[12])
+    assert skipped_steps(values) == [11, 12]
+    torch.testing.assert_close(tensors(values, "", 12), tensors(values, "", 10), rtol=0, atol=0)
+
+
 @on_cuda
-def test_host_waits_for_the_device_only_at_log_points(tmp_path, monkeypatch):
+@pytest.mark.parametrize("skip_spikes", [False, True])
+def test_host_waits_for_the_device_only_at_log_points(tmp_path, monkeypatch, skip_spikes):
     step = Stepper.step
 
     def strict(stepper, state):
@@ -171,6 +183,7 @@ def test_host_waits_for_the_device_only_at_log_points(tmp_path, monkeypatch):
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(Stepper, "step", strict)
-    values = tiny(tmp_path, counts=(), model=MODEL, training={"log_interval": 4, "compile": False})
+    training = {"log_interval": 4, "compile": False, "skip_spikes": skip_spikes}
+    values = tiny(tmp_path, counts=(), model=MODEL, training=training)
     train(values)
     assert [record["step"] for record in records(values)] == [4]

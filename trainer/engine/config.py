@@ -1,4 +1,4 @@
-"""The `optimizer` section, and the batch sizes of the `training` section."""
+"""The `optimizer` section, and the batch sizes and spike limits of the `training` section."""
 
 import math
 from fractions import Fraction
@@ -39,6 +39,13 @@ class BatchConfig(Section):
         """Whether a global batch is given, or follows from the other sizes."""
         fixed = self.micro_batch_size != "auto"
         return bool(self.global_batch_size or self.per_device_batch_size or fixed)
+
+
+class SpikeConfig(Section):
+    threshold: PositiveFloat = 6.0
+    """How many standard deviations above its recent level a loss or gradient norm may be."""
+    max_in_a_row: PositiveInt = 10
+    """The most updates that may be skipped in a row. One more stops the run."""
 
 
 class OptimizerConfig(Section):

@@ -19,7 +19,9 @@ from ..model.interface import takes_document_bounds
 from ..parallel.blocks import Execution
 from ..parallel.pipeline import Pipeline
 from ..parallel.sharding import ShardedModel
+from ..state import TrainState
 from .batch_plan import BatchPlan
+from .gate import Gate
 from .micro_batch import MicroBatch
 from .optimizer import AdamW
 from .tally import Tally
@@ -33,18 +35,22 @@ PACKED_PIPELINE = (
 class Engine:
     """Trains and scores this rank's part of the model, one local batch at a time.
 
-    Only `check_finite` and `auxiliary` wait for the device. The other methods just queue work.
+    Only `catch_up` and `auxiliary` wait for the device. The other methods just queue work.
     """
 
     def __init__(
-        self, model: ShardedModel, optimizer: AdamW | None, execution: Execution, seq_len: int
+        self,
+        model: ShardedModel,
+        optimizer: AdamW | None,
+        gate: Gate,
+        execution: Execution,
+        seq_len: int,
     ) -> None:
-        self.model, self.mesh, self._optimizer = model, model.mesh, optimizer
+        self.model, self.mesh, self._optimizer, self.gate = model, model.mesh, optimizer, gate
         self._pipeline = Pipeline(model) if self.mesh.layout.pp > 1 else None
         self.seq_len = seq_len
         self._isolates_documents = takes_document_bounds(model.stages[0].model)
         self._fixed_shapes = execution.compile or self._pipeline is not None
-        self._first_bad_step = torch.zeros((), dtype=torch.int64, device=self.mesh.device.location)
 
     @property
     def optimizer(self) -> AdamW:
@@ -97,19 +103,21 @@ class Engine:
     def update(self, micro_batches: Sequence[MicroBatch], step: int, lr: float) -> Tensor:
         """Divides the gradients by the global count of targets, clips them and updates the weights.
 
-        Returns the gradient's norm before clipping. Every rank must call this.
+        The gate may leave the update out. Returns the gradient's norm before clipping. Every rank
+        must call this.
         """
-        totals = torch.zeros(3, dtype=torch.float64, device=self.mesh.device.location)
-        squares, loss, targets = totals
+        totals = torch.zeros(4, dtype=torch.float64, device=self.mesh.device.location)
+        # `auxiliary` is only checked to be finite, so it may count a value on several ranks.
+        squares, nats, auxiliary, targets = totals
         by_copies = defaultdict(list)
         for name, gradient in self.optimizer.gradients().items():
             by_copies[self.model.copies(name)].append(gradient)
         for copies, gradients in by_copies.items():
             squares += self.mesh.device.sum_of_squares(gradients) / copies
         for micro_batch in micro_batches:
-            loss += sum(micro_batch.aux.values()) + (
-                0 if micro_batch.nats is None else micro_batch.nats.sum()
-            )
+            auxiliary += sum(micro_batch.aux.values())
+            if micro_batch.nats is not None and self.reports_loss:
+                nats += micro_batch.nats.sum(dtype=torch.float64)
         targets += sum(micro_batch.targets for micro_batch in micro_batches) * self.reports_loss
         self.mesh.world.sum_on_device(totals)
 
@@ -117,19 +125,19 @@ class Engine:
         norm: Tensor = squares.sqrt() / divisor
         if clip := self.optimizer.config.grad_clip:
             divisor *= ((norm + 1e-6) / clip).clamp(min=1)
-        # After a non-finite step the device skips every update, however late `check_finite` runs.
-        newly_bad = ~totals.isfinite().all() & (self._first_bad_step == 0)
-        self._first_bad_step += newly_bad * step
-        self.optimizer.update(step, lr, divisor, skip=self._first_bad_step > 0)
+        earlier_updates = step - 1 - self.gate.skipped
+        measured = torch.stack([nats / targets.clamp(min=1), norm, targets])
+        skip = self.gate.blocks(step, totals.isfinite().all(), measured)
+        self.optimizer.update(earlier_updates, lr, divisor, skip)
         self.optimizer.clear_gradients()
         return norm
 
-    def check_finite(self) -> None:
-        if step := int(self._first_bad_step):
-            raise RunError(
-                f"the training loss or gradient was not finite at step {step}. It did not reach "
-                "the weights or a checkpoint; try a lower optimizer.lr or more warmup_iters"
-            )
+    def catch_up(self, state: TrainState) -> None:
+        """Waits for the updates so far, and notes in `state` those that were skipped.
+
+        Raises on every rank if they stopped the run. So call this before scoring or saving.
+        """
+        self.gate.catch_up(state.spikes)
 
     @contextmanager
     def scoring(self) -> Iterator[None]:

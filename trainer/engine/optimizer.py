@@ -11,7 +11,7 @@ from .config import OptimizerConfig
 
 
 class AdamW:
-    """AdamW whose only state is the two moments. The caller passes the step count to `update`."""
+    """AdamW whose only state is the two moments. The caller counts the updates."""
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], config: OptimizerConfig) -> None:
         self.config = config
@@ -36,10 +36,11 @@ class AdamW:
             parameter.grad = None
 
     @torch.no_grad()
-    def update(self, step: int, lr: float, divisor: Tensor, skip: Tensor) -> None:
+    def update(self, earlier_updates: Tensor, lr: float, divisor: Tensor, skip: Tensor) -> None:
         """Takes one step with the gradients divided by `divisor`, unless `skip` is true.
 
-        `divisor` and `skip` are tensors on the device, so the host does not wait to read them.
+        `earlier_updates` counts those that were made, for the bias correction. The tensors are on
+        the device, so the host does not wait to read them.
         """
         gradients = self.gradients()
         if any(gradient.dtype == torch.float64 for gradient in gradients.values()):
@@ -54,7 +55,7 @@ class AdamW:
                 [local_shard(self.moments[f"exp_avg.{name}"]) for name in names],
                 [local_shard(self.moments[f"exp_avg_sq.{name}"]) for name in names],
                 [],
-                list(divisor.new_full((len(names),), step - 1, dtype=torch.float32)),
+                list(earlier_updates.float().repeat(len(names))),
                 fused=True,
                 grad_scale=divisor.float(),
                 found_inf=skip.float(),

@@ -21,6 +21,7 @@ from ..engine.backoff import Backoff, CapFiles
 from ..engine.batch_plan import BatchPlan
 from ..engine.engine import Engine
 from ..engine.forward import ModelWithLoss
+from ..engine.gate import Gate, SpikeGate
 from ..engine.loss import Kernels
 from ..engine.optimizer import AdamW
 from ..engine.rehearsal import Headroom, rehearse
@@ -45,7 +46,9 @@ def new_engine(job: Job, mesh: Mesh, execution: Execution, model: nn.Module) -> 
     spec = job.model_spec
     sharded = ShardedModel(model, spec.plan, mesh, execution, new_stage, spec.has_base)
     optimizer = AdamW(sharded.parameters, job.recipe.optimizer) if job.train_plan else None
-    return Engine(sharded, optimizer, execution, job.recipe.data.seq_len)
+    spikes = job.recipe.training.spikes
+    gate = SpikeGate(mesh.device, spikes) if spikes else Gate(mesh.device)
+    return Engine(sharded, optimizer, gate, execution, job.recipe.data.seq_len)
 
 
 def start_engine(

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import field_validator, model_validator
 
 from ...data.schema import Name, PositiveFloat, PositiveInt, Section
-from ..engine.config import BatchConfig
+from ..engine.config import BatchConfig, SpikeConfig
 from ..parallel.config import Recompute
 
 Precision = Literal["bf16", "fp32", "float64"]
@@ -34,6 +34,8 @@ class TrainingConfig(BatchConfig):
     """Compile each block and the loss. `auto` is on for a GPU that Triton supports."""
     activation_checkpointing: Recompute | bool = "none"
     """Recompute each block (`full` or true), or all but its matmuls and attention (`selective`)."""
+    skip_spikes: bool | SpikeConfig = False
+    """Skip an update whose loss or gradient norm is not finite or is far above its recent range."""
     log_interval: PositiveInt = 1
     """Steps between training records. The native decoder waits for the GPU only at these steps."""
     exit_interval: PositiveInt | None = None
@@ -69,6 +71,11 @@ class TrainingConfig(BatchConfig):
     @property
     def length_key(self) -> str:
         return "epochs" if self.epochs else "train_tokens" if self.train_tokens else "train_iters"
+
+    @property
+    def spikes(self) -> SpikeConfig | None:
+        setting = self.skip_spikes
+        return (SpikeConfig() if setting else None) if isinstance(setting, bool) else setting
 
     @property
     def recompute(self) -> Recompute:

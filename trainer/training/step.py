@@ -11,13 +11,14 @@ from ..engine.batch_plan import BatchPlan
 from ..engine.engine import Engine
 from ..engine.micro_batch import MicroBatch, row_totals
 from ..engine.tally import Tally
-from ..state import TrainState
+from ..state import SpikeHistory, TrainState
 from ..tracking.record import Record
 from .config import TrainingConfig
 from .dropout import watching_for_dropout
 from .meter import Meter
 from .schedule import learning_rate
 from .seeds import derived_seed
+from .shifts import shift_is_expected
 from .streams import Stream
 
 
@@ -50,8 +51,9 @@ class Stepper:
             with watching_for_dropout(mesh.world) if self._first_step else nullcontext():
                 return engine.accumulate(local_batch, plan)
 
-        micro_batches, self._first_step = self.backoff.run(accumulate), False
         lr = learning_rate(engine.optimizer.config, step, self.config.train_iters)
+        self._prepare_gate(state, lr)
+        micro_batches, self._first_step = self.backoff.run(accumulate), False
         grad_norm = engine.update(micro_batches, step, lr)
         if engine.reports_loss:
             self.meter.count(
@@ -61,9 +63,20 @@ class Stepper:
         state.advance(sum(local_batch.sizes))
         if step % self.config.log_interval and step != self.config.train_iters:
             return []
-        engine.check_finite()
+        engine.catch_up(state)
         record = {"kind": "train", "step": step, "grad_norm": float(grad_norm), "lr": lr}
+        record["skipped"] = state.spikes.skipped
         return [record | self._measurements(micro_batches, first, state.consumed_train_samples)]
+
+    def _prepare_gate(self, state: TrainState, lr: float) -> None:
+        if self._first_step:
+            self.engine.gate.restore(state.spikes)
+        if self.config.spikes is None:  # the range would be stale if the option came back on
+            state.spikes = SpikeHistory(skipped=state.spikes.skipped)
+            return
+        if shift_is_expected(state, lr):
+            self.engine.gate.forget_range()
+        state.spikes.lr = lr
 
     def _measurements(
         self, micro_batches: Sequence[MicroBatch], first: int, consumed: int

@@ -76,9 +76,15 @@ def autocast_on_meta():
         yield
 
 
+@pytest.fixture
+def skip_spikes():
+    return False
+
+
 @pytest.fixture(params=[(9, 0), (7, 5)], ids=["H100", "T4"])
-def rig(request, tmp_path):
+def rig(request, tmp_path, skip_spikes):
     training = {"compile": False, "micro_batch_size": 3, "log_interval": 3}
+    training["skip_spikes"] = skip_spikes
     values = tiny(tmp_path, model={"hidden_size": 32}, training=training)
     with ExitStack() as stack:
         gpu = stack.enter_context(stand_in_gpu("meta", capability=request.param))
@@ -86,6 +92,7 @@ def rig(request, tmp_path):
         world = World(devices.of(torch.device("meta")), timedelta(minutes=1))
         job = plan_job(Recipe.model_validate(values), 1, UserParts(), training=True)
         engine = start_engine(job, Mesh(world, job.layout), None)
+        gpu.pinned = 0  # `Strict` counts uploads only from here on
         yield job, engine, gpu, stack.enter_context(Strict())
 
 
@@ -93,9 +100,12 @@ def fixed(plan, engine):
     return Backoff(plan, None, None, engine.mesh.world, None)
 
 
+@pytest.mark.parametrize("skip_spikes", [False, True])
 def test_updates_wait_for_the_device_only_at_a_log_point(rig):
     job, engine, gpu, strict = rig
-    stream, state = FileStream(job.train_rows, 0, job.train_plan, 0), TrainState()
+    state = TrainState()
+    stream = FileStream(job.blending, state, job.train_plan, 0)
+    stream.follow(state)
     backoff = fixed(job.train_plan, engine)
     stepper = Stepper(job.recipe.training, engine, stream, backoff, Meter(1, 1), 0)
 
@@ -105,7 +115,7 @@ def test_updates_wait_for_the_device_only_at_a_log_point(rig):
     assert strict.ran & flash == (flash if gpu.capability >= (8, 0) else set())
     assert {"_foreach_norm", "_fused_adamw_"} <= strict.ran
     assert strict.uploads == gpu.pinned > 0 and gpu.waits == 0
-    with pytest.raises(RuntimeError, match="meta tensors"):
+    with pytest.raises(RuntimeError, match="meta tensor"):
         stepper.step(state)
 
 
