@@ -46,6 +46,14 @@ class Checkpoint:
         checksums = "".join(self._files[name].sha256 for name in sorted(self._files))
         return hashlib.sha256(checksums.encode()).hexdigest()
 
+    @property
+    def run_dir(self) -> Path | None:
+        """The run folder that holds it, or None if it has been taken out of one."""
+        for path in (self.path, self.path.resolve()):
+            if path.parent.name == "checkpoints":
+                return path.parent.parent
+        return None
+
     def rank_state(self, rank: int) -> Any:
         """Returns the state that `rank` saved for itself, or None. Its tensors are on the CPU."""
         name = rank_state_file(rank)

@@ -1,12 +1,12 @@
 """The `data` section of a recipe, and the sources that it and the validation sets name."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from .schema import Name, PositiveFloat, PositiveInt, Section
+from .schema import Name, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section
 
 Format = Literal["json", "csv", "tsv", "parquet", "arrow", "text", "megatron", "tokens"]
 NonEmpty = Annotated[str, Field(min_length=1)]
@@ -39,8 +39,8 @@ class Source(Section):
 
     path: Annotated[tuple[NonEmpty, ...], Field(min_length=1)]
     """Files, globs or folders, read in this order."""
-    weight: PositiveFloat | None = None
-    """This source's share of a training blend, relative to the others."""
+    weight: NonNegativeFloat | dict[NonNegativeInt, NonNegativeFloat] | None = None
+    """Its share of a blend, relative to the others, or `{STEP: weight}`. 0 rests the source."""
     holdout: PositiveFloat | None = None
     """Training documents to hold out as a validation set: a fraction below 1, or else a count."""
     split_by: NonEmpty | None = None
@@ -88,6 +88,17 @@ class Source(Section):
     def _by_extension(cls, value: Any) -> Any:
         return {"jsonl": "json", "txt": "text"}.get(value, value) if type(value) is str else value
 
+    @field_validator("weight", mode="wrap")
+    @classmethod
+    def _schedule_is_whole(cls, value: Any, parse: Callable[[Any], Any]) -> Any:
+        if not isinstance(weight := parse(value), dict):
+            return weight
+        if 0 not in weight:
+            raise ValueError("a schedule begins at step 0, as in {0: 0, 800: 0.5}")
+        if len(weight) < len(value):
+            raise ValueError("the schedule has one step twice; keep one")
+        return weight
+
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
         given = self.reading_options()
@@ -100,6 +111,16 @@ class Source(Section):
         if self.format and (problem := self.misplaced_option(self.format)):
             raise ValueError(problem)
         return self
+
+    def weight_steps(self) -> list[int]:
+        """Returns the steps after which the weight is set."""
+        return list(self.weight) if isinstance(self.weight, dict) else [0]
+
+    def weight_after(self, step: int) -> float | None:
+        """Returns the weight for the update that follows `step`."""
+        if not isinstance(self.weight, dict):
+            return self.weight
+        return self.weight[max(start for start in self.weight if start <= step)]
 
     def reading_options(self) -> dict[str, object]:
         """Returns the options that the user set and that affect how the files are read."""
@@ -156,4 +177,7 @@ class DataConfig(Section):
                 f"no weight for {', '.join(unweighted)}; give every source one, "
                 "or none to blend them by size"
             )
+        for step in sorted({step for source in sources.values() for step in source.weight_steps()}):
+            if all(source.weight_after(step) == 0 for source in sources.values()):
+                raise ValueError(f"every weight is 0 after step {step}; give one source a weight")
         return sources

@@ -1,22 +1,26 @@
 # yaml-language-server: $schema=../docs/recipe.schema.json
-# Continues SmolLM2-135M on Wikipedia text while watching what it forgets. Small enough for a CPU.
-# It reads five JSON Lines files, each with a `text` field, from the working directory.
-run_dir: runs/forgetting
+# Continues SmolLM2-135M on Wikipedia text, and replays as much Python as it takes to keep the
+# `python` set within 0.1 nats of where it began. Small enough for a CPU.
+# It reads JSON Lines files, each with a `text` field, from the working directory.
+run_dir: runs/steered
 model:
   from_pretrained: HuggingFaceTB/SmolLM2-135M
 data:
-  seq_len: 512
-  train: wiki-train.jsonl
+  seq_len: 128
+  train:
+    wiki: {path: wiki-train.jsonl, weight: 0.98}
+    replay: {path: python-train.jsonl, weight: 0.02}
 training:
-  train_iters: 20
-  global_batch_size: 4
+  train_iters: 64
+  global_batch_size: 8
 optimizer:
   lr: 3e-4
-  warmup_iters: 2
+  warmup_iters: 4
 validation:
-  eval_interval: 10
   eval_at_step_zero: true
   sets:
+    python: {path: python.jsonl, eval_interval: 6, max_regression: 0.1, protected_by: replay}
+    python-unsteered: python-unsteered.jsonl
     wiki: wiki.jsonl
     code: code.jsonl
     math: math.jsonl

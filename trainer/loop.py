@@ -42,28 +42,29 @@ class Loop:
 
     def train_step(self) -> None:
         self.profiler.before(self.state.step + 1)
+        self.log(self.stepper.stream.follow(self.state))
         self.log(self.stepper.step(self.state))
 
     def validate(self) -> None:
         if due := self.validator.due(self.state, self.stop.last_step(self.state)):
-            self.engine.check_finite()
+            self.engine.catch_up(self.state)
             with self.meter.timing("validation"):
                 self.log(self.validator.round(self.state, due))
         if self.stop.ended(self.state):
-            self.engine.check_finite()
+            self.engine.catch_up(self.state)
             with self.meter.timing("validation"):
                 self.log(self.validator.test(self.state))
 
     def checkpoint(self) -> None:
         self.saver.raise_background_failure()
         if self.saver.due(self.state):
-            self.engine.check_finite()
+            self.engine.catch_up(self.state)
             with self.meter.timing("saving"):
                 self.saver.save(self.state)
 
     def finish(self) -> None:
         self.profiler.close()
-        self.engine.check_finite()
+        self.engine.catch_up(self.state)
         with self.meter.timing("saving"):
             self.saver.save(self.state)
             self.saver.store.wait()

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, computed_field
 
+from ..data.rows.segments import Segment
 from .errors import RunError
 
 FORMAT_VERSION = 1
@@ -23,12 +24,47 @@ class LowestLoss(BaseModel):
     basis: str = ""  # a digest of which sets and windows the loss covers
 
 
+class TrainedSource(BaseModel):
+    first_name: str  # seeds its shuffle, so that a new name changes no sample
+    fingerprint: str
+
+
+class SteeredRound(BaseModel, frozen=True):
+    step: int
+    change: float  # from the baseline, in nats
+    share: float  # of the set's source, in the update before
+
+
+class SteeredSet(BaseModel):
+    rounds: list[SteeredRound] = []  # in this stage
+    wanted: float | None = None  # the share that it last asked for
+    next_look: int | None = None  # the step of an extra round, while it is in danger
+
+
+class SpikeHistory(BaseModel):
+    """What `skip_spikes` remembers of the updates so far."""
+
+    losses: list[float] = []  # of the latest updates that were made, oldest first
+    grad_norms: list[float] = []
+    targets: list[float] = []
+    lr: float = 0  # of the latest step
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    series_began: int = 0  # the first step of those in a row
+
+
 class TrainState(BaseModel):
     format_version: int = FORMAT_VERSION
     step: int = 0
     consumed_train_samples: int = 0
     consumed_valid_samples_per_set: dict[str, int] = {}
     set_fingerprints: dict[str, str] = {}
+
+    sources: dict[str, TrainedSource] = {}  # retired ones too, as they may come back
+    blend: list[Segment] = []
+    stage_began: int = 0  # the step after which the recipe's blend or steering last changed
+    steered_shares: dict[str, float] = {}  # by source
+    steering: dict[str, SteeredSet] = {}
 
     # What is already done at this step, so that nothing is logged twice.
     evaluated: list[str] = []
@@ -41,6 +77,8 @@ class TrainState(BaseModel):
     best: LowestLoss | None = None  # for keep_best
     plateau: LowestLoss | None = None  # for early_stopping
     regressions: dict[str, float] = {}  # the latest delta of each set that has a budget
+    kept_steps: list[int] = []  # for keep_every, so that they stay if the recipe changes
+    spikes: SpikeHistory = SpikeHistory()
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -67,7 +105,9 @@ class TrainState(BaseModel):
             return bool(record["step"] < self.step)
         if record["kind"] == "validation":
             return record["set"] in self.evaluated
-        return {"group": self.round_finished, "test": self.tested}.get(record["kind"], True)
+        done = dict.fromkeys(("group", "steering"), self.round_finished)
+        # A change of blend is logged as the next step begins, so after any checkpoint of this one.
+        return (done | {"test": self.tested, "blend": False}).get(record["kind"], True)
 
     def match_sets(self, fingerprints: Mapping[str, str], *, warn: bool) -> set[str]:
         """Matches the saved validation counters to the current sets, given as name -> fingerprint.

@@ -11,18 +11,28 @@ from .blend import TrainingRows
 STEPS_AHEAD = 2
 
 
-def local_batches(
-    rows: TrainingRows, start: int, sizes: list[int], replica: int
-) -> Iterator[LocalBatch]:
-    """Yields this replica's part of every global batch, beginning at the sample number `start`."""
-    global_batch_size, replicas = sum(sizes), len(sizes)
+class LocalBatches:
+    """Gives this replica's part of every global batch, beginning at the sample number `start`."""
 
-    def batches() -> Iterator[LocalBatch]:
-        for first in count(start, global_batch_size):
-            mine = range(first + replica, first + global_batch_size, replicas)
-            yield LocalBatch(Batch.stack([rows[index] for index in mine], rows.seq_len), sizes)
+    def __init__(self, rows: TrainingRows, start: int, sizes: list[int], replica: int) -> None:
+        self._sizes, self._replica = sizes, replica
+        # The thread holds only this list. If it held `self`, it would keep itself alive.
+        latest = self._latest = [rows]
 
-    prefetcher: Iterator[LocalBatch] = nodes.Prefetcher(
-        nodes.IterableWrapper(batches()), STEPS_AHEAD
-    )
-    return prefetcher
+        def batches() -> Iterator[tuple[TrainingRows, int, LocalBatch]]:
+            for first in count(start, sum(sizes)):
+                (used,) = latest
+                yield used, first, _local_batch(used, first, sizes, replica)
+
+        self._ahead = nodes.Prefetcher(nodes.IterableWrapper(batches()), STEPS_AHEAD)
+
+    def take(self, rows: TrainingRows) -> LocalBatch:
+        """Returns the next batch of `rows`. One that was read ahead from others is built again."""
+        self._latest[0] = rows
+        used, first, batch = next(self._ahead)
+        return batch if used is rows else _local_batch(rows, first, self._sizes, self._replica)
+
+
+def _local_batch(rows: TrainingRows, first: int, sizes: list[int], replica: int) -> LocalBatch:
+    mine = range(first + replica, first + sum(sizes), len(sizes))
+    return LocalBatch(Batch.stack([rows[index] for index in mine], rows.seq_len), sizes)

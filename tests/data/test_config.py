@@ -37,7 +37,11 @@ def test_a_dumped_blend_reads_back_equal():
         ({"path": "a", "prompt_field": []}, "at least 1 item"),
         ({"path": "a", "txt_field": "t"}, "Extra inputs"),
         ({"a": {"path": "a", "weight": 1}, "b": "b"}, "no weight for b"),
-        ({"a": {"path": "a", "weight": 0}}, "greater than 0"),
+        ({"a": {"path": "a", "weight": -1}}, "greater than or equal to 0"),
+        ({"a": {"path": "a", "weight": 0}}, "every weight is 0 after step 0"),
+        ({"a": {"path": "a", "weight": {0: 1, 5: 0}}}, "every weight is 0 after step 5"),
+        ({"a": {"path": "a", "weight": {5: 1}}}, "begins at step 0"),
+        ({"a": {"path": "a", "weight": {"0": 1, "5": 1, "05": 2}}}, "one step twice"),
     ],
 )
 def test_a_mistake_is_refused_with_its_cause(train, cause):

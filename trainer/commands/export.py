@@ -54,7 +54,10 @@ def _choose(run_dir: Path, step: int | None, best: bool) -> Checkpoint:
     newest = open_checkpoint(run_dir) if best else None
     if newest:
         if not (lowest := TrainState.from_json(newest.state).best):
-            raise RunError(f"{run_dir} has no best checkpoint; that takes checkpoint.keep_best")
+            raise RunError(
+                f"{run_dir} has no best checkpoint; that takes checkpoint.keep_best, and a round "
+                "in which every set was within its max_regression"
+            )
         step = lowest.step
     if step is None:
         return open_checkpoint(run_dir)

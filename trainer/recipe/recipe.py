@@ -17,6 +17,7 @@ from ..tracking.config import LoggingConfig
 from ..training.config import TrainingConfig
 from ..validation.config import ValidationConfig
 from .messages import explain
+from .moved_run import follow_the_folder
 from .yaml_text import apply_overrides, as_yaml, read_recipe
 
 _NEEDED_TO_TRAIN = {
@@ -64,6 +65,8 @@ class Recipe(Section):
     def load(cls, path: str | Path | None = None, overrides: Iterable[str] = ()) -> Self:
         """Reads a YAML file and `key=value` overrides. Raises `RunError` naming each bad key."""
         values = read_recipe(Path(path)) if path else {}
+        if path:
+            follow_the_folder(Path(path), values)
         apply_overrides(values, overrides)
         try:
             return cls.model_validate(values)
@@ -89,17 +92,39 @@ class Recipe(Section):
             raise RunError("optimizer.warmup_ratio needs the run's length; use warmup_iters")
         if self.training.epochs and not self.validation.skip_train:
             self._check_epochs(self.training.epochs)
+        if not self.validation.skip_train:
+            self._check_protections()
+        if (parent := self.checkpoint.branch_from) and self.run_dir:
+            own, parent = self.run_dir.resolve(), parent.resolve()
+            if parent == own or parent.is_relative_to(own / "checkpoints"):
+                raise RunError(
+                    f"checkpoint.branch_from is in run_dir, {self.run_dir}; give the branch a new "
+                    "run_dir, or remove branch_from to resume that run"
+                )
+
+    def _check_protections(self) -> None:
+        sources = self.data.train or {}
+        for key, name in self.validation.protections.items():
+            if len(sources) < 2:
+                raise RunError(f"{key}: steering needs a blend of two or more in data.train")
+            if name not in sources:
+                raise RunError(f"{key}: {self._no_such_source(name)}")
+            if isinstance(sources[name].weight, dict):
+                raise RunError(
+                    f"{key}: the weight of {name} cannot both follow a schedule and be steered; "
+                    "give it one number, which is where steering starts"
+                )
+
+    def _no_such_source(self, name: str) -> str:
+        return f'no source is named "{name}" (there are: {", ".join(self.data.train or ())})'
 
     def _check_epochs(self, epochs: float | dict[str, float]) -> None:
         if not (sources := self.data.train):
             raise RunError("training.epochs counts passes over data.train; use train_iters")
         if isinstance(epochs, dict):
             if unknown := [name for name in epochs if name not in sources]:
-                raise RunError(
-                    f'training.epochs: no source is named "{unknown[0]}" '
-                    f"(there are: {', '.join(sources)})"
-                )
-        elif len(sources) > 1 and any(source.weight for source in sources.values()):
+                raise RunError(f"training.epochs: {self._no_such_source(unknown[0])}")
+        elif len(sources) > 1 and any(s.weight is not None for s in sources.values()):
             raise RunError(
                 "training.epochs: weighted sources finish their epochs at different times; "
                 f"name the one to count, as in {{{next(iter(sources))}: {epochs:g}}}"

@@ -73,9 +73,11 @@ def _assign(section: Any, parts: list[str], value: Any, key: str) -> Any:
         return section
     if not isinstance(section, dict):  # a bare source is short for {path: ...}
         section = {} if section is None or section is True else {"path": section}
-    if value is None and not rest and key == f"validation.sets.{part}":
+    in_a_blend = key == f"data.train.{part}" and "path" not in section
+    if value is None and not rest and (in_a_blend or key == f"validation.sets.{part}"):
         if part not in section:
-            raise RunError(f"{key}: there is no such set to remove{did_you_mean(part, section)}")
+            what = "source" if in_a_blend else "set"
+            raise RunError(f"{key}: there is no such {what} to remove{did_you_mean(part, section)}")
         del section[part]
     else:
         section[part] = _assign(section.get(part), rest, value, key)

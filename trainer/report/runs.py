@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
-from ..lineage import Lineage
+from ..tracking.lineage import Lineage
 from ..tracking.record import Record, read_records, require_metrics
 from ..validation.documents import DocumentStore, ScoredSet
 from .shares import ShareHistory

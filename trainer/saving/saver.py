@@ -51,6 +51,8 @@ def read_run(checkpoint: Checkpoint) -> dict[str, Any]:
 def save_is_due(config: CheckpointConfig, state: TrainState) -> bool:
     if state.best and state.best.step == state.step:
         return True
+    if config.keep_every and state.step % config.keep_every == 0:
+        return True
     if state.step == 0:  # so that a restart does not score the baseline again
         return bool(state.evaluated)
     return bool(config.save_interval and state.step % config.save_interval == 0)
@@ -84,6 +86,8 @@ class Saver:
     def save(self, state: TrainState) -> None:
         if state == self.saved:
             return
+        if every := self.config.keep_every:
+            state.kept_steps = sorted({*state.kept_steps, *range(0, state.step + 1, every)})
         # The log's records up to this step must be on disk before a checkpoint of it is.
         self.engine.mesh.world.from_first(self.make_log_durable)
         self.store.save(
@@ -92,6 +96,6 @@ class Saver:
             state.model_dump(),
             rank_state=self.loader_state(),
             write_extra=self.description.write,
-            protect=[state.best.step] if state.best else [],
+            protect=[*state.kept_steps, state.best.step] if state.best else state.kept_steps,
         )
         self.saved = state.model_copy(deep=True)

@@ -31,12 +31,13 @@ def score_weights(
         weights = open_checkpoint(path, session.world.host) if path else None
         state = _at_the_step_of(weights) if weights else TrainState()
         # The checkpoint that the recipe would start from is scored as the new run's step 0 is.
-        start = StartingPoint(state, weights, is_new_run=path == recipe.checkpoint.finetune_from)
+        is_new_run = path == recipe.checkpoint.finetune_from
+        run_dir = weights.run_dir if weights else None
+        start = StartingPoint(state, weights, is_new_run=is_new_run, run_dir=run_dir)
         parts = build_parts(recipe, user, session, start, training=False, run_dir=None)
         source = weights.path if weights else recipe.model.from_pretrained
         log.info("Scoring %s", source or "the model's first weights")
-        checkpoint_run_dir = weights.path.parent.parent if weights else None
-        validator = build_validator(parts, run_dir=None, baseline_dir=checkpoint_run_dir)
+        validator = build_validator(parts, run_dir=None)
         journal = Journal(session.console, run_log=None)
         journal.write(validator.round(state, validator.sets))
         journal.write(validator.test(state))
@@ -46,12 +47,12 @@ def score_weights(
 def default_checkpoint(recipe: Recipe) -> Path | None:
     """Returns the path to score when the user names no checkpoint.
 
-    That is `run_dir` if it has a checkpoint, or else `checkpoint.finetune_from`. None means that
-    the model is scored with its initial or pretrained weights.
+    That is `run_dir` if it has a checkpoint, or else the one that it would start from. None means
+    that the model is scored with its initial or pretrained weights.
     """
     run_dir, named = recipe.run_dir, recipe.model.from_pretrained
     if not (run_dir and committed(run_dir / "checkpoints")):
-        return recipe.checkpoint.finetune_from
+        return recipe.checkpoint.branch_from or recipe.checkpoint.finetune_from
     saved = run_dir / "recipe.yaml"
     model = read_recipe(saved).get("model") if named and saved.is_file() else None
     if model and model.get("from_pretrained") != named:

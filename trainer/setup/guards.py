@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from ...checkpointing.checkpoint import Checkpoint
@@ -9,6 +10,7 @@ from ..errors import RunError
 from ..recipe.yaml_text import read_recipe
 from ..saving.saver import read_run
 from .job import Job
+from .released import identity_of
 
 _NEW_RUN = "To start from its weights, use a new run_dir with checkpoint.finetune_from"
 
@@ -49,17 +51,28 @@ def check_same_weights(checkpoint: Checkpoint, job: Job) -> None:
         )
 
 
-def check_resume(checkpoint: Checkpoint, job: Job) -> None:
-    """Raises if the recipe contradicts the steps already taken, and logs its other changes."""
-    run, step = read_run(checkpoint), checkpoint.step
-    identity, now, plan = job.identity(), job.written.resolved(), job.train_plan
-    if past := list(differences({key: run["identity"].get(key) for key in identity}, identity)):
+def check_same_run(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
+    """Raises if a run with this `identity` could not have taken the checkpoint's steps."""
+    stored = identity_of(checkpoint)
+    if past := list(differences({key: stored.get(key) for key in identity}, identity)):
         raise RunError(
-            f"{checkpoint.path} cannot be resumed, because this would change its past: "
+            f"{checkpoint.path} cannot be continued, because this would change its past: "
             f"{_described(past)}. Restore what changed. {_NEW_RUN}"
         )
+
+
+def check_resume(checkpoint: Checkpoint, job: Job, *, branches: bool) -> None:
+    """Raises if the recipe's batch or length does not fit the run, and logs its other changes."""
+    run, step = read_run(checkpoint), checkpoint.step
+    now, plan = job.written.resolved(), job.train_plan
     before = read_recipe(checkpoint.path / "recipe.yaml")
     changes = {key: (old, new) for key, old, new in differences(before, now)}
+    was, parent = before["checkpoint"].get("branch_from"), job.written.checkpoint.branch_from
+    if parent and not branches and not (was and Path(was).resolve() == parent.resolve()):
+        raise RunError(
+            f"checkpoint.branch_from: {job.written.run_dir} already holds a run that did not "
+            f"branch from {parent}; give the branch a new run_dir, or remove branch_from to resume"
+        )
     batch = run["global_batch_size"]
     if plan and plan.global_batch_size != batch and "training.global_batch_size" not in changes:
         raise RunError(
@@ -72,11 +85,13 @@ def check_resume(checkpoint: Checkpoint, job: Job) -> None:
         ends = f"is {total}" if length == "train_iters" else f"ends at step {total}"
         raise RunError(f"training.{length} {ends}, but the run is already at step {step}")
     for key, (old, new) in changes.items():
-        log.info("Changed since the checkpoint: %s, from %s to %s", key, old, new)
+        if not (branches and key in ("run_dir", "checkpoint.branch_from")):
+            log.info("Changed since the checkpoint: %s, from %s to %s", key, old, new)
         if new and key in ("model.from_pretrained", "checkpoint.finetune_from"):
             log.warning("A resume keeps its own weights; to start from %s use a new run_dir", new)
     total_before = run.get("train_iters", before["training"]["train_iters"])
-    if plan and total != total_before and schedule != "constant":
+    same_decay = schedule != "constant" and "optimizer.schedule" not in changes
+    if plan and total != total_before and same_decay:
         log.warning(
             "%s sets the %s schedule's length, so the learning-rate curve changes from step %d on",
             *(length, schedule, step + 1),

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,8 +25,10 @@ from ..parallel.layout import Layout
 from ..parallel.plan import ParallelPlan
 from ..recipe.recipe import Recipe
 from ..state import TrainState
+from ..training.blending import Blending
 from ..validation.decisions import Decisions
 from ..validation.sets import AnySet, FileSet
+from ..validation.steering import Protection, Steering
 from .released import Precedent
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "float64": torch.float64}
@@ -50,13 +53,24 @@ class StartingPoint:
     weights: Checkpoint | None  # None takes the model's initial or pretrained weights
     resume: bool = False  # whether to restore the optimizer and the loaders from `weights` too
     is_new_run: bool = True  # False if `weights` is the run's own checkpoint
+    run_dir: Path | None = None  # the folder with the history that led to `state`, if there is one
+    branches: bool = False  # whether that history is a parent's, which the job must make its own
 
     @classmethod
     def of_new_run(cls, recipe: Recipe, group: ProcessGroup | None = None) -> "StartingPoint":
-        path = recipe.checkpoint.finetune_from
+        path = recipe.checkpoint.branch_from or recipe.checkpoint.finetune_from
         if path and (path / "config.json").exists():
             raise RunError(f"{path} is a model and not a run; give it as model.from_pretrained")
-        return cls(TrainState(), open_checkpoint(path, group) if path else None)
+        weights = open_checkpoint(path, group) if path else None
+        if weights and recipe.checkpoint.branch_from:
+            return cls.resuming(weights, branches=True)
+        return cls(TrainState(), weights)
+
+    @classmethod
+    def resuming(cls, weights: Checkpoint, *, branches: bool = False) -> "StartingPoint":
+        return cls(
+            TrainState.from_json(weights.state), weights, True, False, weights.run_dir, branches
+        )
 
     def precedent(self) -> Precedent:
         return Precedent.of(self.weights) if self.weights and not self.is_new_run else Precedent()
@@ -74,7 +88,8 @@ class Job:
     train_plan: BatchPlan | None  # None when nothing is trained
     eval_plan: BatchPlan
     corpora: dict[str, Corpus]
-    train_rows: TrainingRows | None
+    blending: Blending | None
+    train_rows: TrainingRows | None  # as the recipe plans them, before any steering
     sets: list[FileSet]
     test_set: FileSet | None
     generation: Generation | None  # as it will be after training
@@ -102,7 +117,8 @@ class Job:
         if not (self.train_rows and self.train_plan):
             return RowShapes.joined([])
         steps = self.recipe.training.train_iters or 1
-        return self.train_rows.shapes(steps * self.train_plan.global_batch_size)
+        steered = self.recipe.validation.protections.values()
+        return self.train_rows.shapes(steps * self.train_plan.global_batch_size, steered)
 
     def flops_per_token(self, parameters: int, frozen: int) -> float:
         """Returns the FLOPs that training takes. A frozen weight needs two products, not three."""
@@ -112,20 +128,7 @@ class Job:
         return arch.flops_per_token(self.recipe.data.seq_len, frozen / parameters)
 
     def identity(self) -> dict[str, Any]:
-        """Returns the values that a resume must not change, under the recipe keys that set them."""
-        tokenizer, recipe = self.model_spec.tokenizer, self.recipe
-        identity = {
-            "model": self.model_spec.identity,
-            **self.model_spec.changes,
-            "data.tokenizer": tokenizer and tokenizer.fingerprint[:16],
-            "data.seq_len": recipe.data.seq_len,
-            "seed": recipe.seed,
-        }
-        if self.train_plan:
-            identity["data.train"] = (
-                self.train_rows.fingerprint[:16] if self.train_rows else "loader"
-            )
-        return identity
+        return run_identity(self.recipe, self.model_spec, trains=bool(self.train_plan))
 
     def execution(self, defaults: Defaults) -> Execution:
         config = self.recipe.training
@@ -146,5 +149,27 @@ class Job:
             return Decisions(
                 config.model_copy(update={"early_stopping": None}), None, schedules, {}
             )
-        budgets = {s.name: s.max_regression for s in sets if s.max_regression is not None}
+        budgets = {s.name: most for s in sets if (most := s.options.max_regression) is not None}
         return Decisions(config, self.recipe.checkpoint.keep_best, schedules, budgets)
+
+    def steering(self, sets: Sequence[AnySet]) -> Steering:
+        return Steering(
+            {
+                s.name: Protection(source, s.options.max_regression or 0, s.schedule)
+                for s in sets
+                if self.train_rows and (source := s.options.protected_by)
+            }
+        )
+
+
+def run_identity(recipe: Recipe, model_spec: ModelSpec, *, trains: bool) -> dict[str, Any]:
+    """Returns the values that a resume must not change, under the recipe keys that set them."""
+    tokenizer = model_spec.tokenizer
+    return {
+        "model": model_spec.identity,
+        **model_spec.changes,
+        "data.tokenizer": tokenizer and tokenizer.fingerprint[:16],
+        "data.seq_len": recipe.data.seq_len,
+        "seed": recipe.seed,
+        **({"data.train": "files" if recipe.data.train else "loader"} if trains else {}),
+    }

@@ -98,7 +98,7 @@ def open_loaders(mesh: Mesh, job: Job, user: UserParts) -> UserLoaders:
         loader, due = synced(given, f"validation set {name}", job.eval_plan), schedule(name)
         if loader.single_pass and due.limit and not due.rolling:
             raise RunError(f"validation set {name}: a fixed window needs a loader that restarts")
-        return LoaderSet(name, due, options(name).max_regression, loader)
+        return LoaderSet(name, due, options(name), loader)
 
     samples = iters * plan.global_batch_size if plan and iters else iters
     context = LoaderContext(mesh.replica, mesh.layout.replicas, seq_len, samples, schedule, iters)

@@ -17,14 +17,16 @@ from ..recipe.recipe import Recipe
 from ..saving.user_loaders import UserLoaders
 from ..training.stopping import Stop
 from ..validation.decisions import Decisions
-from ..validation.documents import DocumentStore
 from ..validation.rounds import Validator
 from ..validation.scoring import Scorer
 from ..validation.sets import AnySet
+from ..validation.steering import Steering
+from .baseline import Baseline, find_baseline
 from .engines import fit_micro_batches, start_engine
 from .guards import check_resume, check_same_weights
 from .job import Job, StartingPoint, UserParts
 from .loaders import open_loaders
+from .origin_scorer import OriginScorer
 from .planning import plan_job
 from .session import Session
 
@@ -36,7 +38,9 @@ class Parts:
     job: Job
     loaders: UserLoaders
     sets: list[AnySet]
+    baseline: Baseline
     decisions: Decisions
+    steering: Steering
     engine: Engine
     scorer: Scorer
     stop: Stop
@@ -71,10 +75,17 @@ def build_parts(
     world.agree("the validation sets", fingerprints | test)
     world.agree("when the sets are scored", {entry.name: entry.schedule for entry in sets})
     decisions = job.decisions(sets, watching=run_dir is not None)
-    decisions.forget_changed(state, state.match_sets(fingerprints, warn=start.resume))
+    changed, steering = state.match_sets(fingerprints, warn=start.resume), job.steering(sets)
+    decisions.forget_changed(state, changed)
+    score_origin = OriginScorer(job, user, mesh, session.console, policy)
+    baseline = find_baseline(job, start, sets, changed, world, score_origin)
+    if baseline.moved and start.resume:
+        log.warning("Changes are measured from another baseline after step %d", state.step)
+        state.regressions, changed = {}, set(fingerprints)
+    steering.forget_changed(state, changed)
     if weights and start.resume:
         loaders.restore(weights)
-        log.info("Resuming from %s", weights.path)
+        log.info("%s from %s", "Branching" if start.branches else "Resuming", weights.path)
 
     eval_plan = job.eval_plan if loaders.sets else job.eval_plan_for_files()
     memory = run_dir / "memory" if run_dir else None
@@ -82,27 +93,25 @@ def build_parts(
     engine = start_engine(job, mesh, user.model, weights, resume=start.resume)
     stop = Stop(job.recipe.training, decisions.reason_to_stop, world, state.step, session.started)
     scorer = Scorer(engine, eval_backoff, session.console, stop.interrupted, user.model is None)
-    return Parts(job, loaders, sets, decisions, engine, scorer, stop, train_backoff)
+    return Parts(
+        job, loaders, sets, baseline, decisions, steering, engine, scorer, stop, train_backoff
+    )
 
 
-def build_validator(parts: Parts, *, run_dir: Path | None, baseline_dir: Path | None) -> Validator:
-    """Builds a validator that stores its per-document scores in `run_dir`.
-
-    Its baseline is the step-0 scores of the run in `baseline_dir`. Every rank must call this.
-    """
-    job, world, baseline = parts.job, parts.engine.mesh.world, {}
-    with world.together():
-        if baseline_dir and world.rank == 0:
-            baseline = DocumentStore(baseline_dir).read("validation", 0)
+def build_validator(parts: Parts, *, run_dir: Path | None) -> Validator:
+    """Builds a validator that stores its per-document scores in `run_dir`."""
+    job, baseline = parts.job, parts.baseline
     return Validator(
         job.recipe.validation,
         parts.sets,
         job.test_set,
         parts.scorer,
         parts.decisions,
-        world,
+        parts.steering,
+        parts.engine.mesh.world,
         run_dir,
-        baseline,
+        dict(baseline.scores),
+        step_zero_is_baseline=baseline.lineage.baseline is None,
     )
 
 
@@ -120,7 +129,7 @@ def _checked_job(
     job = world.first_then_others("preparing the data and the model's files", plan)
     with world.together():
         if weights and start.resume:
-            check_resume(weights, job)
+            check_resume(weights, job, branches=start.branches)
         elif weights:
             check_same_weights(weights, job)
     execution = job.execution(world.device.defaults)
@@ -138,6 +147,8 @@ def _shared_settings(job: Job, execution: Execution) -> dict[str, str]:
     recipe, settings = job.recipe.resolved(), job.identity() | job.precedent.revisions.commits
     for section in ("training", "optimizer", "validation", "parallelism", "checkpoint"):
         settings |= {f"{section}.{key}": value for key, value in recipe[section].items()}
+    for name, source in (job.recipe.data.train or {}).items() if job.corpora else ():
+        settings[job.corpora[name].label] = job.corpora[name].fingerprint[:16], source.weight
     # Compare the resolved values, because `auto` means different things on different GPUs.
     settings |= {"training.precision": execution.dtype, "training.compile": execution.compile}
     for key in ("sets", "validation_set_names", "test"):  # compared later, by fingerprint

@@ -20,10 +20,13 @@ from ..model.spec import ModelSpec
 from ..parallel.layout import Layout, choose_layout
 from ..parallel.plan import ParallelPlan
 from ..recipe.recipe import Recipe
+from ..training.blending import Blending
 from ..training.length import steps_of_run
 from ..validation.sets import Opener, file_sets, held_out_set, open_test_set
-from .job import Job, StartingPoint, UserParts
-from .released import Precedent
+from .guards import check_same_run
+from .job import Job, StartingPoint, UserParts, run_identity
+from .released import Precedent, recover_blend
+from .sources import match_sources
 
 DEFAULT_EVAL_BATCH = 16
 
@@ -46,6 +49,8 @@ def plan_job(
     start = start or StartingPoint.of_new_run(recipe)
     precedent = start.precedent()
     model_spec = model_spec_of(recipe, user, start, precedent)
+    if start.resume and start.weights:
+        check_same_run(start.weights, run_identity(recipe, model_spec, trains=training))
     layout = choose_layout(recipe.parallelism, world_size, model_spec.divisibility)
     train_plan, eval_plan = _batch_plans(recipe, layout, training)
     pack, batch = model_spec.isolates_documents, eval_plan.global_batch_size
@@ -65,19 +70,11 @@ def plan_job(
     sets[:0] = [held_out_set(validation, *part, data.seq_len, pack, batch) for part in held_out]
     precedent.warn_of_differences(model_spec, data.seq_len)
 
-    train_rows = None
-    if corpora and data.train:
-        weights = {name: source.weight for name, source in data.train.items()}
-        train_rows = TrainingRows(
-            corpora,
-            weights,
-            seq_len=data.seq_len,
-            seed=recipe.seed,
-            mask_documents=data.mask_documents,
-        )
-    in_steps = recipe
+    blending = _blending(recipe, corpora, start) if corpora else None
+    in_steps, train_rows = recipe, None
     if train_plan:
         size = train_plan.global_batch_size
+        train_rows = blending.planned(start.state, size) if blending else None
         steps = steps_of_run(recipe.training, train_rows, data.seq_len, size, start.state)
         in_steps = recipe.in_steps(steps)
         for warning in in_steps.idle_training_options():
@@ -88,7 +85,7 @@ def plan_job(
         generation = _generation(model_spec, list(corpora.values()), scored, start.is_new_run)
     return Job(
         *(in_steps, recipe, precedent, model_spec, layout, train_plan, eval_plan),
-        *(corpora, train_rows, sets, test_set, generation),
+        *(corpora, blending, train_rows, sets, test_set, generation),
     )
 
 
@@ -134,6 +131,23 @@ def _training_corpora(
     corpora, held_out = hold_out(corpora, amounts, recipe.seed)
     named = [(recipe.held_out()[source], corpus) for source, corpus in held_out.items()]
     return corpora if training else {}, named
+
+
+def _blending(recipe: Recipe, corpora: dict[str, Corpus], start: StartingPoint) -> Blending:
+    """Also brings `start.state` up to date with the sources that were added or renamed."""
+    data, state = recipe.data, start.state
+    if start.resume and start.weights and not state.sources:
+        recover_blend(start.weights, corpora, state)
+    match_sources(state, corpora)
+    rows = TrainingRows(
+        corpora,
+        {},
+        seq_len=data.seq_len,
+        seed=recipe.seed,
+        mask_documents=data.mask_documents,
+        first_names={name: source.first_name for name, source in state.sources.items()},
+    )
+    return Blending(data.train or {}, rows)
 
 
 def _generation(

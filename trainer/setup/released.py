@@ -4,9 +4,12 @@ A checkpoint records the run's behaviour as a number, and the commits of what it
 Every difference between behaviours is decided here.
 """
 
+import hashlib
 import json
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice, permutations
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,6 +18,8 @@ from ...checkpointing.checkpoint import Checkpoint
 from ...data.config import Source
 from ...data.errors import DataError
 from ...data.reading.revisions import Revisions
+from ...data.rows.blend import TrainingRows
+from ...data.rows.segments import shares_of
 from ...data.tokens.corpus import Corpus
 from ...data.tokens.released import open_as_released
 from ...data.tokens.sources import open_corpus
@@ -27,6 +32,7 @@ from ..model.saved import MODEL_FOLDER, Generation
 from ..model.spec import ModelSpec, saved_tokenizer
 from ..recipe.yaml_text import read_recipe
 from ..saving.saver import read_run
+from ..state import TrainedSource, TrainState
 
 # 1 recorded no number. 2 reads conversations whole, and chooses LongRoPE's factors for each window.
 BEHAVIOUR = 2
@@ -76,6 +82,46 @@ class Precedent:
                 "This run began under an earlier heldout, and goes on as it began. %s",
                 ". ".join(differences),
             )
+
+
+def identity_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns what a resume must keep. Before blends could change, it had their digest too."""
+    identity = dict(read_run(checkpoint)["identity"])
+    return identity | {"data.train": "loader" if identity["data.train"] == "loader" else "files"}
+
+
+def recover_blend(checkpoint: Checkpoint, corpora: Mapping[str, Corpus], state: TrainState) -> None:
+    """Fills in the sources and the one segment of a run that stored only a digest of them.
+
+    The weights are in the checkpoint's recipe, and the digest shows which corpus was which source.
+    """
+    identity, recipe = (
+        read_run(checkpoint)["identity"],
+        read_recipe(checkpoint.path / "recipe.yaml"),
+    )
+    if not (sources := recipe["data"]["train"]):
+        return
+    weights = {name: source.get("weight") for name, source in sources.items()}
+    gone, new = ([n for n in a if n not in b] for a, b in ((sources, corpora), (corpora, sources)))
+    for renamed in islice(permutations(new, len(gone)), 1000):
+        names = dict(zip(gone, renamed, strict=True))
+        then = {name: corpora[names.get(name, name)] for name in sources}
+        seq_len = identity["data.seq_len"]
+        blend = TrainingRows(then, weights, seq_len=seq_len, seed=0, mask_documents=True).blend
+        shares = shares_of(blend.segments[0].weights)
+        listed = json.dumps([(n, then[n].fingerprint, str(share)) for n, share in shares.items()])
+        if hashlib.sha256(listed.encode()).hexdigest()[:16] == identity["data.train"]:
+            state.blend = blend.segments
+            state.sources = {
+                name: TrainedSource(first_name=name, fingerprint=corpus.fingerprint)
+                for name, corpus in then.items()
+            }
+            return
+    advice = f"To retire {gone[0]} from this run, give it weight: 0" if gone else "Restore it"
+    raise RunError(
+        f"{checkpoint.path} cannot be continued, because this would change its past: data.train no "
+        f"longer has the data of {', '.join(sources)} as it was. {advice}"
+    )
 
 
 def generation_of_released(checkpoint: Checkpoint) -> Generation | None:

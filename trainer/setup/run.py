@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack
+from pathlib import Path
 
 from ...checkpointing.lock import lock_run
 from ...checkpointing.store import CheckpointStore
@@ -20,6 +21,7 @@ from ..training.profiling import Profiler
 from ..training.step import Stepper
 from ..training.streams import FileStream, LoaderStream, Stream
 from ..validation.rounds import Validator
+from .branching import inherit_batch_sizes, inherit_best
 from .job import StartingPoint, UserParts
 from .parts import Parts, build_parts, build_validator
 from .run_folder import checkpoint_store, open_log
@@ -43,18 +45,17 @@ def train(recipe: Recipe, user: UserParts) -> tuple[TrainState, list[Record]]:
         world.from_first(lambda: check_dashboards(recipe.logging))
         store = stack.enter_context(checkpoint_store(recipe, run_dir, world))
         start = _starting_point(recipe, store, world)
+        if start.branches and (parent := start.run_dir):
+            world.from_first(lambda: inherit_batch_sizes(parent, run_dir))
         parts = build_parts(recipe, user, session, start, training=training, run_dir=run_dir)
 
         # The log and recipe.yaml are changed only here, after the recipe has passed its checks.
         state = start.state
-        saved = state.model_copy(deep=True) if start.resume else None
-        with world.together():
-            run_log = open_log(run_dir, parts.job, saved, stack) if world.rank == 0 else None
+        saved = state.model_copy(deep=True) if start.resume and not start.branches else None
+        with world.together("writing the run's folder"):
+            run_log = open_log(run_dir, parts, start, stack) if world.rank == 0 else None
         journal = Journal(session.console, run_log)
-        validator = build_validator(parts, run_dir=run_dir, baseline_dir=run_dir)
-        expected = recipe.validation.eval_at_step_zero and validator.sets and state.step
-        if expected and world.rank == 0 and not validator.baseline:
-            log.warning("%s has no step-zero scores, so no set has a baseline", run_dir)
+        validator = build_validator(parts, run_dir=run_dir)
         if start.resume and (not training or parts.stop.ended(state)):
             journal.show_recorded(world.from_first(lambda: read_records(run_dir)), state)
 
@@ -62,7 +63,10 @@ def train(recipe: Recipe, user: UserParts) -> tuple[TrainState, list[Record]]:
             stack.enter_context(refusing_gradients(user.model))
         with parts.stop.on_signals():
             if training:
-                _loop(parts, state, session, validator, journal, store, saved).run()
+                loop = _loop(parts, state, session, validator, journal, store, saved)
+                if parts.baseline.lineage.branches or start.branches:
+                    _own_the_branch(loop.saver, state, run_dir, world)
+                loop.run()
             else:
                 journal.write(validator.round(state, validator.sets))
                 journal.write(validator.test(state))
@@ -72,9 +76,18 @@ def train(recipe: Recipe, user: UserParts) -> tuple[TrainState, list[Record]]:
 
 def _starting_point(recipe: Recipe, store: CheckpointStore, world: World) -> StartingPoint:
     if newest := store.newest():
-        state = TrainState.from_json(newest.state)
-        return StartingPoint(state, newest, resume=True, is_new_run=False)
+        return StartingPoint.resuming(newest)
     return StartingPoint.of_new_run(recipe, world.host)
+
+
+def _own_the_branch(saver: Saver, state: TrainState, run_dir: Path, world: World) -> None:
+    """Gives a branch its own copy of the checkpoints that it needs, so that the parent can go."""
+    saver.save(state)
+    saver.store.wait()
+    with world.together("copying the best checkpoint"):
+        has_best = world.rank > 0 or inherit_best(run_dir, state)
+    if not all(world.gather(has_best)):
+        state.best = None
 
 
 def _loop(
@@ -92,8 +105,8 @@ def _loop(
     config, plan = recipe.training, backoff.plan
 
     stream: Stream
-    if job.train_rows:
-        stream = FileStream(job.train_rows, state.consumed_train_samples, plan, engine.mesh.replica)
+    if job.blending:
+        stream = FileStream(job.blending, state, plan, engine.mesh.replica)
     else:
         assert parts.loaders.train is not None
         repeat = config.train_iters is not None

@@ -9,12 +9,15 @@ from ...checkpointing.atomic import replacing
 from ...checkpointing.store import CheckpointStore
 from ..errors import RunError
 from ..parallel.world import World
+from ..recipe.moved_run import names_of_run
 from ..recipe.recipe import Recipe
 from ..state import TrainState
 from ..tracking.log import RunLog
 from ..tracking.record import Record, read_records
 from ..validation.documents import DocumentStore
-from .job import Job
+from .branching import inherit_history
+from .job import StartingPoint
+from .parts import Parts
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +42,22 @@ def checkpoint_store(recipe: Recipe, run_dir: Path, world: World) -> Iterator[Ch
         raise
 
 
-def open_log(run_dir: Path, job: Job, resumed: TrainState | None, stack: ExitStack) -> RunLog:
-    """Writes `recipe.yaml` and the documents' excerpts, and opens the log. Only rank 0 calls this.
+def open_log(run_dir: Path, parts: Parts, start: StartingPoint, stack: ExitStack) -> RunLog:
+    """Writes the recipe, lineage, baseline and excerpts, and opens the log. Only rank 0 calls this.
 
-    It also removes the records and scores that a crashed attempt wrote after the `resumed` state.
+    It also removes the records and scores that a crashed attempt wrote after the resumed state.
     """
+    job, resumed, documents = (
+        parts.job,
+        start.state if start.resume else None,
+        DocumentStore(run_dir),
+    )
     recipe = job.written
+    if start.branches:
+        inherit_history(start.run_dir, run_dir, start.state.step)
+    documents.discard_after(resumed.step if resumed else -1)
+    parts.baseline.lineage.run_dirs = list(dict.fromkeys([*names_of_run(run_dir), run_dir]))
+    parts.baseline.store(run_dir)
     with replacing(run_dir / "recipe.yaml") as file:
         file.write(recipe.to_yaml().encode())
     if not resumed and any(record["kind"] == "train" for record in read_records(run_dir)):
@@ -52,8 +65,6 @@ def open_log(run_dir: Path, job: Job, resumed: TrainState | None, stack: ExitSta
     keep = _record_filter(resumed) if resumed else lambda record: False
     run_log = RunLog(run_dir, recipe.logging, params=recipe.resolved(), keep=keep)
     stack.push(lambda kind, error, trace: run_log.close(failed=error is not None))
-    documents = DocumentStore(run_dir)
-    documents.discard_after(resumed.step if resumed else -1)
     documents.add_excerpts(
         (entry.fingerprint, map(entry.rows.corpus.excerpt, range(len(entry.rows.corpus))))
         for entry in job.file_sets
@@ -64,13 +75,13 @@ def open_log(run_dir: Path, job: Job, resumed: TrainState | None, stack: ExitSta
 def _record_filter(state: TrainState) -> Callable[[Record], bool]:
     """Returns a filter that keeps the records that `state` covers. Call it in the log's order.
 
-    Once a record is dropped, so are the group records after it, which may average the dropped set.
+    Once a record is dropped, so are the group and steering records after it, which may rest on it.
     """
     undone = False
 
     def stays(record: Record) -> bool:
         nonlocal undone
-        kept = state.covers(record) and not (undone and record["kind"] == "group")
+        kept = state.covers(record) and not (undone and record["kind"] in ("group", "steering"))
         undone |= not kept
         return kept
 

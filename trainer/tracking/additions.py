@@ -7,7 +7,7 @@ line would stop at its last share and never fall to zero.
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..lineage import Lineage
+from .lineage import Lineage
 from .record import Record, source_shares
 
 

@@ -8,6 +8,8 @@ from .console import Console
 from .log import RunLog
 from .record import Record
 
+_SCORES = ("validation", "group", "test")
+
 log = logging.getLogger(__name__)
 
 
@@ -27,7 +29,7 @@ class Journal:
 
         A validation set whose contents have changed since then is left out, with a warning.
         """
-        scored = [record for record in records if record["step"] == state.step and "set" in record]
+        scored = [r for r in records if r["step"] == state.step and r["kind"] in _SCORES]
         now = state.set_fingerprints
         stale = [
             r for r in scored if r["kind"] == "validation" and r["fingerprint"] != now.get(r["set"])
@@ -41,13 +43,18 @@ class Journal:
         self._show([r for r in scored if r["kind"] == "test"])
 
     def _show(self, records: Sequence[Record]) -> None:
-        if records and records[0]["kind"] == "train":
-            self._console.train(records[0])
-        elif records:
-            self._console.round(records)
-            self.results = list(
-                {(r["kind"], r["set"]): r for r in [*self.results, *records]}.values()
-            )
+        if scores := [record for record in records if record["kind"] in _SCORES]:
+            self._console.round(scores)
+            self.results = list({(r["kind"], r["set"]): r for r in self.results + scores}.values())
+        for record in records:
+            if record["kind"] == "train":
+                self._console.train(record)
+            elif record["kind"] == "blend":
+                shares = ", ".join(f"{n} {share:.1%}" for n, share in record["weights"].items())
+                log.info("The recipe's blend after step %d: %s", record["step"], shares)
+            elif record["kind"] == "steering":
+                level = logging.WARNING if record["out_of_reach"] else logging.INFO
+                log.log(level, "Steering: %s", record["reason"])
 
     def make_durable(self) -> None:
         if self._run_log:

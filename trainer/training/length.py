@@ -4,6 +4,7 @@ import math
 from fractions import Fraction
 
 from ...data.rows.blend import TrainingRows
+from ..errors import RunError
 from ..state import TrainState
 from .config import TrainingConfig
 
@@ -23,7 +24,16 @@ def steps_of_run(
         samples = Fraction(config.train_tokens, seq_len)
     elif (epochs := config.epochs) and rows:
         each = epochs if isinstance(epochs, dict) else dict.fromkeys(rows.names, epochs)
-        samples = max(Fraction(str(n)) * rows.rows_in_epoch(name) for name, n in each.items())
+        samples = max(_rows_for_epochs(rows, name, count) for name, count in each.items())
     else:
         return config.train_iters
     return state.step + math.ceil((samples - state.consumed_train_samples) / global_batch_size)
+
+
+def _rows_for_epochs(rows: TrainingRows, name: str, epochs: float) -> Fraction:
+    if (count := rows.rows_for_epochs(name, Fraction(str(epochs)))) is None:
+        raise RunError(
+            f"training.epochs: the weight of {name} is 0 for good before it has {epochs:g} "
+            "epoch(s); count another source's epochs, or use train_iters"
+        )
+    return count

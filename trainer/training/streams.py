@@ -4,17 +4,23 @@ import logging
 from typing import Any, Protocol
 
 from ...data.rows.batch import LocalBatch
-from ...data.rows.blend import TrainingRows
-from ...data.rows.loader import local_batches
+from ...data.rows.loader import LocalBatches
+from ...data.rows.segments import Blend
 from ...data.rows.synced_loader import SyncedLoader
 from ..engine.batch_plan import BatchPlan
 from ..errors import RunError
+from ..state import TrainState
+from ..tracking.record import Record
+from .blending import Blending
 from .seeds import derived_seed
 
 log = logging.getLogger(__name__)
 
 
 class Stream(Protocol):
+    def follow(self, state: TrainState) -> list[Record]:
+        """Takes up the blend that `state` calls for, before `next`. Returns any record of that."""
+
     def next(self) -> LocalBatch | None:
         """Returns this replica's local batch for the next step, or None at the end of the data."""
 
@@ -25,26 +31,40 @@ class Stream(Protocol):
         """
 
     def progress(self, consumed: int) -> dict[str, dict[str, Any]]:
-        """Returns each source's samples and epochs so far. A user's loader has no sources."""
+        """Returns each source's samples, epochs and latest share. A user's loader has none."""
 
 
 class FileStream:
-    def __init__(self, rows: TrainingRows, start: int, plan: BatchPlan, replica: int) -> None:
-        self._rows, self._replica, self._replicas = rows, replica, plan.replicas
-        self._local_batches = local_batches(
-            rows, start, plan.sizes(plan.global_batch_size), replica
+    def __init__(
+        self, blending: Blending, state: TrainState, plan: BatchPlan, replica: int
+    ) -> None:
+        self._blending, self._replica, self._replicas = blending, replica, plan.replicas
+        self._rows = blending.rows.blended(Blend(state.blend))
+        size = plan.global_batch_size
+        self._local_batches = LocalBatches(
+            blending.planned(state, size), state.consumed_train_samples, plan.sizes(size), replica
         )
 
+    def follow(self, state: TrainState) -> list[Record]:
+        blend, records = self._blending.follow(self._rows.blend, state)
+        if blend is not self._rows.blend:
+            self._rows = self._rows.blended(blend)
+        return records
+
     def next(self) -> LocalBatch:
-        return next(self._local_batches)
+        return self._local_batches.take(self._rows)
 
     def sources(self, first: int, samples: int) -> list[str]:
         mine = range(first + self._replica, first + samples, self._replicas)
-        return [self._rows.names[self._rows.source_of(index)] for index in mine]
+        return [self._rows.blend[index][0] for index in mine]
 
     def progress(self, consumed: int) -> dict[str, dict[str, Any]]:
         samples, epochs = self._rows.samples(consumed), self._rows.epochs(consumed)
-        return {name: {"samples": samples[name], "epochs": epochs[name]} for name in samples}
+        shares = self._rows.blend.shares(consumed - 1)
+        return {
+            name: {"samples": count, "epochs": epochs[name], "weight": float(shares.get(name, 0))}
+            for name, count in samples.items()
+        }
 
 
 class LoaderStream:
@@ -57,6 +77,9 @@ class LoaderStream:
         self, loader: SyncedLoader, global_batch_size: int, seed: int, repeat: bool
     ) -> None:
         self._loader, self._size, self._seed, self._repeat = loader, global_batch_size, seed, repeat
+
+    def follow(self, state: TrainState) -> list[Record]:
+        return []
 
     def next(self) -> LocalBatch | None:
         loader = self._loader

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, TypeAdapter, field_validator, model_validator
 
-from ...data.config import Source
+from ...data.config import NonEmpty, Source
 from ...data.schema import (
     Name,
     NonNegativeFloat,
@@ -23,7 +23,13 @@ from ..engine.config import MicroBatchSize
 
 MAX_SETS = 10_000
 Window = Literal["rolling", "fixed"]
-_NEED_A_SET = ("eval_interval", "eval_at_step_zero", "eval_iters", "validation_set_names")
+_NEED_A_SET = (
+    "eval_interval",
+    "baseline_from",
+    "eval_at_step_zero",
+    "eval_iters",
+    "validation_set_names",
+)
 
 
 class SetOptions(Section):
@@ -35,6 +41,8 @@ class SetOptions(Section):
     """Overrides `validation.eval_window` for this set."""
     max_regression: NonNegativeFloat | None = None
     """A forgetting budget: how many nats above its baseline the loss may go."""
+    protected_by: Name | None = None
+    """A training source whose share is steered to keep this set within its `max_regression`."""
 
 
 class ValidationSet(SetOptions, Source):
@@ -79,6 +87,8 @@ class ValidationConfig(Section):
     """No periodic round runs before this step."""
     eval_at_step_zero: bool = False
     """Score every set before the first update: the baseline that `delta` is measured from."""
+    baseline_from: NonEmpty | None = None
+    """A run whose baseline, or a model whose scores, `delta` is measured from instead."""
     eval_iters: PositiveInt | None = None
     """Score `eval_iters` × `eval_global_batch_size` samples of a set. null is the whole set."""
     eval_window: Window | None = None
@@ -144,11 +154,33 @@ class ValidationConfig(Section):
         for name, options in per_set.items():
             if options.eval_window and not self.iters_of(options):
                 raise ValueError(f"set {name}: eval_window has no effect without eval_iters")
-            if options.max_regression is not None and not self.eval_at_step_zero:
-                raise ValueError(f"set {name}: max_regression needs eval_at_step_zero: true")
+            if options.max_regression is not None and not self.has_baseline:
+                raise ValueError(
+                    f"set {name}: max_regression needs eval_at_step_zero: true, or baseline_from"
+                )
+            if options.protected_by and options.max_regression is None:
+                raise ValueError(f"set {name}: protected_by needs max_regression, its budget")
+            if options.protected_by and not (options.eval_interval or self.eval_interval):
+                raise ValueError(f"set {name}: protected_by needs eval_interval, to steer by")
         if self.stop_on_regression and all(o.max_regression is None for o in per_set.values()):
             raise ValueError("stop_on_regression needs a set with max_regression")
         return self
+
+    @property
+    def has_baseline(self) -> bool:
+        return bool(self.eval_at_step_zero or self.baseline_from)
+
+    @property
+    def protections(self) -> dict[str, str]:
+        """Returns the source that protects a set, by the key that names it."""
+        sections: dict[str, Mapping[str, SetOptions]]
+        sections = {"sets": self.sets, "loader_options": self.loader_options}
+        return {
+            f"validation.{section}.{name}.protected_by": options.protected_by
+            for section, sets in sections.items()
+            for name, options in sets.items()
+            if options.protected_by
+        }
 
     @property
     def periodic(self) -> bool:

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from ...checkpointing.atomic import replacing
 from ..errors import RunError
+from ..tracking.lineage import Lineage
 from .statistics import DocumentScores
 
 SCORES = pa.schema(
@@ -69,11 +70,30 @@ class DocumentStore:
             )
         return sets
 
+    def baseline(self) -> dict[str, ScoredSet]:
+        """Returns the scores that the run's changes are measured from."""
+        own = {} if Lineage.read(self.folder.parent).baseline else self.read("validation", 0)
+        return own | self.read("baseline", 0)
+
+    def replace_baseline(self, sets: Sequence[ScoredSet]) -> None:
+        """Stores the baseline's scores that do not come from the run's own round at step 0."""
+        if sets:
+            _write(pa.Table.from_batches(map(_as_batch, sets), SCORES), self._path("baseline", 0))
+        else:
+            self._path("baseline", 0).unlink(missing_ok=True)
+
     def discard_after(self, step: int) -> None:
         """Removes the rounds that a crashed attempt scored after its last checkpoint."""
         for path in self.folder.glob("*-step-*.parquet"):
-            if int(path.stem.rpartition("-")[2]) > step:
+            if _step_of(path) > step:
                 path.unlink()
+
+    def copy_from(self, other: "DocumentStore", last_step: int) -> None:
+        """Copies another run's excerpts, and its rounds up to `last_step`."""
+        rounds = [p for p in other.folder.glob("*-step-*.parquet") if _step_of(p) <= last_step]
+        for path in (*rounds, *other.folder.glob("excerpts.parquet")):
+            with replacing(self.folder / path.name) as file:
+                file.write(path.read_bytes())
 
     def add_excerpts(self, sets: Iterable[tuple[str, Iterable[str]]]) -> None:
         """Stores each (fingerprint, texts) pair that is not stored yet."""
@@ -100,6 +120,10 @@ class DocumentStore:
 
     def _path(self, kind: str, step: int) -> Path:
         return self.folder / f"{kind}-step-{step:08d}.parquet"
+
+
+def _step_of(path: Path) -> int:
+    return int(path.stem.rpartition("-")[2])
 
 
 def _write(table: pa.Table, path: Path) -> None:

@@ -6,7 +6,7 @@ a resumed run scores only the others. Groups and decisions wait until the round 
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..parallel.world import World
@@ -18,6 +18,7 @@ from .documents import DocumentStore, ScoredSet
 from .records import group_fields, set_fields
 from .scoring import Scorer
 from .sets import AnySet, FileSet, Score
+from .steering import Steering
 
 log = logging.getLogger(__name__)
 
@@ -29,22 +30,28 @@ class Validator:
     test_set: FileSet | None
     scorer: Scorer
     decisions: Decisions
+    steering: Steering
     world: World
     run_dir: Path | None  # where each document's score is stored; None stores nothing
-    baseline: dict[str, ScoredSet]  # each set's scores at step 0; only rank 0 has them
+    baseline: dict[str, ScoredSet]  # the scores that changes are from; only rank 0 has them
+    step_zero_is_baseline: bool
+    _for_steering_only: set[str] = field(default_factory=set, init=False)  # in the due round
 
     def due(self, state: TrainState, last_step: bool) -> list[AnySet]:
         # A finished round is reopened in two cases: a resume at step 0 may have added a set, or the
         # step turns out to be the last, because the data ended or train_iters was lowered.
         if state.round_finished and state.step and not last_step:
             return []
-        return [entry for entry in self.sets if entry.schedule.due(state.step, last_step)]
+        scheduled = {s.name for s in self.sets if s.schedule.due(state.step, last_step)}
+        early = {s.name for s in self.sets if self.steering.looks_early(s.name, state)}
+        self._for_steering_only = early - scheduled
+        return [entry for entry in self.sets if entry.name in scheduled or entry.name in early]
 
     def round(self, state: TrainState, sets: Sequence[AnySet]) -> list[Record]:
         """Scores those of `sets` that this step has not scored yet. Every rank must call this.
 
         Returns a record for each set that was finished. Once all of `sets` are finished, it also
-        returns the groups' records and passes the results to `Decisions`.
+        returns the groups' and the steering's records, and passes the results to `Decisions`.
         """
         counters = state.consumed_valid_samples_per_set
         scores = self.scorer.score(sets, counters, state.evaluated)
@@ -57,11 +64,13 @@ class Validator:
             state.unfinished_round = results
         elif scores or not state.round_finished:
             earlier = self._earlier_records(state) if state.round_finished else {}
+            steered = self.steering.observe(state, results)
+            results = {n: r for n, r in results.items() if n not in self._for_steering_only}
             groups = self._groups(state, earlier | results)
             results |= {record["set"]: record for record in groups}
             self.decisions.observe(state, results, earlier)
             state.unfinished_round, state.round_finished = {}, True
-            records += groups
+            records += groups + steered
         return records
 
     def test(self, state: TrainState) -> list[Record]:
@@ -87,17 +96,19 @@ class Validator:
                 )
             scored = [s for s in sets if s.name in scores and scores[s.name].targets]
             if self.run_dir and scored:
-                stored = [_with_origins(entry, scores[entry.name]) for entry in scored]
+                stored = [with_origins(entry, scores[entry.name]) for entry in scored]
                 DocumentStore(self.run_dir).add(kind, state.step, stored)
-                if kind == "validation" and state.step == 0:
+                if kind == "validation" and state.step == 0 and self.step_zero_is_baseline:
                     self.baseline |= {entry.name: entry for entry in stored}
             records = []
             for entry in scored:
                 before = self.baseline.get(entry.name) if kind == "validation" else None
                 same = before.scores if before and before.fingerprint == entry.fingerprint else None
                 fields = set_fields(entry, scores[entry.name], same)
-                counter = {"consumed_samples": counters[entry.name]}
-                records.append(_header(kind, entry.name, state) | fields | counter)
+                fields["consumed_samples"] = counters[entry.name]
+                if (budget := entry.options.max_regression) is not None:
+                    fields["max_regression"] = budget
+                records.append(_header(kind, entry.name, state) | fields)
             return records
 
         return self.world.from_first(on_first_rank)
@@ -137,7 +148,7 @@ def _header(kind: str, name: str, state: TrainState) -> Record:
     return {"kind": kind, "step": state.step, "set": name, "consumed_train_samples": samples}
 
 
-def _with_origins(entry: AnySet, score: Score) -> ScoredSet:
+def with_origins(entry: AnySet, score: Score) -> ScoredSet:
     if isinstance(entry, FileSet):
         origins = entry.rows.corpus.origins(score.whole.document)
         return ScoredSet(entry.name, entry.fingerprint, score.whole, *origins)

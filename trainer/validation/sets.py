@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 class FileSet:
     name: str
     schedule: Schedule
-    max_regression: float | None
+    options: SetOptions
     fingerprint: str
     rows: ValidationRows
 
@@ -33,7 +33,7 @@ class FileSet:
 class LoaderSet:
     name: str
     schedule: Schedule
-    max_regression: float | None
+    options: SetOptions
     loader: SyncedLoader
     committed: dict[str, Any] | None = None  # a rolling loader's state after its last whole round
     fingerprint: str = "loader"
@@ -79,7 +79,7 @@ def file_sets(
             raise RunError(f"{label}: a run may have {MAX_SETS:,} sets; split by a coarser field")
         schedule = Schedule.of(config, source, global_batch_size)
         sets += [
-            FileSet(key, schedule, source.max_regression, *_packed(part, label, seq_len, pack))
+            FileSet(key, schedule, source, *_packed(part, label, seq_len, pack))
             for key, part in parts.items()
         ]
     return sets
@@ -95,7 +95,7 @@ def held_out_set(
 ) -> FileSet:
     """Makes a set of the documents that a training source holds out."""
     schedule = Schedule.of(config, SetOptions(), global_batch_size)
-    return FileSet(name, schedule, None, *_packed(corpus, corpus.label, seq_len, pack))
+    return FileSet(name, schedule, SetOptions(), *_packed(corpus, corpus.label, seq_len, pack))
 
 
 def open_test_set(source: Source, opener: Opener, seq_len: int, pack: bool) -> FileSet:
@@ -103,7 +103,8 @@ def open_test_set(source: Source, opener: Opener, seq_len: int, pack: bool) -> F
     label = "validation.test"
     if source.weight is not None:
         log.warning("%s: weight is ignored", label)
-    return FileSet("test", Schedule(), None, *_packed(opener(source, label), label, seq_len, pack))
+    packed = _packed(opener(source, label), label, seq_len, pack)
+    return FileSet("test", Schedule(), SetOptions(), *packed)
 
 
 def _packed(corpus: Corpus, label: str, seq_len: int, pack: bool) -> tuple[str, ValidationRows]:

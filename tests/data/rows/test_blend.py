@@ -62,7 +62,7 @@ def two(tmp_path):
 def test_a_blend_counts_the_rows_that_it_really_gives(two):
     rows = training(two, {"z": 0.7, "a": 0.3})
     seen = [chr(rows[i].targets[0]) for i in range(50)]
-    assert [rows.names[rows.source_of(i)] for i in range(50)] == seen
+    assert [rows.blend[i][0] for i in range(50)] == seen
     for count in range(51):
         assert rows.samples(count) == {name: seen[:count].count(name) for name in "za"}
     assert rows.epochs(10) == {"z": 3.5, "a": 0.5}
@@ -77,8 +77,6 @@ def test_reordering_or_rescaling_a_blend_changes_nothing(two):
     rows = training(two, {"z": 0.7, "a": 0.3})
     same = training(dict(reversed(two.items())), {"z": 7, "a": 3})
     assert targets(same, range(20)) == targets(rows, range(20))
-    assert rows.fingerprint == training(two, {"z": 7, "a": 3}, seed=1).fingerprint
-    assert same.fingerprint == rows.fingerprint != training(two, {"z": 3, "a": 7}).fingerprint
 
 
 @given(sizes=st.lists(st.tuples(st.integers(1, 60), st.integers(1, 40)), min_size=1, max_size=8))

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from heldout.trainer.errors import RunError
-from heldout.trainer.lineage import Branch, Lineage, Origin
 from heldout.trainer.report.page import write_report
+from heldout.trainer.tracking.lineage import Branch, Lineage, Origin
 from heldout.trainer.validation.documents import DocumentStore
 from tests.trainer.report.synthetic import amend, append, blended, drifting, train_record, write_run
 from tests.trainer.tracking.records import blend, steering

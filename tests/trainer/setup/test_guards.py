@@ -50,7 +50,10 @@ def test_a_change_to_the_past_is_refused_with_the_way_forward(values, key, chang
 
 def test_other_training_data_is_refused_but_the_same_data_may_move(values, tmp_path):
     other = write_texts(tmp_path / "other.jsonl", texts(41))
-    assert_refused(values, "data.train", data={"train": other})
+    with pytest.raises(
+        RunError, match=r"data.train has changed .* 16 of its samples.*finetune_from"
+    ):
+        train(changed(values, data={"train": other}))
     train(changed(values, data={"train": write_texts(tmp_path / "moved.jsonl", texts(40))}))
     assert state(values)["step"] == 4
 

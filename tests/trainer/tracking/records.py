@@ -2,7 +2,7 @@
 
 import time
 
-from heldout.trainer.lineage import Branch, Lineage
+from heldout.trainer.tracking.lineage import Branch, Lineage
 from heldout.trainer.tracking.log import RunLog
 
 # Written out, because a key that changes would split the curves of a resumed run.

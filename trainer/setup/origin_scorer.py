@@ -1,0 +1,119 @@
+"""Scores sets on the model that the work began from, with an engine that is then thrown away."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
+from ...data.reading.revisions import Revisions
+from ..devices import release_memory
+from ..engine.search import BackoffPolicy
+from ..errors import USER_ERRORS
+from ..model.config import ModelConfig
+from ..model.saved import MODEL_FOLDER
+from ..parallel.layout import choose_layout
+from ..parallel.mesh import Mesh
+from ..saving.config import CheckpointConfig
+from ..state import TrainState
+from ..tracking.console import Console
+from ..tracking.lineage import Origin
+from ..validation.documents import ScoredSet
+from ..validation.rounds import with_origins
+from ..validation.scoring import Scorer
+from ..validation.sets import AnySet, FileSet, LoaderSet
+from .baseline import WeightsGone, check_scoring
+from .engines import fit_micro_batches, start_engine
+from .job import Job, StartingPoint, UserParts
+from .origins import checkpoint_of
+from .planning import model_spec_of
+from .released import Precedent
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class OriginScorer:
+    job: Job
+    user: UserParts
+    mesh: Mesh
+    console: Console
+    policy: BackoffPolicy
+
+    def __call__(
+        self, origin: Origin, sets: Sequence[AnySet]
+    ) -> tuple[Origin, dict[str, ScoredSet]]:
+        """Scores what a round at step 0 would have. Every rank must call this.
+
+        Returns the origin with its commits pinned, and on rank 0 the scores. Raises `WeightsGone`
+        if the model cannot be had.
+        """
+        world = self.mesh.world
+        # Scoring would use up these loaders, or move their place.
+        spent = [s for s in sets if isinstance(s, LoaderSet) and not _restarts(s)]
+        for entry in spent:
+            log.warning("%s has no baseline, as its loader cannot be read once more", entry.name)
+        if not (sets := [entry for entry in sets if entry not in spent]):
+            return origin, {}
+        try:
+            path, is_step_zero = world.from_first(lambda: checkpoint_of(origin))
+            weights = open_checkpoint(path, world.host) if path else None
+            job = world.first_then_others(
+                "finding the baseline's model", lambda: self._job(origin, weights, is_step_zero)
+            )
+        except USER_ERRORS as error:
+            raise WeightsGone(str(error)) from None
+        scoring = {key: job.identity()[key] for key in ("data.tokenizer", "data.seq_len")}
+        if not origin.scoring:
+            pinned = {"scoring": scoring, "revisions": job.precedent.revisions.commits}
+            origin = origin.model_copy(update=pinned)
+        check_scoring(origin.model_copy(update={"scoring": scoring}), self.job)
+        choose_layout(job.recipe.parallelism, world.size, job.model_spec.divisibility)
+
+        source = path or job.recipe.model.from_pretrained or "the first weights"
+        log.info("Scoring the baseline of %d set(s) on %s", len(sets), source)
+        scores = self._score(job, weights, sets)
+        release_memory()
+        return origin, scores
+
+    def _job(self, origin: Origin, weights: Checkpoint | None, is_step_zero: bool) -> Job:
+        """Returns the job with the origin's model in place of its own, and nothing to train."""
+        recipe, user = self.job.recipe, UserParts()
+        values, tokenizer = ({}, None) if is_step_zero else (origin.model, origin.tokenizer)
+        model = ModelConfig.model_validate(values or {})
+        if (
+            weights
+            and self.user.model
+            and not (weights.path / MODEL_FOLDER / "config.json").exists()
+        ):
+            model, tokenizer, user = recipe.model, recipe.data.tokenizer, self.user
+        # Whether a model's own code may run is for this recipe to say, not for a stored one.
+        trusted = {"trust_remote_code": recipe.model.trust_remote_code}
+        recipe = recipe.model_copy(
+            update={
+                "seed": origin.seed,
+                "model": model.model_copy(update=trusted),
+                "data": recipe.data.model_copy(update={"tokenizer": tokenizer}),
+                "checkpoint": CheckpointConfig(),
+            }
+        )
+        precedent = Precedent(self.job.precedent.behaviour, Revisions(origin.revisions))
+        start = StartingPoint(TrainState(), weights, is_new_run=False)
+        spec = model_spec_of(recipe, user, start, precedent)
+        spec.check_weights()
+        job = replace(self.job, recipe=recipe, precedent=precedent, model_spec=spec)
+        return replace(job, train_plan=None, train_rows=None)
+
+    def _score(
+        self, job: Job, weights: Checkpoint | None, sets: Sequence[AnySet]
+    ) -> dict[str, ScoredSet]:
+        only_files = all(isinstance(entry, FileSet) for entry in sets)
+        plan = job.eval_plan_for_files() if only_files else job.eval_plan
+        _, backoff = fit_micro_batches(job, self.mesh.world, plan, self.policy, None)
+        engine = start_engine(job, self.mesh, None, weights)
+        scorer = Scorer(engine, backoff, self.console, lambda: False, self.user.model is None)
+        scores = scorer.score(sets, {})
+        return {s.name: with_origins(s, scores[s.name]) for s in sets if scores[s.name].targets}
+
+
+def _restarts(entry: LoaderSet) -> bool:
+    return not (entry.loader.single_pass or entry.schedule.rolling)

@@ -1,0 +1,111 @@
+"""Describes the model that a piece of work began from, and finds its weights again later."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
+from ...checkpointing.folders import committed, step_folder
+from ..errors import RunError
+from ..model.base import absolute
+from ..model.pretrained import weight_files
+from ..recipe.recipe import Recipe
+from ..tracking.lineage import Lineage, Origin
+from ..tracking.record import metrics_path
+
+_PLACES_SAMPLED, _BYTES_SAMPLED = 256, 1024
+
+
+def origin_of_new_run(recipe: Recipe, run: Mapping[str, Any], weights: Checkpoint | None) -> Origin:
+    """Describes a run's step 0. `run` has the `identity` and `revisions` of its run.json."""
+    identity, tokenizer = run["identity"], recipe.data.tokenizer
+    model = recipe.model.model_dump(mode="json", exclude_none=True)
+    if pretrained := absolute(recipe.model.from_pretrained):
+        model["from_pretrained"] = pretrained
+    if tokenizer and (file := Path(tokenizer).expanduser()).exists():
+        tokenizer = str(file.absolute())
+    is_own_module = "tensors" in identity["model"]
+    return Origin(
+        model=None if is_own_module else model,
+        tokenizer=tokenizer,
+        seed=recipe.seed,
+        revisions=run.get("revisions", {}),
+        checkpoint=weights and weights.path.absolute(),
+        digest=weights.digest if weights else _local_digest(pretrained),
+        scoring={key: identity[key] for key in ("data.tokenizer", "data.seq_len")},
+    )
+
+
+def lineage_of(run_dir: Path) -> Lineage:
+    """Reads a run's lineage. For a run that has no record of it, works out what it can."""
+    lineage, checkpoints = Lineage.read(run_dir), committed(run_dir / "checkpoints")
+    if lineage.start or not checkpoints:
+        return lineage
+    try:
+        recipe = Recipe.load(checkpoints[-1] / "recipe.yaml")
+        run = json.loads((checkpoints[-1] / "run.json").read_bytes())
+        lineage.start = origin_of_new_run(recipe, run, None)
+    except (RunError, OSError, ValueError):  # a damaged checkpoint only leaves the start unknown
+        return lineage
+    if began := recipe.checkpoint.finetune_from:
+        # Nothing says which of a run folder's checkpoints was the newest then.
+        is_one_step = began.name.startswith("step-")
+        known = {"checkpoint": began.absolute()} if is_one_step else {"model": None}
+        lineage.start = lineage.start.model_copy(update={"digest": None, **known})
+    return lineage
+
+
+def is_run(folder: Path) -> bool:
+    return metrics_path(folder).is_file() or (folder / "checkpoints").is_dir()
+
+
+def origin_named(name: str) -> Origin:
+    """Returns what `baseline_from` leads to: a run's own baseline, a checkpoint or a model."""
+    folder = Path(name).expanduser()
+    if is_run(folder):
+        lineage = lineage_of(folder)
+        return lineage.baseline or (lineage.start or Origin(model=None)).also_of(folder)
+    if folder.is_dir() and not (folder / "config.json").exists():
+        weights = open_checkpoint(folder)
+        return Origin(model={}, checkpoint=weights.path.absolute(), digest=weights.digest)
+    return Origin(model={"from_pretrained": absolute(name)}, digest=_local_digest(name))
+
+
+def runs_of(origin: Origin) -> list[Path]:
+    """Returns the folders that still hold a run whose step 0 is `origin`."""
+    starts = ((folder, lineage_of(folder).start) for folder in origin.runs if is_run(folder))
+    return [folder for folder, start in starts if origin.is_same_model(start or Origin(model=None))]
+
+
+def checkpoint_of(origin: Origin) -> tuple[Path | None, bool]:
+    """Returns the checkpoint to load, if any, and whether it is the origin's own step 0.
+
+    Raises if the weights are gone, or are no longer the same.
+    """
+    for folder in runs_of(origin):
+        if (first := step_folder(folder / "checkpoints", 0)).is_dir():
+            return first, True
+    if origin.checkpoint:
+        if origin.digest not in (None, open_checkpoint(origin.checkpoint).digest):
+            raise RunError(f"{origin.checkpoint} has been replaced")
+    elif origin.model is None:
+        raise RunError("its checkpoint of step 0 was not kept, as checkpoint.keep_every would do")
+    elif origin.digest and origin.digest != _local_digest(name := origin.model["from_pretrained"]):
+        raise RunError(f"{name} has been removed or replaced")
+    return origin.checkpoint, False
+
+
+def _local_digest(model: str | None) -> str | None:
+    """Hashes pieces of a local model's weights: enough to tell it from a model trained from it."""
+    if not (model and Path(model).expanduser().is_dir()):
+        return None
+    digest = hashlib.sha256()
+    for path in weight_files(model, any_form=True):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for place in range(_PLACES_SAMPLED):
+                file.seek(size * place // _PLACES_SAMPLED)
+                digest.update(file.read(_BYTES_SAMPLED))
+    return digest.hexdigest()

@@ -1,0 +1,68 @@
+"""Where a run came from, which its folder records in `lineage.json`."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from ...checkpointing.atomic import replacing
+from ..errors import RunError
+
+_FILE = "lineage.json"
+
+
+class Origin(BaseModel):
+    """A model that changes are measured from, and how to build it again."""
+
+    model: dict[str, Any] | None  # a recipe's `model` section; None for a user's own module
+    tokenizer: str | None = None
+    seed: int = 0
+    revisions: dict[str, str] = {}  # the commits that its names on the Hub stood for
+    checkpoint: Path | None = None  # its weights, if they are not the section's own
+    digest: str | None = None  # of those weights or of a local model, to notice a replacement
+    scoring: dict[str, Any] = {}  # the tokenizer's fingerprint and seq_len, by recipe key
+    runs: list[Path] = []  # the runs whose step 0 it is, which may hold its scores and weights
+
+    def is_same_model(self, other: "Origin") -> bool:
+        return self.model_dump(exclude={"runs"}) == other.model_dump(exclude={"runs"})
+
+    def also_of(self, run_dir: Path | None) -> Self:
+        runs = [*self.runs, run_dir.absolute()] if run_dir else self.runs
+        return self.model_copy(update={"runs": runs})
+
+
+class Branch(BaseModel):
+    step: int
+    parent: Path
+
+
+class Lineage(BaseModel):
+    start: Origin | None = None  # this run's step 0
+    branches: list[Branch] = []  # each point where its history left another run's, oldest first
+    baseline_from: str | None = None  # as the recipe gave it
+    baseline: Origin | None = None  # where that led
+    run_dirs: list[Path] = []  # the names that its folder has had in its recipes
+
+    def branched(self, step: int, parent: Path | None) -> Self:
+        """Returns the lineage of a branch of this run, whose folder is `parent`."""
+        earlier = [branch for branch in self.branches if branch.step < step]
+        changes = {
+            "start": self.start and self.start.also_of(parent),
+            "branches": [*earlier, Branch(step=step, parent=parent.absolute())] if parent else [],
+            "run_dirs": [],
+        }
+        return self.model_copy(update=changes)
+
+    @classmethod
+    def read(cls, run_dir: Path) -> Self:
+        path = run_dir / _FILE
+        try:
+            return cls.model_validate_json(path.read_bytes()) if path.exists() else cls()
+        except ValidationError:
+            raise RunError(
+                f"{path} cannot be read; restore it, or delete it to go on without it"
+            ) from None
+
+    def write(self, run_dir: Path) -> None:
+        with replacing(run_dir / _FILE) as file:
+            file.write(self.model_dump_json(indent=2).encode())
