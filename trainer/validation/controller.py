@@ -8,7 +8,7 @@ band just under the budget. Three things make that work without tuning:
   passed and stops before the set is back within it.
 - It measures distances against the range that the set has moved over. That is a guide to how much
   replay can move it, whatever the model, the rate and the size of the budget.
-- It estimates the scatter of the rounds. A trend within it is ignored, and the band widens with it.
+- It estimates the scatter of the rounds. A trend or a distance within it counts for little.
 """
 
 import math
@@ -48,12 +48,17 @@ def advise(rounds: Sequence[SteeredRound], budget: float, interval: int) -> Advi
     margin = max(_LEAST_MARGIN * span, noise)
     low, high = budget - 2 * margin, budget - margin
     aim, move = (low + high) / 2, 0.0
+
+    def distance(change: float) -> float:
+        gap = abs(change - aim)
+        return gap / span * gap**2 / (gap**2 + (2.5 * noise) ** 2)  # faded where noise rivals it
+
     if forecast > high:
         # Replay that has not helped so far is weaker than the range suggests.
         overdue = len(list(takewhile(lambda r: r.change > budget, reversed(rounds[:-1]))))
-        move = min(_MOST_UP, _GAIN * (1 + overdue / 2) * (forecast - aim) / span)
+        move = min(_MOST_UP, _GAIN * (1 + overdue / 2) * distance(forecast))
     elif max(level, forecast) < low and elapsed > interval:  # harm takes a while to show
-        move = -min(_MOST_DOWN, _GAIN * (aim - max(level, forecast)) / span)
+        move = -min(_MOST_DOWN, _GAIN * distance(max(level, forecast)))
     odds = math.exp(move) * last.share
     share = min(odds / (odds + 1 - last.share), last.share + _MOST_ADDED)
     soon = last.step + math.ceil(min(interval, elapsed) / 3) if forecast > budget else None
@@ -86,7 +91,7 @@ def is_out_of_reach(
 
 
 def _line(rounds: Sequence[SteeredRound], noise: float) -> tuple[float, float]:
-    """Fits a line, with its slope shrunk by its standard error. Returns its end and that slope."""
+    """Fits a line, with its slope shrunk by what noise could explain. Returns end and slope."""
     steps, changes = [r.step for r in rounds], [r.change for r in rounds]
     if len(rounds) == 1:
         return changes[0], 0.0
