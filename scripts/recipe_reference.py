@@ -31,6 +31,7 @@ Each `key=value` after the recipe replaces one value, and is read as YAML.
 | `validation.sets.news=news.jsonl` | Adds a set |
 | `validation.sets.news.eval_iters=2` | Gives it an option |
 | `validation.sets.news=null` | Removes it |
+| `data.train.books=null` | Removes a source from a blend |
 | `optimizer.betas.1=0.99` | Sets one entry of a list |
 
 ## Limits
@@ -45,6 +46,7 @@ PARTS = {
     "Group": ("group", "A list of sets, or a mapping with these keys."),
     "LoraConfig": ("model.lora", "`true` takes every default."),
     "EarlyStopping": ("validation.early_stopping", ""),
+    "SpikeConfig": ("training.skip_spikes", "`true` takes every default."),
     "ProfileConfig": ("training.profile", ""),
     "WandbConfig": ("logging.wandb", ""),
     "MlflowConfig": ("logging.mlflow", ""),
@@ -83,6 +85,8 @@ def schema() -> Schema:
     _widen(validation["validation_set_names"], {"type": "array", "items": NAME})
     models["Group"]["properties"]["sets"]["items"] = NAME
     _widen(models["Group"], {"type": "array", "items": NAME, "minItems": 1})
+    for name in ("SetOptions", "ValidationSet"):
+        _widen(models[name].get("anyOf", [models[name]])[0]["properties"]["protected_by"], NAME)
     _widen(models["EarlyStopping"]["properties"]["set"], NAME)
     _widen(models["CheckpointConfig"]["properties"]["keep_best"], NAME)
     for name, field in root["properties"].items():

@@ -12,9 +12,9 @@ band just under the budget. Three things make that work without tuning:
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from statistics import fmean, linear_regression, median
 
 from ..state import SteeredRound
@@ -26,7 +26,8 @@ _GAIN = 1.5  # logits, for a distance of the set's whole range
 _MOST_UP, _MOST_DOWN = 2.5, 0.5  # logits in one round
 _MOST_ADDED = 0.2  # to a share in one round
 _LEAST_MARGIN = 0.05  # of the set's range
-_ROUNDS_FOR_TREND, _ROUNDS_FOR_NOISE = 3, 10
+_ROUNDS_FOR_TREND, _ROUNDS_FOR_SWINGS = 3, 12
+_FEWEST_FOR_NOISE, _MOST_FOR_NOISE = 5, 15
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Advice:
 def advise(rounds: Sequence[SteeredRound], budget: float, interval: int) -> Advice:
     """Returns the share that a set needs next, given its rounds in this stage of the run."""
     last, changes = rounds[-1], [0.0, *(r.change for r in rounds)]
-    elapsed, noise = last.step - rounds[0].step, _noise(rounds[-_ROUNDS_FOR_NOISE:])
+    elapsed, noise = last.step - rounds[0].step, _noise(_settled(rounds))
     level, slope = _line(rounds[-_ROUNDS_FOR_TREND:], noise)
     forecast = level + slope * min(2 * interval, 3 * elapsed)
     span = max(budget, max(changes) - min(changes), 1e-9)
@@ -49,16 +50,18 @@ def advise(rounds: Sequence[SteeredRound], budget: float, interval: int) -> Advi
     low, high = budget - 2 * margin, budget - margin
     aim, move = (low + high) / 2, 0.0
 
-    def distance(change: float) -> float:
+    def logits(change: float, was_so: Callable[[SteeredRound], bool]) -> float:
         gap = abs(change - aim)
-        return gap / span * gap**2 / (gap**2 + (2.5 * noise) ** 2)  # faded where noise rivals it
+        trust = gap**2 / (gap**2 + (2.5 * noise) ** 2)
+        # Replay is weaker than the range suggests if the gap stays, and stronger if shares swing.
+        overdue = len(list(takewhile(was_so, reversed(rounds[1:-1]))))
+        return _GAIN * gap / span * trust * (2 + overdue) / (2 + _reversals(rounds))
 
     if forecast > high:
-        # Replay that has not helped so far is weaker than the range suggests.
-        overdue = len(list(takewhile(lambda r: r.change > budget, reversed(rounds[:-1]))))
-        move = min(_MOST_UP, _GAIN * (1 + overdue / 2) * distance(forecast))
+        move = min(_MOST_UP, logits(forecast, lambda r: r.change > budget))
     elif max(level, forecast) < low and elapsed > interval:  # harm takes a while to show
-        move = -min(_MOST_DOWN, _GAIN * distance(max(level, forecast)))
+        far_under = min(low - margin, budget / 2)
+        move = -min(_MOST_DOWN, logits(max(level, forecast), lambda r: r.change < far_under))
     odds = math.exp(move) * last.share
     share = min(odds / (odds + 1 - last.share), last.share + _MOST_ADDED)
     soon = last.step + math.ceil(min(interval, elapsed) / 3) if forecast > budget else None
@@ -99,6 +102,18 @@ def _line(rounds: Sequence[SteeredRound], noise: float) -> tuple[float, float]:
     error = noise / math.sqrt(sum((step - middle) ** 2 for step in steps))
     slope = math.copysign(max(0, abs(slope) - 1.5 * error), slope)
     return fmean(changes) + slope * (steps[-1] - middle), slope
+
+
+def _reversals(rounds: Sequence[SteeredRound]) -> int:
+    """Counts how often the share has lately turned from rising to falling, or back."""
+    moves = [after.share - before.share for before, after in pairwise(rounds[-_ROUNDS_FOR_SWINGS:])]
+    return sum(a != b for a, b in pairwise(move > 0 for move in moves if abs(move) > 1e-6))
+
+
+def _settled(rounds: Sequence[SteeredRound]) -> Sequence[SteeredRound]:
+    """Returns the rounds of the stage's later half, as its start is far rougher than the rest."""
+    later = sum(2 * r.step >= rounds[0].step + rounds[-1].step for r in rounds)
+    return rounds[-min(max(later, _FEWEST_FOR_NOISE), _MOST_FOR_NOISE) :]
 
 
 def _noise(rounds: Sequence[SteeredRound]) -> float:

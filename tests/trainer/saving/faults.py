@@ -20,7 +20,17 @@ from heldout.trainer.training.step import Stepper
 from heldout.trainer.validation.documents import DocumentStore
 from heldout.trainer.validation.rounds import Validator
 from tests.ranks import run_ranks, try_ranks
-from tests.runs import assert_same_run, changed, records, state, tensors, tiny, train
+from tests.runs import (
+    assert_same_run,
+    changed,
+    records,
+    state,
+    tensors,
+    texts,
+    tiny,
+    train,
+    write_texts,
+)
 
 PHASES = {
     "training": (Stepper, "step"),
@@ -31,6 +41,7 @@ PHASES = {
 }
 FIRST_KILLS = ["training", "validation", "saving", "logging"]
 LAYOUTS = {"one": (1, {}), "fsdp": (2, {}), "tp": (2, {"tp": 2}), "pp": (2, {"pp": 2})}
+ROUNDS_OF_A_KIND = 4  # plain and steered runs take turns, and each is killed in every phase
 TURNS = ["one", "fsdp", "one", "tp", "pp"]  # five against four phases, so every pair comes up
 
 
@@ -99,11 +110,13 @@ class Faults:
             checkpoint={"save_interval": 2, "keep_last": 2},
         )
 
+        self._steered = _steered(self._values, self._folder)
+
     def round(self, seed):
         """Kills a run once or twice and lets it finish. Returns the layout and the kills."""
         rng, layout = random.Random(seed), TURNS[seed % len(TURNS)]
-        ranks = LAYOUTS[layout][0]
-        expected, lines = self._reference(layout)
+        ranks, steered = LAYOUTS[layout][0], bool(seed // ROUNDS_OF_A_KIND % 2)
+        expected, lines = self._reference(layout, steered)
         background = {"async_save": rng.random() < 0.5}
         values = changed(expected, run_dir=self._folder / f"round-{seed}", checkpoint=background)
 
@@ -119,14 +132,34 @@ class Faults:
                 assert landed and not any(o.exit_code for o in outcomes), (kill, outcomes)
         run_ranks(ranks, _train_quietly, values)
         _assert_nothing_lost(values, expected)
-        return layout, landed
+        return layout + " steered" * steered, landed
 
-    def _reference(self, layout):
-        if layout not in self._undisturbed:
+    def _reference(self, layout, steered):
+        if (name := layout + "-steered" * steered) not in self._undisturbed:
             ranks, parallelism = LAYOUTS[layout]
-            values = changed(self._values, run_dir=self._folder / layout, parallelism=parallelism)
-            self._undisturbed[layout] = values, run_ranks(ranks, _train_traced, values, None)
-        return self._undisturbed[layout]
+            values = self._steered if steered else self._values
+            values = changed(values, run_dir=self._folder / name, parallelism=parallelism)
+            self._undisturbed[name] = values, run_ranks(ranks, _train_traced, values, None)
+            assert not steered or len(state(values)["blend"]) > 3
+        return self._undisturbed[name]
+
+
+def _steered(values, folder):
+    """The same run with a steered source, a scheduled one, and `skip_spikes`."""
+    weights = {"train": 1, "replay": 0.1, "late": {0: 0, 4: 1}}
+    paths = {
+        "train": values["data"]["train"],
+        "replay": write_texts(folder / "replay.jsonl", ["xyz" * n for n in range(1, 9)]),
+        "late": write_texts(folder / "late.jsonl", texts(9, seed="late")),
+    }
+    kept = write_texts(folder / "kept.jsonl", ["zyx" * n for n in range(1, 4)])
+    kept = {"path": kept, "eval_iters": None, "max_regression": 0, "protected_by": "replay"}
+    return changed(
+        values,
+        data={"train": {name: {"path": paths[name], "weight": w} for name, w in weights.items()}},
+        training={"train_iters": 7, "skip_spikes": True},
+        validation={"sets": values["validation"]["sets"] | {"kept": kept}},
+    )
 
 
 def _draw(rng, phase, lines, first_call):

@@ -89,7 +89,8 @@ def test_a_budget_is_measured_from_the_origin(first):
 def test_a_model_is_scored_as_the_origin(first, tmp_path, kind):
     model = Path(first["run_dir"], "checkpoints/step-00000004")
     if kind == "export":
-        assert heldout("export", first["run_dir"], model := tmp_path / "model") == 0
+        model = tmp_path / "model"
+        assert heldout("export", first["run_dir"], model) == 0
     values = changed(first, run_dir=tmp_path / "other", seed=1)
     measured = changed(
         values, run_dir=tmp_path / "measured", validation={"baseline_from": str(model)}

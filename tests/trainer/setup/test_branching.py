@@ -72,7 +72,7 @@ def test_a_branch_with_nothing_changed_is_its_parent_bit_for_bit(parent, tmp_pat
         *(tensors(v, "optimizer.") for v in (values, parent)), rtol=0, atol=0
     )
     ours, theirs = (DocumentStore(Path(v["run_dir"])).folder for v in (values, parent))
-    assert list(sorted(contents(ours).values())) == sorted(contents(theirs).values())
+    assert sorted(contents(ours).values()) == sorted(contents(theirs).values())
     assert [b.step for b in Lineage.read(tmp_path / "branch").branches] == [step]
 
 

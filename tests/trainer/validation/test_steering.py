@@ -19,7 +19,7 @@ def words(folder, name, letters, count):
 
 @pytest.fixture(scope="module")
 def second_stage(tmp_path_factory):
-    """The old text is of `ab` and the new of `abcdefgh`, so the model must trade one for the other."""
+    """The old text is of `ab` and the new of `abcdefgh`, so the model must trade them off."""
     folder = tmp_path_factory.mktemp("steering")
     old, new = words(folder, "old", "ab", 300), words(folder, "new", "abcdefgh", 300)
     sizes = {"global_batch_size": 16, "micro_batch_size": 8, "train_iters": 60}
@@ -31,7 +31,7 @@ def second_stage(tmp_path_factory):
         data={
             "train": {"old": {"path": old, "weight": 0.02}, "new": {"path": new, "weight": 0.98}}
         },
-        optimizer={"lr": 2e-2, "schedule": "constant"},
+        optimizer={"lr": 1e-2, "warmup_iters": 6, "schedule": "constant"},
         validation={
             "eval_interval": 6,
             "eval_at_step_zero": True,
@@ -70,8 +70,15 @@ def with_weight(values, weight):
 def test_a_set_that_would_pass_its_budget_twice_over_ends_within_it(steered, values):
     unsteered = train(with_options(values, protected_by=None))
     assert unsteered["kept"]["delta"] > 2 * BUDGET
-    assert BUDGET / 3 < records(steered, "validation", "kept")[-1]["delta"] <= BUDGET
+    assert records(steered, "validation", "kept")[-1]["delta"] <= BUDGET
     assert records(steered, "validation", "learnt")[-1]["delta"] < -1
+
+
+def test_the_share_comes_back_down_until_the_set_uses_its_budget(steered, values):
+    longer = {"training": {"train_iters": 120}, "checkpoint": {"branch_from": steered["run_dir"]}}
+    train(changed(values, **longer))
+    changes = [record["delta"] for record in records(values, "validation", "kept")[-4:]]
+    assert BUDGET / 3 < sum(changes) / 4 <= BUDGET
 
 
 def test_each_decision_has_a_reason_and_holds_from_the_next_update(steered):
