@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,8 +43,12 @@ class Checkpoint:
     @property
     def digest(self) -> str:
         """A hash of the content of all its files."""
-        checksums = "".join(self._files[name].sha256 for name in sorted(self._files))
-        return hashlib.sha256(checksums.encode()).hexdigest()
+        return self._digest_of(self._files)
+
+    @property
+    def tensor_digest(self) -> str:
+        """A hash of its tensors alone, which outlasts another save of the same step."""
+        return self._digest_of(name for name in self._files if name.endswith(".safetensors"))
 
     @property
     def run_dir(self) -> Path | None:
@@ -69,6 +73,10 @@ class Checkpoint:
         """
         ranks = RankGroup(group, f"cannot load {self.path}")
         ranks.each(lambda: read_into(tensors, self.path, self._index, self._files))
+
+    def _digest_of(self, names: Iterable[str]) -> str:
+        checksums = "".join(self._files[name].sha256 for name in sorted(names))
+        return hashlib.sha256(checksums.encode()).hexdigest()
 
     def _read(self, name: str, parse: Callable[[bytes], T]) -> T:
         if name not in self._files:

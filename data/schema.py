@@ -29,6 +29,13 @@ def _printable(name: str) -> str:
     return name
 
 
+def expanded(path: Path) -> Path:
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"{path.parts[0]} is no user's home folder") from None
+
+
 _NUMBER = BeforeValidator(_not_a_bool)
 
 PositiveInt = Annotated[int, Field(gt=0), _NUMBER]
@@ -36,5 +43,5 @@ NonNegativeInt = Annotated[int, Field(ge=0), _NUMBER]
 PositiveFloat = Annotated[float, Field(gt=0), _NUMBER]
 NonNegativeFloat = Annotated[float, Field(ge=0), _NUMBER]
 Proportion = Annotated[float, Field(ge=0, lt=1), _NUMBER]
-UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+UserPath = Annotated[Path, AfterValidator(expanded)]
 Name = Annotated[str, AfterValidator(_printable)]

@@ -136,7 +136,8 @@ def _table(title: str, note: str, model: Schema) -> str:
     for key, field in model["properties"].items():
         default = "" if field.get("default") in (None, {}) else f"`{json.dumps(field['default'])}`"
         default = "required" if key in model.get("required", ()) else default.replace('"', "")
-        lines.append(f"| `{key}` | {_values(field)} | {default} | {field['description']} |")
+        values = _values(field).replace("name →", "step →" if key == "weight" else "name →")
+        lines.append(f"| `{key}` | {values} | {default} | {field['description']} |")
     return "\n".join(lines) + "\n"
 
 

@@ -70,7 +70,8 @@ class TrainState(BaseModel):
     evaluated: list[str] = []
     round_finished: bool = False
     tested: bool = False
-    # The results of a round that a stop cut short, which its groups and decisions still need.
+    # The results that groups and decisions have not seen: those of a round that a stop cut short,
+    # and those scored only for steering, which count if the step turns out to be the last.
     unfinished_round: dict[str, dict[str, Any]] = {}
 
     data_ended: bool = False  # a user's training loader has run out and will not restart
@@ -98,6 +99,7 @@ class TrainState(BaseModel):
         self.step += 1
         self.consumed_train_samples += samples
         self.evaluated, self.round_finished, self.tested = [], False, False
+        self.unfinished_round = {}
 
     def covers(self, record: Mapping[str, Any]) -> bool:
         """Returns whether a logged record is for work that this state counts as already done."""

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ...data.schema import expanded
 from ..errors import RunError
 from ..tracking.lineage import Lineage
 from ..tracking.record import metrics_path
@@ -21,7 +22,11 @@ def follow_the_folder(path: Path, values: dict[str, Any]) -> None:
         folder = folder.parent.parent
     if not (isinstance(named, str) and (in_checkpoint or metrics_path(folder).is_file())):
         return
-    if (run_dir := Path(named).expanduser()).resolve() == folder.resolve():
+    try:
+        run_dir = expanded(Path(named))
+    except ValueError:  # which the recipe's own check reports
+        return
+    if run_dir.resolve() == folder.resolve():
         return
     names = names_of_run(folder)
     if in_checkpoint or run_dir in names or (not names and path.name == "recipe.yaml"):

@@ -9,15 +9,18 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 
 from ..errors import USER_ERRORS, RunError
 from ..parallel.world import World
+from ..saving.saver import read_run
 from ..tracking.lineage import Lineage, Origin
+from ..tracking.record import read_lines
 from ..validation.documents import DocumentStore, ScoredSet
 from ..validation.sets import AnySet, FileSet
 from .job import Job, StartingPoint
-from .origins import lineage_of, origin_named, origin_of_new_run, runs_of
+from .origins import lineage_of, origin_named, origin_of_new_run, stored_scores
 
 ScoreOrigin = Callable[[Origin, Sequence[AnySet]], tuple[Origin, dict[str, ScoredSet]]]
 
@@ -33,62 +36,45 @@ class Baseline:
     lineage: Lineage
     scores: dict[str, ScoredSet]  # by set; only rank 0 has them
     to_store: list[ScoredSet]  # all that the run's own round at step 0 does not hold
-    moved: bool  # whether the run's changes were measured from another origin until now
+    moved: bool  # whether the job's checkpoint measured from another origin
 
     def store(self, run_dir: Path) -> None:
         documents = DocumentStore(run_dir)
-        if self.moved:  # first, so that no crash leaves one origin with another's scores
-            documents.replace_baseline([])
+        if not Lineage.read(run_dir).origin.is_same_model(self.lineage.origin):
+            documents.replace_baseline([])  # first, so that no crash pairs it with the new origin
         self.lineage.write(run_dir)
         documents.replace_baseline(self.to_store)
 
 
 def find_baseline(
-    job: Job,
-    start: StartingPoint,
-    sets: Sequence[AnySet],
-    new_sets: set[str],
-    world: World,
-    score: ScoreOrigin,
+    job: Job, start: StartingPoint, sets: Sequence[AnySet], world: World, score: ScoreOrigin
 ) -> Baseline:
-    """`new_sets` were added or changed since the checkpoint. Every rank must call this."""
-    home, config = start.run_dir, job.recipe.validation
+    """Every rank must call this."""
     lineage, moved = world.from_first(lambda: _lineage(job, start))
-    origin = lineage.baseline or (lineage.start or Origin(model=None)).also_of(home)
-    scores: dict[str, ScoredSet] = {}
+    origin = lineage.origin.also_of(start.run_dir)
     stored: list[ScoredSet] = []
-
-    def lacking() -> list[str]:
-        own = DocumentStore(home).read("validation", 0) if home and not lineage.baseline else {}
-        stored.extend(
-            DocumentStore(home).read("baseline", 0).values() if home and not moved else ()
-        )
-        scores.update(_matched(sets, [*stored, *own.values()]))
-        missing = [entry for entry in sets if entry.name not in scores]
-        for folder in runs_of(origin) if missing and lineage.baseline else ():
-            borrowed = _matched(missing, DocumentStore(folder).read("validation", 0).values())
-            scores.update(borrowed)
-        is_late = job.train_plan and start.state.step and config.eval_at_step_zero
-        # A set that had its round at step 0 and has no scores had no whole document in its window.
-        return [
-            entry.name
-            for entry in sets
-            if entry.name not in scores
-            and (lineage.baseline or (is_late and (entry.name in new_sets or not own)))
-        ]
-
-    names = set(world.from_first(lacking))
-    late: dict[str, ScoredSet] = {}
+    own: dict[str, ScoredSet] = {}
+    with world.together():
+        if world.rank == 0:
+            stored = stored_scores(origin)
+            if start.run_dir and not lineage.baseline:
+                own = DocumentStore(start.run_dir).read("validation", 0)
+    scores, late = _matched(sets, stored), dict[str, ScoredSet]()
+    names = world.from_first(lambda: _to_score(job, start, lineage, sets, scores))
     if wanted := [entry for entry in sets if entry.name in names]:
         try:
             with _naming_the_key(lineage):
                 pinned, late = score(origin, wanted)
-            lineage.baseline = lineage.baseline and pinned
+            if lineage.baseline:
+                lineage.baseline = pinned.model_copy(update={"runs": lineage.baseline.runs})
         except WeightsGone as error:
             _say_gone(error, wanted, lineage)
     scores |= late
-    to_store = {s.name: s for s in stored} | (scores if lineage.baseline else late)
-    return Baseline(lineage, scores, list(to_store.values()), moved)
+    # Scores of sets that the recipe no longer has are kept too, for a later stage.
+    in_round = {(scored.name, scored.fingerprint) for scored in own.values()}
+    known = {scored.name: scored for scored in stored} | scores
+    to_store = [s for s in known.values() if (s.name, s.fingerprint) not in in_round]
+    return Baseline(lineage, scores, to_store, moved)
 
 
 def check_scoring(origin: Origin, job: Job) -> None:
@@ -103,7 +89,7 @@ def check_scoring(origin: Origin, job: Job) -> None:
 
 
 def _lineage(job: Job, start: StartingPoint) -> tuple[Lineage, bool]:
-    """Returns the job's lineage, and whether that changes the origin of a run under way."""
+    """Returns the job's lineage, and whether its origin is another than its checkpoint's."""
     recipe, home = job.recipe, start.run_dir
     lineage = lineage_of(home) if home else Lineage()
     if start.is_new_run and not home:
@@ -111,21 +97,24 @@ def _lineage(job: Job, start: StartingPoint) -> tuple[Lineage, bool]:
         lineage.start = origin_of_new_run(recipe, run, start.weights)
     if start.branches:
         lineage = lineage.branched(start.state.step, home)
-    given, before = recipe.validation.baseline_from, lineage.baseline
-    own = recipe.run_dir if job.train_plan else home
-    own_step_zero = given and own and Path(given).expanduser().resolve() == own.resolve()
-    inherits = lineage.branches or not job.train_plan
-    if own_step_zero or not (given or inherits):
-        lineage.baseline_from = lineage.baseline = None
-    elif given and given != lineage.baseline_from:
-        lineage.baseline_from = given
-        with _naming_the_key(lineage):
-            lineage.baseline = origin_named(given)
-            check_scoring(lineage.baseline, job)
-    now = lineage.baseline
-    return lineage, bool(home) and not (
-        now.is_same_model(before) if now and before else now is before
-    )
+    # The folder has the origin of the run's latest start, which may be later than the checkpoint.
+    continued = start.weights if home or start.resume else None
+    saved = lineage.with_baseline(read_run(continued) if continued else {})
+
+    given = recipe.validation.baseline_from
+    if given and job.train_plan and Path(given).resolve() == Path(recipe.run_dir or "").resolve():
+        chosen = lineage.with_baseline({})
+    elif not given:
+        inherits = start.branches or lineage.branches or not job.train_plan
+        chosen = saved if inherits else lineage.with_baseline({})
+    elif given in (saved.baseline_from, lineage.baseline_from):
+        chosen = saved if given == saved.baseline_from else lineage
+    else:
+        chosen = lineage.with_baseline({"baseline_from": given})
+        with _naming_the_key(chosen):
+            chosen.baseline = origin_named(given)
+            check_scoring(chosen.baseline, job)
+    return chosen, start.resume and not chosen.origin.is_same_model(saved.origin)
 
 
 def _matched(sets: Sequence[AnySet], stored: Iterable[ScoredSet]) -> dict[str, ScoredSet]:
@@ -141,6 +130,24 @@ def _matched(sets: Sequence[AnySet], stored: Iterable[ScoredSet]) -> dict[str, S
         for entry in sets
     }
     return {name: replace(scored, name=name) for name, scored in found.items() if scored}
+
+
+def _to_score(
+    job: Job,
+    start: StartingPoint,
+    lineage: Lineage,
+    sets: Sequence[AnySet],
+    scores: dict[str, ScoredSet],
+) -> set[str]:
+    """Returns the sets that need a baseline, and that no round at step 0 will give one."""
+    missed_it = job.train_plan and start.state.step and job.recipe.validation.eval_at_step_zero
+    if not (lineage.baseline or missed_it):
+        return set()
+    # A window that holds no whole document leaves no scores, however often it is scored.
+    lines = read_lines(start.run_dir) if start.run_dir else ()
+    first = takewhile(lambda record: record["step"] == 0, (record for _, record in lines))
+    futile = {r["fingerprint"] for r in first if r.get("whole_documents") == 0}
+    return {s.name for s in sets if s.name not in scores and s.fingerprint not in futile}
 
 
 @contextmanager

@@ -69,7 +69,13 @@ class OriginScorer:
         check_scoring(origin.model_copy(update={"scoring": scoring}), self.job)
         choose_layout(job.recipe.parallelism, world.size, job.model_spec.divisibility)
 
-        source = path or job.recipe.model.from_pretrained or "the first weights"
+        source = path or job.recipe.model.from_pretrained or f"the weights of seed {origin.seed}"
+        if origin.is_guess and not is_step_zero:
+            log.warning(
+                "The origin has no record of its first weights. Its recipe says %s; if that was "
+                "edited on a resume, give the right model as validation.baseline_from",
+                source,
+            )
         log.info("Scoring the baseline of %d set(s) on %s", len(sets), source)
         scores = self._score(job, weights, sets)
         release_memory()

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from ..model.pretrained import weight_files
 from ..recipe.recipe import Recipe
 from ..tracking.lineage import Lineage, Origin
 from ..tracking.record import metrics_path
+from ..validation.documents import DocumentStore, ScoredSet
 
 _PLACES_SAMPLED, _BYTES_SAMPLED = 256, 1024
 
@@ -33,7 +34,7 @@ def origin_of_new_run(recipe: Recipe, run: Mapping[str, Any], weights: Checkpoin
         seed=recipe.seed,
         revisions=run.get("revisions", {}),
         checkpoint=weights and weights.path.absolute(),
-        digest=weights.digest if weights else _local_digest(pretrained),
+        digest=weights.tensor_digest if weights else _local_digest(pretrained),
         scoring={key: identity[key] for key in ("data.tokenizer", "data.seq_len")},
     )
 
@@ -49,6 +50,7 @@ def lineage_of(run_dir: Path) -> Lineage:
         lineage.start = origin_of_new_run(recipe, run, None)
     except (RunError, OSError, ValueError):  # a damaged checkpoint only leaves the start unknown
         return lineage
+    lineage.start.is_guess = checkpoints[-1] != step_folder(run_dir / "checkpoints", 0)
     if began := recipe.checkpoint.finetune_from:
         # Nothing says which of a run folder's checkpoints was the newest then.
         is_one_step = began.name.startswith("step-")
@@ -65,18 +67,26 @@ def origin_named(name: str) -> Origin:
     """Returns what `baseline_from` leads to: a run's own baseline, a checkpoint or a model."""
     folder = Path(name).expanduser()
     if is_run(folder):
-        lineage = lineage_of(folder)
-        return lineage.baseline or (lineage.start or Origin(model=None)).also_of(folder)
+        return lineage_of(folder).origin.also_of(folder)
     if folder.is_dir() and not (folder / "config.json").exists():
         weights = open_checkpoint(folder)
-        return Origin(model={}, checkpoint=weights.path.absolute(), digest=weights.digest)
+        return Origin(model={}, checkpoint=weights.path.absolute(), digest=weights.tensor_digest)
     return Origin(model={"from_pretrained": absolute(name)}, digest=_local_digest(name))
 
 
-def runs_of(origin: Origin) -> list[Path]:
-    """Returns the folders that still hold a run whose step 0 is `origin`."""
-    starts = ((folder, lineage_of(folder).start) for folder in origin.runs if is_run(folder))
-    return [folder for folder, start in starts if origin.is_same_model(start or Origin(model=None))]
+def _lineages(origin: Origin) -> Iterator[tuple[Path, Lineage]]:
+    return ((folder, lineage_of(folder)) for folder in origin.runs if is_run(folder))
+
+
+def stored_scores(origin: Origin) -> list[ScoredSet]:
+    """Returns the origin's scores that its runs still hold, those of the latest run last."""
+    scores: list[ScoredSet] = []
+    for folder, lineage in _lineages(origin):
+        if origin.is_same_model(lineage.origin):
+            scores += DocumentStore(folder).read("baseline", 0).values()
+        if origin.is_same_model(lineage.with_baseline({}).origin):
+            scores += DocumentStore(folder).read("validation", 0).values()
+    return scores
 
 
 def checkpoint_of(origin: Origin) -> tuple[Path | None, bool]:
@@ -84,11 +94,12 @@ def checkpoint_of(origin: Origin) -> tuple[Path | None, bool]:
 
     Raises if the weights are gone, or are no longer the same.
     """
-    for folder in runs_of(origin):
-        if (first := step_folder(folder / "checkpoints", 0)).is_dir():
+    for folder, lineage in _lineages(origin):
+        first = step_folder(folder / "checkpoints", 0)
+        if first.is_dir() and origin.is_same_model(lineage.with_baseline({}).origin):
             return first, True
     if origin.checkpoint:
-        if origin.digest not in (None, open_checkpoint(origin.checkpoint).digest):
+        if origin.digest not in (None, open_checkpoint(origin.checkpoint).tensor_digest):
             raise RunError(f"{origin.checkpoint} has been replaced")
     elif origin.model is None:
         raise RunError("its checkpoint of step 0 was not kept, as checkpoint.keep_every would do")

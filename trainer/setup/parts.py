@@ -74,14 +74,17 @@ def build_parts(
     test = {"validation.test": job.test_set.fingerprint} if job.test_set else {}
     world.agree("the validation sets", fingerprints | test)
     world.agree("when the sets are scored", {entry.name: entry.schedule for entry in sets})
+    budgets = {s.name: (s.options.max_regression, s.options.protected_by) for s in sets}
+    world.agree("the sets' budgets", budgets)
     decisions = job.decisions(sets, watching=run_dir is not None)
     changed, steering = state.match_sets(fingerprints, warn=start.resume), job.steering(sets)
     decisions.forget_changed(state, changed)
     score_origin = OriginScorer(job, user, mesh, session.console, policy)
-    baseline = find_baseline(job, start, sets, changed, world, score_origin)
-    if baseline.moved and start.resume:
+    baseline = find_baseline(job, start, sets, world, score_origin)
+    if baseline.moved:
         log.warning("Changes are measured from another baseline after step %d", state.step)
-        state.regressions, changed = {}, set(fingerprints)
+        decisions.forget_baseline(state)
+        changed = set(fingerprints)
     steering.forget_changed(state, changed)
     if weights and start.resume:
         loaders.restore(weights)

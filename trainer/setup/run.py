@@ -116,9 +116,10 @@ def _loop(
         sum(world.gather(world.device.peak_flops(job.execution(world.device.defaults).dtype))),
     )
     sizes = {"global_batch_size": plan.global_batch_size, "train_iters": config.train_iters}
+    precedent = job.precedent.record() | parts.baseline.lineage.baseline_record()
     description = RunDescription(
         job.written.to_yaml(),
-        {"identity": job.identity(), **sizes, **job.precedent.record()},
+        {"identity": job.identity(), **sizes, **precedent},
         model_spec.config,
         model_spec.saved().model_copy(update={"generation": job.generation}),
         model_spec.tokenizer,

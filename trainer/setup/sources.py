@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 
 def match_sources(state: TrainState, corpora: Mapping[str, Corpus]) -> None:
     """Brings the sources in `state` up to date with `corpora`, or raises if one has changed."""
-    known, names = state.sources, _renamed(state.sources, corpora)
+    blended = {name for segment in state.blend for name in segment.weights}
+    known = {name: source for name, source in state.sources.items() if name in blended}
+    names = _renamed(known, corpora)
     given = Blend(state.blend).samples(state.consumed_train_samples)
     for name, corpus in corpora.items():
         stays = name in known and name not in names

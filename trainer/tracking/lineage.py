@@ -1,5 +1,6 @@
 """Where a run came from, which its folder records in `lineage.json`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,10 +22,12 @@ class Origin(BaseModel):
     checkpoint: Path | None = None  # its weights, if they are not the section's own
     digest: str | None = None  # of those weights or of a local model, to notice a replacement
     scoring: dict[str, Any] = {}  # the tokenizer's fingerprint and seq_len, by recipe key
-    runs: list[Path] = []  # the runs whose step 0 it is, which may hold its scores and weights
+    is_guess: bool = False  # made from the recipe of a later checkpoint, which may have been edited
+    runs: list[Path] = []  # those that may hold its scores, or its weights as their step 0
 
     def is_same_model(self, other: "Origin") -> bool:
-        return self.model_dump(exclude={"runs"}) == other.model_dump(exclude={"runs"})
+        ignored = {"runs", "is_guess"}
+        return self.model_dump(exclude=ignored) == other.model_dump(exclude=ignored)
 
     def also_of(self, run_dir: Path | None) -> Self:
         runs = [*self.runs, run_dir.absolute()] if run_dir else self.runs
@@ -42,6 +45,18 @@ class Lineage(BaseModel):
     baseline_from: str | None = None  # as the recipe gave it
     baseline: Origin | None = None  # where that led
     run_dirs: list[Path] = []  # the names that its folder has had in its recipes
+
+    @property
+    def origin(self) -> Origin:
+        return self.baseline or self.start or Origin(model=None)
+
+    def baseline_record(self) -> dict[str, Any]:
+        """Returns the values for a checkpoint's run.json, which `with_baseline` takes back."""
+        return self.model_dump(mode="json", include={"baseline_from", "baseline"})
+
+    def with_baseline(self, record: Mapping[str, Any]) -> Self:
+        given = {key: record.get(key) for key in ("baseline_from", "baseline")}
+        return self.model_validate(self.model_dump() | given)
 
     def branched(self, step: int, parent: Path | None) -> Self:
         """Returns the lineage of a branch of this run, whose folder is `parent`."""

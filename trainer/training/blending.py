@@ -40,9 +40,13 @@ class Blending:
         weights, records = self.weights_after(state.step), []
         shares, before = shares_of(weights), state.blend[-1].recipe_weights if state.blend else {}
         if before and shares != shares_of(before):
-            # Steering starts again from a weight that the user has edited.
+            # Steering starts again from a weight that the user has edited, and from any share that
+            # was high only because every other source was resting.
+            had_others = before.keys() - state.steered_shares.keys()
             state.steered_shares = {
-                n: s for n, s in state.steered_shares.items() if before.get(n, 0) == weights[n]
+                name: share
+                for name, share in state.steered_shares.items()
+                if had_others and before.get(name, 0) == weights[name]
             }
             state.stage_began = state.step
             listed = {name: float(shares.get(name, 0)) for name in self.sources}

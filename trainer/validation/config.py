@@ -6,6 +6,7 @@ to set here, so the rest of the code handles only that form.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, TypeAdapter, field_validator, model_validator
@@ -18,6 +19,7 @@ from ...data.schema import (
     PositiveFloat,
     PositiveInt,
     Section,
+    expanded,
 )
 from ..engine.config import MicroBatchSize
 
@@ -121,6 +123,12 @@ class ValidationConfig(Section):
         sources = list(sets) if isinstance(sets, list | tuple) else [sets]
         names = cls(validation_set_names=section.get("validation_set_names")).names(len(sources))
         return {**section, "sets": dict(zip(names, sources, strict=True))}
+
+    @field_validator("baseline_from", mode="before")
+    @classmethod
+    def _with_the_home_folder(cls, value: Any) -> Any:
+        is_path = isinstance(value, Path) or (isinstance(value, str) and value.startswith("~"))
+        return str(expanded(Path(value))) if is_path else value
 
     @field_validator("test", mode="before")
     @classmethod

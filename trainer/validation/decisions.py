@@ -82,6 +82,15 @@ class Decisions:
         state.plateau = kept(state.plateau, stopping.set if stopping else None)
         state.regressions = {n: d for n, d in state.regressions.items() if n not in changed}
 
+    def forget_baseline(self, state: TrainState) -> None:
+        """Drops what was decided by budgets that are now measured from another baseline."""
+        state.regressions = {}
+        if state.best and self._budgets:
+            log.warning(
+                "Step %d may be past a budget now, so keep_best starts again", state.best.step
+            )
+            state.best = None
+
     def observe(
         self, state: TrainState, results: Mapping[str, Record], earlier: Mapping[str, Record] = {}
     ) -> None:

@@ -62,14 +62,16 @@ class Validator:
         results = state.unfinished_round | {record["set"]: record for record in records}
         if not {entry.name for entry in sets} <= set(state.evaluated):
             state.unfinished_round = results
-        elif scores or not state.round_finished:
+        elif results or not state.round_finished:
             earlier = self._earlier_records(state) if state.round_finished else {}
             steered = self.steering.observe(state, results)
-            results = {n: r for n, r in results.items() if n not in self._for_steering_only}
+            unseen = {
+                name: results.pop(name) for name in self._for_steering_only if name in results
+            }
             groups = self._groups(state, earlier | results)
             results |= {record["set"]: record for record in groups}
             self.decisions.observe(state, results, earlier)
-            state.unfinished_round, state.round_finished = {}, True
+            state.unfinished_round, state.round_finished = unseen, True
             records += groups + steered
         return records
 

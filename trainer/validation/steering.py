@@ -55,6 +55,8 @@ class Steering:
             if change is None or not math.isfinite(change):  # `Decisions` warns of both
                 continue
             steered = state.steering[name]
+            if steered.rounds and steered.rounds[-1].step == state.step:  # a reopened round
+                continue
             steered.rounds = [
                 *_of_this_stage(steered.rounds, state),
                 SteeredRound(step=state.step, change=change, share=share),
@@ -117,10 +119,10 @@ def _of_this_stage(rounds: list[SteeredRound], state: TrainState) -> list[Steere
 
     That one is dated to the stage's start, as the trend since then is all that matters.
     """
-    before = [r for r in rounds if r.step <= state.stage_began < state.step][-1:]
+    before = [r for r in rounds if r.step <= state.stage_began][-1:]
     return [
         *(r.model_copy(update={"step": state.stage_began}) for r in before),
-        *(r for r in rounds if state.stage_began < r.step < state.step),
+        *(r for r in rounds if r.step > state.stage_began),
     ]
 
 

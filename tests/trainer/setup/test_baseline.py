@@ -9,7 +9,7 @@ import torch
 from heldout.trainer import Recipe, RunError, Trainer
 from tests.runs import changed, evaluate, records, tensors, texts, tiny, train, write_texts
 from tests.trainer.command import heldout
-from tests.trainer.saving.events import said
+from tests.trainer.saving.events import before_step, said
 
 RELEASED = Path(__file__).parents[2] / "fixtures" / "released"
 
@@ -183,13 +183,14 @@ def test_another_length_or_tokenizer_or_a_wrong_name_is_refused(first, tmp_path)
         train(changed(values, validation={"baseline_from": str(tmp_path / "nowhere")}))
 
 
-def test_a_released_run_can_be_an_origin(tmp_path, late, monkeypatch):
+def test_a_released_run_can_be_an_origin(tmp_path, late, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(RELEASED / "text", tmp_path / "text"))
     first = Recipe.load("recipe.yaml").resolved()
     whole = {"eval_iters": None, "eval_window": None, "groups": {}, "early_stopping": None}
     first = changed(first, validation=whole, checkpoint={"keep_best": None})
     shutil.rmtree("run/checkpoints/step-00000000", ignore_errors=True)
     results = train(stage(first, "second", sets={"late": late}))
+    assert "no record of its first weights. Its recipe says the weights of seed" in said(capsys)
     assert_measured_from(results["late"], untrained_loss(first, late))
 
 
@@ -215,3 +216,49 @@ def test_an_own_model_and_loader_are_scored_on_the_kept_first_weights(tmp_path):
 def test_the_origin_is_scored_on_every_layout(first, late, parallelism):
     values = changed(stage(first, "second", sets={"late": late}), parallelism=parallelism)
     assert_measured_from(train(values, ranks=2)["late"], untrained_loss(first, late))
+
+
+def test_eval_and_a_third_stage_follow_the_second_when_the_first_is_gone(first, tmp_path):
+    origin = records(first, "validation", "a")[0]["loss"]
+    second = stage(first, "second")
+    train(second)
+    shutil.rmtree(first["run_dir"])
+    third = stage(second, "third")
+    assert_measured_from(evaluate(third)["a"], origin)
+    assert_measured_from(train(third)["a"], origin)
+
+
+def test_a_checkpoint_knows_its_own_origin_whatever_the_run_did_later(first, tmp_path, capsys):
+    own = records(first, "validation", "a")[-1]["loss"]
+    sets = {"a": {"path": first["validation"]["sets"]["a"], "max_regression": 9}}
+    second = changed(
+        stage(first, "second", sets=sets),
+        training={"train_iters": 6, "exit_interval": 2},
+        checkpoint={"keep_every": 2, "keep_best": "a"},
+    )
+    train(without := changed(second, validation={"baseline_from": None}))
+    for _ in range(2):  # a start that dies before it saves has not yet changed the baseline
+        with before_step(3, lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+            train(second)
+        text = said(capsys)
+        assert "another baseline after step 2" in text and "keep_best starts again" in text
+    train(second)
+    point = {"branch_from": f"{second['run_dir']}/checkpoints/step-00000002"}
+    assert_measured_from(
+        train(changed(without, run_dir=tmp_path / "b", checkpoint=point))["a"], own
+    )
+    capsys.readouterr()
+    same = {"branch_from": first["run_dir"]}
+    train(changed(stage(first, "same"), training={"train_iters": 5}, checkpoint=same))
+    assert "another baseline" not in said(capsys)
+
+
+def test_a_set_gets_its_baseline_once_the_weights_are_back(first, late, tmp_path):
+    work = changed(stage(first, "work", baseline_from=None), training={"train_iters": 6})
+    train(work := changed(work, training={"exit_interval": 2}))
+    expected, work = untrained_loss(work, late), changed(work, validation={"sets": {"late": late}})
+    shutil.move(first["run_dir"], tmp_path / "away")
+    assert train(work)["late"]["delta"] is None
+    shutil.move(tmp_path / "away", first["run_dir"])
+    train(changed(first, validation={"sets": {"late": late}}))  # saves the same weights again
+    assert_measured_from(train(work)["late"], expected)

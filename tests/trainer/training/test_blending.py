@@ -104,6 +104,12 @@ def test_a_lone_source_that_gets_a_name_in_a_blend_repeats_nothing(values, tmp_p
     assert records(values, "train")[-1]["sources"]["xs"]["samples"] == 32
 
 
+def test_a_source_may_take_the_name_of_one_that_was_never_used(values, tmp_path):
+    steps = trained_on(values := blended(values, tmp_path, stop=3, x=1, y=0))
+    steps += trained_on(changed(values, data={"train": {"y": values["data"]["train"]["x"]}}))
+    assert len({document for step in steps for document in step}) == 48
+
+
 def test_a_source_may_change_only_while_it_is_unused(values, tmp_path):
     values = blended(values, tmp_path, stop=2, x=1, y={0: 0, 2: 1})
     train(values)

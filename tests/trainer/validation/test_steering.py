@@ -127,6 +127,21 @@ def test_extra_rounds_do_not_use_up_patience(values):
     assert state(values)["step"] == 12
 
 
+def test_an_extra_round_counts_if_its_step_turns_out_to_be_the_last(values):
+    values = changed(with_options(values, max_regression=50), checkpoint={"keep_best": "learnt"})
+    train(changed(values, training={"exit_interval": 4}))
+    train(changed(values, training={"train_iters": 4}))
+    assert state(values)["best"]["step"] == 4
+    assert [record["step"] for record in records(values, "steering")] == [1, 2, 4]
+
+
+def test_a_source_that_joins_a_steered_one_gets_its_scheduled_share(values):
+    sources = values["data"]["train"]
+    late = sources | {"new": sources["new"] | {"weight": {0: 0, 3: 0.98}}}
+    train(changed(values, data={"train": late}, training={"train_iters": 4}))
+    assert [r["sources"]["new"]["weight"] for r in records(values, "train")] == [0, 0, 0, 0.98]
+
+
 def test_replay_that_cannot_hold_the_budget_is_reported(values, tmp_path, capsys):
     sources = values["data"]["train"]
     useless = {"path": words(tmp_path, "useless", "wxyz", 100), "weight": 0}
