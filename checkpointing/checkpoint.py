@@ -124,7 +124,9 @@ def _open(folder: Path, manifest: Manifest, ranks: RankGroup) -> Checkpoint:
 
 def _candidates(path: Path) -> list[Path]:
     if not path.is_dir():
-        raise CheckpointError("there is no such folder")
+        kept = folders.committed(path.parent) if path.parent.name == "checkpoints" else []
+        others = f"; the run has {', '.join(p.name for p in kept[:20])}" if kept else ""
+        raise CheckpointError(f"there is no such folder{others}")
     if found := folders.committed(path / "checkpoints") or folders.committed(path):
         return found
     if any((path / name).exists() for name in (MANIFEST, STATE, INDEX)):

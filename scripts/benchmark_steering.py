@@ -22,7 +22,7 @@ from typing import Any
 
 os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
 
-BUDGETS = {("python", "prose"): 0.25, ("prose", "c++"): 0.25}  # by (old domain, new domain)
+BUDGETS = {("python", "prose"): 0.25, ("prose", "c++"): 0.22}  # by (old domain, new domain)
 LOW, HIGH = 0.02, 0.6
 STEPS, EVAL_INTERVAL, HELD_OUT = 300, 15, 40
 MODEL = {

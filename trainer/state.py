@@ -22,11 +22,13 @@ class LowestLoss(BaseModel):
     loss: float
     rounds_since: int = 0
     basis: str = ""  # a digest of which sets and windows the loss covers
+    changes: dict[str, float] | None = None  # for keep_best: each budgeted set's delta then
 
 
 class TrainedSource(BaseModel):
     first_name: str  # seeds its shuffle, so that a new name changes no sample
-    fingerprint: str
+    fingerprint: str  # of the documents that are trained on
+    files_fingerprint: str  # of those and any that are held out
 
 
 class SteeredRound(BaseModel, frozen=True):

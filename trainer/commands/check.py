@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 from torch import nn
 
+from ...checkpointing.folders import committed
 from ...data.leaks import find_leaks
 from ..engine.search import policy_of
 from ..errors import USER_ERRORS
@@ -37,6 +38,8 @@ def check(recipe: Recipe, world_size: int, gpu_bytes: int | None = None) -> None
         model = job.model_spec.build_unloaded()  # on the meta device
         if training and declares_dropout(model):
             warn_of_dropout()
+        if training and recipe.run_dir and committed(recipe.run_dir / "checkpoints"):
+            console.say(f"{recipe.run_dir} holds a run. This plan is for a new one, not a resume.")
         console.say(f"Layout: {job.layout.describe()}")
         console.say(f"Model: {_size(job, model)}")
         if job.train_plan:

@@ -86,7 +86,7 @@ function layout(curves, height) {
   const warning = { yref: "paper", y: 1, showarrow: false, font: { color: css("--worse") }, xanchor: "right" };
   const mark = { type: "line", yref: "paper", y0: 0, y1: 1, line: { color: css("--worse"), width: 1, dash: "dot" } };
   const began = { ...mark, layer: "below", line: { color: "#9aa4b3", width: 1 } };
-  const steps = curves.flatMap((curve) => curve.x);
+  const steps = [...curves.flatMap((curve) => curve.x), ...MARKS.map(({ step }) => step)];
   const wholeSteps = steps.every((step) => Math.abs(step - steps[0]) < 8) ? { dtick: 1 } : {};
   return {
     margin: { l: 10, r: 10, t: 10, b: 10 },

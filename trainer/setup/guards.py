@@ -9,6 +9,7 @@ from ...checkpointing.checkpoint import Checkpoint
 from ..errors import RunError
 from ..recipe.yaml_text import read_recipe
 from ..saving.saver import read_run
+from ..training.schedule import learning_rate
 from .job import Job
 from .released import identity_of
 
@@ -90,8 +91,16 @@ def check_resume(checkpoint: Checkpoint, job: Job, *, branches: bool) -> None:
         if new and key in ("model.from_pretrained", "checkpoint.finetune_from"):
             log.warning("A resume keeps its own weights; to start from %s use a new run_dir", new)
     total_before = run.get("train_iters", before["training"]["train_iters"])
-    same_decay = schedule != "constant" and "optimizer.schedule" not in changes
-    if plan and total != total_before and same_decay:
+    if plan and total and total > step and "optimizer.schedule" in changes:
+        optimizer = job.recipe.optimizer
+        rate = learning_rate(optimizer, step + 1, total)
+        if step >= optimizer.warmup_iters and rate < optimizer.lr:
+            log.warning(
+                "The %s decay begins before this step, so step %d has a rate of %.3g, not %g. To "
+                "decay from here, use schedule: wsd with decay_iters: %d",
+                *(schedule, step + 1, rate, optimizer.lr, total - step),
+            )
+    elif plan and total != total_before and schedule != "constant":
         log.warning(
             "%s sets the %s schedule's length, so the learning-rate curve changes from step %d on",
             *(length, schedule, step + 1),

@@ -20,13 +20,14 @@ from ..model.spec import ModelSpec
 from ..parallel.layout import Layout, choose_layout
 from ..parallel.plan import ParallelPlan
 from ..recipe.recipe import Recipe
+from ..state import TrainState
 from ..training.blending import Blending
 from ..training.length import steps_of_run
 from ..validation.sets import Opener, file_sets, held_out_set, open_test_set
 from .guards import check_same_run
 from .job import Job, StartingPoint, UserParts, run_identity
 from .released import Precedent, recover_blend
-from .sources import match_sources
+from .sources import described, match_sources, split_anew
 
 DEFAULT_EVAL_BATCH = 16
 
@@ -66,11 +67,13 @@ def plan_job(
     sets = file_sets(validation, opener, data.seq_len, pack, batch)
     test = validation.test
     test_set = open_test_set(test, opener, data.seq_len, pack) if test else None
-    corpora, held_out = _training_corpora(recipe, opener, training)
+    whole = _training_corpora(recipe, opener, training)
+    corpora, held_out = _split(recipe, whole)
+    corpora = corpora if training else {}
     sets[:0] = [held_out_set(validation, *part, data.seq_len, pack, batch) for part in held_out]
     precedent.warn_of_differences(model_spec, data.seq_len)
 
-    blending = _blending(recipe, corpora, start) if corpora else None
+    blending = _blending(recipe, corpora, whole, start) if corpora else None
     in_steps, train_rows = recipe, None
     if train_plan:
         size = train_plan.global_batch_size
@@ -117,28 +120,39 @@ def model_spec_of(
     return from_recipe(section, context)
 
 
-def _training_corpora(
-    recipe: Recipe, opener: Opener, training: bool
+def _training_corpora(recipe: Recipe, opener: Opener, training: bool) -> dict[str, Corpus]:
+    return {
+        name: opener(source, recipe.training_key(name))
+        for name, source in (recipe.data.train or {}).items()
+        if training or source.holdout
+    }
+
+
+def _split(
+    recipe: Recipe, whole: dict[str, Corpus]
 ) -> tuple[dict[str, Corpus], list[tuple[str, Corpus]]]:
     """Returns the documents to train on by source, and each held-out part with its set's name."""
-    sources = (recipe.data.train or {}).items()
-    amounts = {name: source.holdout for name, source in sources if source.holdout}
-    corpora = {
-        name: opener(source, recipe.training_key(name))
-        for name, source in sources
-        if training or name in amounts
-    }
-    corpora, held_out = hold_out(corpora, amounts, recipe.seed)
-    named = [(recipe.held_out()[source], corpus) for source, corpus in held_out.items()]
-    return corpora if training else {}, named
+    amounts = {name: s.holdout for name, s in (recipe.data.train or {}).items() if s.holdout}
+    corpora, held_out = hold_out(whole, amounts, recipe.seed)
+    return corpora, [(recipe.held_out()[source], corpus) for source, corpus in held_out.items()]
 
 
-def _blending(recipe: Recipe, corpora: dict[str, Corpus], start: StartingPoint) -> Blending:
+def _blending(
+    recipe: Recipe, corpora: dict[str, Corpus], whole: dict[str, Corpus], start: StartingPoint
+) -> Blending:
     """Also brings `start.state` up to date with the sources that were added or renamed."""
-    data, state = recipe.data, start.state
+    data, state, sources = recipe.data, start.state, described(corpora, whole)
     if start.resume and start.weights and not state.sources:
-        recover_blend(start.weights, corpora, state)
-    match_sources(state, corpora)
+        recover_blend(start.weights, corpora, sources, state)
+    if start.weights and not start.resume:
+        first_stage = TrainState.from_json(start.weights.state)
+        for name in set(split_anew(sources, first_stage)) & recipe.held_out().keys():
+            log.warning(
+                "%s may hold documents that %s was trained on, as that run split the same files "
+                "differently; use its holdout and seed",
+                *(recipe.held_out()[name], start.weights.path),
+            )
+    match_sources(state, sources, recipe.training_key)
     rows = TrainingRows(
         corpora,
         {},

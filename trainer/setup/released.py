@@ -90,7 +90,12 @@ def identity_of(checkpoint: Checkpoint) -> dict[str, Any]:
     return identity | {"data.train": "loader" if identity["data.train"] == "loader" else "files"}
 
 
-def recover_blend(checkpoint: Checkpoint, corpora: Mapping[str, Corpus], state: TrainState) -> None:
+def recover_blend(
+    checkpoint: Checkpoint,
+    corpora: Mapping[str, Corpus],
+    now: Mapping[str, TrainedSource],
+    state: TrainState,
+) -> None:
     """Fills in the sources and the one segment of a run that stored only a digest of them.
 
     The weights are in the checkpoint's recipe, and the digest shows which corpus was which source.
@@ -113,8 +118,8 @@ def recover_blend(checkpoint: Checkpoint, corpora: Mapping[str, Corpus], state: 
         if hashlib.sha256(listed.encode()).hexdigest()[:16] == identity["data.train"]:
             state.blend = blend.segments
             state.sources = {
-                name: TrainedSource(first_name=name, fingerprint=corpus.fingerprint)
-                for name, corpus in then.items()
+                name: now[names.get(name, name)].model_copy(update={"first_name": name})
+                for name in sources
             }
             return
     advice = f"To retire {gone[0]} from this run, give it weight: 0" if gone else "Restore it"

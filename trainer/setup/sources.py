@@ -5,7 +5,7 @@ place through all of that. It may not change, because its place would then mean 
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ...data.rows.segments import Blend
 from ...data.tokens.corpus import Corpus
@@ -15,17 +15,52 @@ from ..state import TrainedSource, TrainState
 log = logging.getLogger(__name__)
 
 
-def match_sources(state: TrainState, corpora: Mapping[str, Corpus]) -> None:
-    """Brings the sources in `state` up to date with `corpora`, or raises if one has changed."""
+def described(
+    corpora: Mapping[str, Corpus], whole: Mapping[str, Corpus]
+) -> dict[str, TrainedSource]:
+    """Describes new sources. `whole` are their `corpora` before any part was held out."""
+    return {
+        name: TrainedSource(
+            first_name=name,
+            fingerprint=corpus.fingerprint,
+            files_fingerprint=whole[name].fingerprint,
+        )
+        for name, corpus in corpora.items()
+    }
+
+
+def split_anew(sources: Mapping[str, TrainedSource], state: TrainState) -> list[str]:
+    """Returns the sources whose files a run has trained on, but with another part held out."""
+    given = Blend(state.blend).samples(state.consumed_train_samples)
+    trained = [source for name, source in state.sources.items() if given[name]]
+    files = {source.files_fingerprint for source in trained}
+    parts = {source.fingerprint for source in state.sources.values()}
+    return [
+        name
+        for name, source in sources.items()
+        if source.files_fingerprint in files and source.fingerprint not in parts
+    ]
+
+
+def match_sources(
+    state: TrainState, sources: Mapping[str, TrainedSource], key_of: Callable[[str], str]
+) -> None:
+    """Brings `state` up to date with the recipe's `sources`, or raises if one has changed."""
+    if split := split_anew(sources, state):
+        raise RunError(
+            f"{key_of(split[0])}: the run has trained on these files with another holdout, so a "
+            "new one could hold documents that the model has seen. Restore holdout, and give "
+            "validation.sets other files"
+        )
     blended = {name for segment in state.blend for name in segment.weights}
     known = {name: source for name, source in state.sources.items() if name in blended}
-    names = _renamed(known, corpora)
+    names = _renamed(known, sources)
     given = Blend(state.blend).samples(state.consumed_train_samples)
-    for name, corpus in corpora.items():
+    for name, source in sources.items():
         stays = name in known and name not in names
-        if stays and given[name] and known[name].fingerprint != corpus.fingerprint:
+        if stays and given[name] and known[name].fingerprint != source.fingerprint:
             raise RunError(
-                f"{corpus.label} has changed since the checkpoint, and this would change its past: "
+                f"{key_of(name)} has changed since the checkpoint, and this would change its past: "
                 f"the run has trained on {given[name]:,} of its samples. Restore it, or give the "
                 "new data another name, as a new source. To start from the run's weights, use a "
                 "new run_dir with checkpoint.finetune_from"
@@ -35,19 +70,17 @@ def match_sources(state: TrainState, corpora: Mapping[str, Corpus]) -> None:
     state.blend = [segment.renamed(names) for segment in state.blend]
     state.steered_shares = {names.get(n, n): s for n, s in state.steered_shares.items()}
     used = {names.get(name, name): source for name, source in known.items() if given[name]}
-    state.sources = used | {
-        name: TrainedSource(first_name=name, fingerprint=corpus.fingerprint)
-        for name, corpus in corpora.items()
-        if name not in used
-    }
+    state.sources = {**sources, **used}
 
 
-def _renamed(known: Mapping[str, TrainedSource], corpora: Mapping[str, Corpus]) -> dict[str, str]:
+def _renamed(
+    known: Mapping[str, TrainedSource], now: Mapping[str, TrainedSource]
+) -> dict[str, str]:
     """Returns old name -> new name, for each source whose content is now under a new name."""
-    new = {corpus.fingerprint: name for name, corpus in corpora.items() if name not in known}
+    new = {source.fingerprint: name for name, source in now.items() if name not in known}
     return {
         name: new.pop(source.fingerprint)
         for name, source in known.items()
         if source.fingerprint in new
-        and (name not in corpora or corpora[name].fingerprint != source.fingerprint)
+        and (name not in now or now[name].fingerprint != source.fingerprint)
     }

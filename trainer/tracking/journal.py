@@ -51,7 +51,7 @@ class Journal:
                 self._console.train(record)
             elif record["kind"] == "blend":
                 shares = ", ".join(f"{n} {share:.1%}" for n, share in record["weights"].items())
-                log.info("The recipe's blend after step %d: %s", record["step"], shares)
+                log.info("The blend after step %d: %s", record["step"], shares)
             elif record["kind"] == "steering":
                 level = logging.WARNING if record["out_of_reach"] else logging.INFO
                 log.log(level, "Steering: %s", record["reason"])

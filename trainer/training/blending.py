@@ -37,9 +37,9 @@ class Blending:
 
         It also brings `state` up to date with that blend.
         """
-        weights, records = self.weights_after(state.step), []
-        shares, before = shares_of(weights), state.blend[-1].recipe_weights if state.blend else {}
-        if before and shares != shares_of(before):
+        weights = self.weights_after(state.step)
+        before = state.blend[-1].recipe_weights if state.blend else weights
+        if is_new_stage := shares_of(weights) != shares_of(before):
             # Steering starts again from a weight that the user has edited, and from any share that
             # was high only because every other source was resting.
             had_others = before.keys() - state.steered_shares.keys()
@@ -49,12 +49,14 @@ class Blending:
                 if had_others and before.get(name, 0) == weights[name]
             }
             state.stage_began = state.step
-            listed = {name: float(shares.get(name, 0)) for name in self.sources}
-            records = [{"kind": "blend", "step": state.step, "weights": listed}]
         steered = _with_shares(weights, state.steered_shares) if state.steered_shares else None
         blend = blend.changed(state.consumed_train_samples, weights, steered)
         state.blend = blend.segments
-        return blend, records
+        if not is_new_stage:
+            return blend, []
+        shares = blend.shares(state.consumed_train_samples)
+        listed = {name: float(shares.get(name, 0)) for name in self.sources}
+        return blend, [{"kind": "blend", "step": state.step, "weights": listed}]
 
 
 def _with_shares(weights: Mapping[str, float], shares: Mapping[str, float]) -> dict[str, float]:

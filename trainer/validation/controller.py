@@ -25,7 +25,7 @@ MOST_SHARE = 0.9  # of all the steered sources together
 _GAIN = 1.5  # logits, for a distance of the set's whole range
 _MOST_UP, _MOST_DOWN = 2.5, 0.5  # logits in one round
 _MOST_ADDED = 0.2  # to a share in one round
-_LEAST_MARGIN = 0.05  # of the set's range
+_LEAST_MARGIN = 0.04  # of the set's range
 _ROUNDS_FOR_TREND, _ROUNDS_FOR_SWINGS = 3, 12
 _FEWEST_FOR_NOISE, _MOST_FOR_NOISE = 5, 15
 
@@ -47,15 +47,19 @@ def advise(rounds: Sequence[SteeredRound], budget: float, interval: int) -> Advi
     forecast = level + slope * min(2 * interval, 3 * elapsed)
     span = max(budget, max(changes) - min(changes), 1e-9)
     margin = max(_LEAST_MARGIN * span, noise)
-    low, high = budget - 2 * margin, budget - margin
+    low, high = budget - 1.5 * margin, budget - margin
     aim, move = (low + high) / 2, 0.0
+
+    def streak(was_so: Callable[[SteeredRound], bool]) -> int:
+        return len(list(takewhile(was_so, reversed(rounds[1:-1]))))
 
     def logits(change: float, was_so: Callable[[SteeredRound], bool]) -> float:
         gap = abs(change - aim)
-        trust = gap**2 / (gap**2 + (2.5 * noise) ** 2)
+        # A gap that noise could explain counts for little, until round after round confirms it.
+        confirmed = streak(lambda r: (r.change > aim) == (change > aim))
+        trust = gap**2 / (gap**2 + (2.5 * noise) ** 2 / max(1, confirmed - 1))
         # Replay is weaker than the range suggests if the gap stays, and stronger if shares swing.
-        overdue = len(list(takewhile(was_so, reversed(rounds[1:-1]))))
-        return _GAIN * gap / span * trust * (2 + overdue) / (2 + _reversals(rounds))
+        return _GAIN * gap / span * trust * (2 + streak(was_so)) / (2 + _reversals(rounds))
 
     if forecast > high:
         move = min(_MOST_UP, logits(forecast, lambda r: r.change > budget))
@@ -106,8 +110,9 @@ def _line(rounds: Sequence[SteeredRound], noise: float) -> tuple[float, float]:
 
 def _reversals(rounds: Sequence[SteeredRound]) -> int:
     """Counts how often the share has lately turned from rising to falling, or back."""
-    moves = [after.share - before.share for before, after in pairwise(rounds[-_ROUNDS_FOR_SWINGS:])]
-    return sum(a != b for a, b in pairwise(move > 0 for move in moves if abs(move) > 1e-6))
+    moves = pairwise(r.share for r in rounds[-_ROUNDS_FOR_SWINGS:])
+    rises = (after > before for before, after in moves if abs(after - before) > before / 10)
+    return sum(a != b for a, b in pairwise(rises))
 
 
 def _settled(rounds: Sequence[SteeredRound]) -> Sequence[SteeredRound]:

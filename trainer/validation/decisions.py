@@ -65,7 +65,8 @@ class Decisions:
         """On a resume, drops the lowest losses and regressions that no longer apply.
 
         A lowest loss is dropped if the recipe no longer watches that set or group, or if it covers
-        different samples. `changed` names the sets that were added, changed or removed.
+        different samples. The best is also dropped unless it is known to meet the present budgets.
+        `changed` names the sets that were added, changed or removed.
         """
 
         def kept(lowest: LowestLoss | None, name: str | None) -> LowestLoss | None:
@@ -79,13 +80,22 @@ class Decisions:
 
         stopping = self._config.early_stopping
         state.best = kept(state.best, self._keep_best)
+        changes = state.best.changes if state.best else None
+        if changes is not None and self._over_budget(
+            dict.fromkeys(self._budgets, math.nan) | changes
+        ):
+            self._forget_best(state)
         state.plateau = kept(state.plateau, stopping.set if stopping else None)
         state.regressions = {n: d for n, d in state.regressions.items() if n not in changed}
 
     def forget_baseline(self, state: TrainState) -> None:
         """Drops what was decided by budgets that are now measured from another baseline."""
         state.regressions = {}
-        if state.best and self._budgets:
+        if self._budgets:
+            self._forget_best(state)
+
+    def _forget_best(self, state: TrainState) -> None:
+        if state.best:
             log.warning(
                 "Step %d may be past a budget now, so keep_best starts again", state.best.step
             )
@@ -115,6 +125,8 @@ class Decisions:
         everything = {**earlier, **results}
         if self._may_be_best(everything) and not self._may_be_best(earlier):
             state.best = self._lowest(state.best, everything[str(self._keep_best)], 0)
+            if state.best and state.best.step == state.step:
+                state.best.changes = {name: everything[name]["delta"] for name in self._budgets}
         if (stopping := self._config.early_stopping) and stopping.set in results:
             state.plateau = self._lowest(state.plateau, results[stopping.set], stopping.min_delta)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from heldout.checkpointing.errors import CheckpointError
 from heldout.trainer import Recipe, RunError
 from heldout.trainer.recipe.yaml_text import as_yaml, read_recipe
 from heldout.trainer.saving.saver import Saver
@@ -179,6 +180,15 @@ def test_a_branch_into_a_folder_that_holds_a_run_is_refused(parent, tmp_path, wh
     with pytest.raises(RunError, match="give the branch a new run_dir"):
         train(branch(parent, run_dir, training={"train_iters": 12}))
     assert contents(run_dir) == before
+
+
+def test_a_pruned_step_and_a_decay_that_began_earlier_are_pointed_out(parent, tmp_path, capsys):
+    with pytest.raises(CheckpointError, match="the run has step-00000008, step-00000004"):
+        train(branch(parent, tmp_path / "branch", 3))
+    train(branch(parent, tmp_path / "right", optimizer={"schedule": "wsd", "decay_iters": 4}))
+    assert "warning" not in said(capsys)
+    train(branch(parent, tmp_path / "branch", optimizer={"schedule": "wsd", "decay_iters": 8}))
+    assert "step 5 has a rate of 0.005, not 0.01" in said(capsys)
 
 
 def test_a_branch_that_would_change_its_past_is_refused(parent, tmp_path):

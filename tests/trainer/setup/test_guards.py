@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from heldout.trainer import RunError, TrainState
 from tests.ranks import try_ranks
-from tests.runs import changed, records, state, tensors, texts, tiny, train, write_texts
+from tests.runs import changed, records, records, state, tensors, texts, tiny, train, write_texts
 from tests.trainer.saving.events import before_step, said
 
 
@@ -140,7 +140,7 @@ def test_other_starting_weights_are_not_taken_for_applied(values, tmp_path, caps
 
 
 @pytest.mark.parametrize("damage", ["truncated", "flipped"])
-def test_a_damaged_baseline_is_named_and_a_missing_one_is_warned_of(values, capsys, damage):
+def test_a_damaged_baseline_is_named_and_a_missing_one_is_scored_again(values, damage):
     path = Path(values["run_dir"], "documents/validation-step-00000000.parquet")
     nats = pq.ParquetFile(path).metadata.row_group(0).column(3)
     content = bytearray(path.read_bytes())
@@ -149,5 +149,5 @@ def test_a_damaged_baseline_is_named_and_a_missing_one_is_warned_of(values, caps
     with pytest.raises(RunError, match=r"step-00000000\.parquet cannot be read"):
         train(values)
     path.unlink()
-    assert train(values)["a"]["delta"] is None
-    assert "no set has a baseline" in said(capsys)
+    result, first = train(values)["a"], records(values, "validation", "a")[0]
+    assert result["delta"] == pytest.approx(result["loss"] - first["loss"], abs=1e-6)

@@ -120,6 +120,16 @@ def test_a_source_may_change_only_while_it_is_unused(values, tmp_path):
         train(values)
 
 
+def test_a_new_holdout_of_files_that_were_trained_on_is_refused(values, tmp_path, capsys):
+    train(values := blended(values, tmp_path, stop=2, x=1))
+    source = values["data"]["train"]["x"] | {"holdout": 10}
+    for name in ("x", "renamed"):
+        with pytest.raises(RunError, match="trained on these files with another holdout"):
+            train(split := changed(values, data={"train": {name: source}}))
+    train(changed(split, run_dir=tmp_path / "b", checkpoint={"finetune_from": values["run_dir"]}))
+    assert "holdout/renamed may hold documents that" in said(capsys)
+
+
 def test_a_change_keeps_its_step_when_the_global_batch_changes(values, tmp_path):
     values = blended(values, tmp_path, stop=2, x={0: 1, 3: 0}, y={0: 0, 3: 1})
     train(values)

@@ -62,7 +62,7 @@ def test_a_resume_cannot_train_on_what_was_held_out(tmp_path):
     values = holding_out(tmp_path, training={"exit_interval": 2})
     train(values)
     values["data"]["train"]["holdout"] = 0.1
-    with pytest.raises(RunError, match=r"change its past: data\.train"):
+    with pytest.raises(RunError, match=r"data\.train: .* with another holdout"):
         train(values)
 
 

@@ -113,6 +113,24 @@ def test_an_edited_weight_restarts_steering_and_removing_it_restores_the_recipes
     assert {10, 11, 13} <= {record["step"] for record in records(values, "steering")}
 
 
+def test_an_edit_to_another_source_keeps_and_logs_the_steered_share(values):
+    train(values := changed(values, training={"exit_interval": 9}))
+    sources = values["data"]["train"]
+    train(changed(values, data={"train": sources | {"new": sources["new"] | {"weight": 5}}}))
+    before, after = (r["sources"]["old"]["weight"] for r in records(values, "train")[8:10])
+    assert records(values, "blend")[0]["weights"]["old"] == after == pytest.approx(before) != 0.02
+
+
+def test_a_best_step_does_not_outlast_a_budget_that_it_would_not_meet(values, capsys):
+    values = changed(values, training={"exit_interval": 6}, checkpoint={"keep_best": "learnt"})
+    values = with_options(values, protected_by=None)
+    for budget in (50, 40):
+        train(with_options(values, max_regression=budget))
+    assert state(values)["best"]["step"] == 12 and "starts again" not in said(capsys)
+    train(values)
+    assert state(values)["best"] is None and "Step 12 may be past a budget" in said(capsys)
+
+
 def test_steering_does_not_change_a_length_in_epochs(values):
     values = changed(values, training={"train_iters": ..., "epochs": {"new": 0.5}})
     fixed = changed(with_options(values, protected_by=None), run_dir=values["run_dir"] + "-fixed")
