@@ -34,6 +34,18 @@ _RIVALS = {
 }
 
 
+def _step(key: object) -> object:
+    """Reads a schedule's key as a number, since a recipe's keys are text."""
+    try:
+        number = float(str(key))
+    except ValueError:
+        raise ValueError(
+            f"{key!r:.40} is not a step; write a schedule as {{0: 0, 800: 0.5}}, with a space after "
+            "each colon"
+        ) from None
+    return int(number) if number.is_integer() else key
+
+
 class Source(Section):
     """Files that hold documents, and how to read them."""
 
@@ -91,8 +103,9 @@ class Source(Section):
     @field_validator("weight", mode="wrap")
     @classmethod
     def _schedule_is_whole(cls, value: Any, parse: Callable[[Any], Any]) -> Any:
-        if not isinstance(weight := parse(value), dict):
-            return weight
+        if not isinstance(value, Mapping):
+            return parse(value)
+        weight = parse({_step(key): each for key, each in value.items()})
         if 0 not in weight:
             raise ValueError("a schedule begins at step 0, as in {0: 0, 800: 0.5}")
         if len(weight) < len(value):

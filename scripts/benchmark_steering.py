@@ -24,7 +24,7 @@ os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
 
 BUDGETS = {("python", "prose"): 0.25, ("prose", "c++"): 0.22}  # by (old domain, new domain)
 LOW, HIGH = 0.02, 0.6
-STEPS, EVAL_INTERVAL, HELD_OUT = 300, 15, 40
+STEPS, EVAL_INTERVAL, HELD_OUT = 240, 12, 60
 MODEL = {
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -80,8 +80,8 @@ class Trial:
             "seed": self.seed,
             "model": MODEL,
             "data": {"tokenizer": "bytes", "seq_len": 64, "train": sections.pop("train")},
-            "training": {"train_iters": STEPS, "global_batch_size": 16, "micro_batch_size": 16},
-            "optimizer": {"lr": 3e-3, "warmup_iters": 15},
+            "training": {"train_iters": STEPS, "global_batch_size": 32, "micro_batch_size": 32},
+            "optimizer": {"lr": 3e-3, "warmup_iters": 12},
             "logging": {"tensorboard": False},
         }
         for section, changes in sections.items():
@@ -96,7 +96,7 @@ class Trial:
         return self.train(
             "first",
             train=f"{self.folder}/{self.old}-train.jsonl",
-            training={"train_iters": 4 * STEPS, "log_interval": STEPS},
+            training={"train_iters": 3 * STEPS, "log_interval": STEPS},
             optimizer={"lr": 1e-2},
         )
 
@@ -114,7 +114,7 @@ class Trial:
             },
             validation={
                 "eval_at_step_zero": True,
-                "eval_micro_batch_size": 16,
+                "eval_micro_batch_size": 32,
                 "sets": {"old": old, "new": f"{self.folder}/{self.new}.jsonl"},
             },
             checkpoint={"finetune_from": str(self.first_stage())},
@@ -159,7 +159,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prose", type=Path)
     parser.add_argument("overrides", nargs="*", help="KEY=VALUE, for the second stage")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[6, 7, 8])
     parser.add_argument("--processes", type=int, default=2)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary, ProcessPoolExecutor(args.processes) as pool:

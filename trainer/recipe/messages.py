@@ -64,9 +64,12 @@ _EXPECTED = {
 def explain(error: ValidationError, root: type[BaseModel]) -> str:
     problems: dict[str, list[str]] = {}
     given: dict[str, str] = {}
+    mappings: set[str] = set()
     for detail in error.errors():
         path, owner, annotation = _locate(detail["loc"], root)
         key, kind = ".".join(path), detail["type"]
+        if isinstance(detail["input"], dict) and kind in _EXPECTED:
+            mappings.add(key)
         if kind == "extra_forbidden":
             message = "unknown key" + _suggestion(path[-1], owner, root)
         elif kind == "missing":
@@ -82,6 +85,9 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
             if kind != "value_error" and "logging" not in path:
                 given[key] = f" (got {detail['input']!r:.60})"
         problems.setdefault(key, []).append(message)
+    # A mapping with a mistake inside it is not also wrong for being no number or flag.
+    parents = {key.rpartition(".")[0] for key in problems} & mappings
+    problems = {key: texts for key, texts in problems.items() if key not in parents}
     lines = [
         f"{key}: {' or '.join(dict.fromkeys(texts))}{given.get(key, '')}".replace(
             " or expected ", " or "
@@ -114,8 +120,9 @@ def _locate(
     for part in map(str, location):
         options = list(_alternatives(annotation))
         if _has_rivals(annotation):  # so `part` is a label, which starts with the member's type
-            annotation = next((o for o in options if typing.get_origin(o) is dict), None)
-            annotation = annotation if part.startswith("dict[") else None
+            members = {o.__name__: o for o in options if _is_section(o)}
+            members |= {"dict": o for o in options if typing.get_origin(o) is dict}
+            annotation = members.get(part.partition("[")[0])
             continue
         if section := next(filter(_is_section, options), None):
             owner, field = section, section.model_fields.get(part)

@@ -71,6 +71,8 @@ def _assign(section: Any, parts: list[str], value: Any, key: str) -> Any:
             raise RunError(f"{key}: the list has {len(section)} entries, numbered from 0")
         section[int(part)] = _assign(section[int(part)], rest, value, key)
         return section
+    if type(section) in (int, float) and key.endswith(f".weight.{part}"):
+        section = {"0": section}  # a plain weight is short for a schedule of one step
     if not isinstance(section, dict):  # a bare source is short for {path: ...}
         section = {} if section is None or section is True else {"path": section}
     in_a_blend = key == f"data.train.{part}" and "path" not in section

@@ -118,6 +118,13 @@ class ValidationConfig(Section):
         if not isinstance(section, Mapping) or "sets" not in section:
             return section
         sets = section["sets"] or {}
+        for name, entry in sets.items() if isinstance(sets, Mapping) else ():
+            is_held_out = str(name).partition("/")[0] == "holdout"
+            if is_held_out and isinstance(entry, Mapping) and "path" not in entry:
+                raise ValueError(
+                    f"{name}: a held-out part takes no options; to give it some, put its documents "
+                    "in a file of their own"
+                )
         if isinstance(sets, Mapping) and isinstance(sets.get("path", {}), Mapping | Source):
             return {**section, "sets": sets}
         sources = list(sets) if isinstance(sets, list | tuple) else [sets]

@@ -153,6 +153,28 @@ def test_an_override_retires_a_source(values, tmp_path):
         Recipe.load(path, ["data.train.z=null"])
 
 
+@pytest.mark.parametrize(
+    ("override", "outcome"),
+    [
+        ("data.train.y.weight={0: 0, 1e3: 1, 2_000: 2}", {0: 0, 1000: 1, 2000: 2}),
+        ("data.train.y.weight.50=3", {0: 1, 50: 3}),
+        ("data.train.y.weight={0:0,800:0.5}", "^data.train.y.weight: '0:0' is not a step.*colon$"),
+        ("data.train.y.weight={0: 0, 5: -1}", r"^data.train.y.weight.5: expected greater.*1\)$"),
+        ("training.skip_spikes=5", "expected true or false or a mapping, such as {threshold"),
+        ("training.skip_spikes.treshold=3", r"^training.skip_spikes.treshold: .*mean threshold\?$"),
+        ("validation.sets.holdout/y.max_regression=1", "a held-out part takes no options"),
+        ("validation.baseline_from=~no-such-user/a", "no user's home folder"),
+    ],
+)
+def test_the_keys_as_people_type_them(values, tmp_path, override, outcome):
+    path = save(blended(values, tmp_path, x=1, y=1), tmp_path / "r.yaml")
+    if isinstance(outcome, dict):
+        assert Recipe.load(path, [override]).data.train["y"].weight == outcome
+    else:
+        with pytest.raises(RunError, match=outcome):
+            Recipe.load(path, [override])
+
+
 def test_check_counts_the_scheduled_samples(values, tmp_path, capsys):
     values = blended(values, tmp_path, x=1, y={0: 0, 3: 1})
     assert heldout("check", save(values, tmp_path / "r.yaml")) == 0
