@@ -40,8 +40,8 @@ def _step(key: object) -> object:
         number = float(str(key))
     except ValueError:
         raise ValueError(
-            f"{key!r:.40} is not a step; write a schedule as {{0: 0, 800: 0.5}}, with a space after "
-            "each colon"
+            f"{key!r:.40} is not a step; write a schedule as {{0: 0, 800: 0.5}}, with a space "
+            "after each colon"
         ) from None
     return int(number) if number.is_integer() else key
 

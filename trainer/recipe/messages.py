@@ -120,9 +120,8 @@ def _locate(
     for part in map(str, location):
         options = list(_alternatives(annotation))
         if _has_rivals(annotation):  # so `part` is a label, which starts with the member's type
-            members = {o.__name__: o for o in options if _is_section(o)}
-            members |= {"dict": o for o in options if typing.get_origin(o) is dict}
-            annotation = members.get(part.partition("[")[0])
+            nested = (o for o in options if _is_section(o) or typing.get_origin(o) is dict)
+            annotation = next((o for o in nested if o.__name__ == part.partition("[")[0]), None)
             continue
         if section := next(filter(_is_section, options), None):
             owner, field = section, section.model_fields.get(part)

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from heldout.trainer import RunError, TrainState
 from tests.ranks import try_ranks
-from tests.runs import changed, records, records, state, tensors, texts, tiny, train, write_texts
+from tests.runs import changed, records, state, tensors, texts, tiny, train, write_texts
 from tests.trainer.saving.events import before_step, said
 
 
