@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../docs/recipe.schema.json
 # Continues SmolLM2-135M on Wikipedia text, and replays as much Python as it takes to keep the
-# `python` set within 0.1 nats of where it began. Small enough for a CPU.
+# `code` set within 0.1 nats of where it began. Small enough for a CPU.
 # It reads JSON Lines files, each with a `text` field, from the working directory.
 run_dir: runs/steered
 model:
@@ -9,7 +9,7 @@ data:
   seq_len: 128
   train:
     wiki: {path: wiki-train.jsonl, weight: 0.98}
-    replay: {path: python-train.jsonl, weight: 0.02}
+    python: {path: python-train.jsonl, weight: 0.02}
 training:
   train_iters: 64
   global_batch_size: 8
@@ -19,9 +19,8 @@ optimizer:
 validation:
   eval_at_step_zero: true
   sets:
-    python: {path: python.jsonl, eval_interval: 6, max_regression: 0.1, protected_by: replay}
-    python-unsteered: python-unsteered.jsonl
+    code: {path: code-odd.jsonl, eval_interval: 4, max_regression: 0.1, protected_by: python}
+    code-unsteered: code-even.jsonl  # the unbiased test
     wiki: wiki.jsonl
-    code: code.jsonl
     math: math.jsonl
     shakespeare: shakespeare.jsonl
