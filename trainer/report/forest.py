@@ -102,8 +102,7 @@ def _latest(run: Run, series: Series, signed: bool) -> Bar:
         bar = Bar(run.name, None, loss, note=f"nothing to compare with {baseline}")
     else:
         bar = Bar(run.name, before, loss, delta, *_limits(record, "delta"))
-    last_round = max(records[-1]["step"] for records in run.series.values())
-    is_old = record["step"] < last_round
+    is_old = record["step"] < run.last_round  # as for a set that was removed
     return replace(
         bar,
         note=bar.note or (f"last scored at step {record['step']:,}" if is_old else ""),

@@ -33,6 +33,8 @@ class Run:
                 decisions.append(record)
             elif record.get("loss") is not None:
                 self.series.setdefault((record["kind"], record["set"]), []).append(record)
+        rounds = (records[-1] for (kind, _), records in self.series.items() if kind != "test")
+        self.last_round = max((record["step"] for record in rounds), default=0)
         self.shares = ShareHistory(self.train, decisions)
         self.steering = [record for record in decisions if record["kind"] == "steering"]
         self.steered = {("validation", record["set"]) for record in self.steering}

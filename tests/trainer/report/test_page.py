@@ -169,6 +169,14 @@ def test_gaps_non_finite_losses_groups_and_the_test_set_are_shown_as_such(tmp_pa
     assert drawn(page.locator("#sets .chart").first) == [["run", [0, 5], [1.5, None]]]
 
 
+def test_a_set_that_missed_the_last_round_says_when_it_was_scored(tmp_path, show):
+    sets = {"removed": {0: [1], 5: [3]}, "kept": {0: [2], 5: [2], 9: [1]}}
+    assert rows(show(write_run(tmp_path / "run", sets)), "overview") == [
+        "removed last scored at step 5 +2.0000 – unclear 1.000 → 3.000",
+        "kept −1.0000 – unclear 2.000 → 1.000",
+    ]
+
+
 def test_a_run_without_training_shows_its_losses(tmp_path, show):
     page = show(write_run(tmp_path / "run", {"wiki": {0: [2.9, 3, 3.1]}}, train_steps=0))
     assert page.inner_text("h1") == "1 set scored"
