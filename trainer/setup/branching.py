@@ -48,14 +48,12 @@ def inherit_best(run_dir: Path, state: TrainState) -> bool:
     own = folders.step_folder(run_dir / "checkpoints", state.best.step)
     if own.is_dir():
         return True
-    if not (
-        best := folders.step_folder(branches[-1].parent / "checkpoints", state.best.step)
-    ).is_dir():
+    best = folders.step_folder(branches[-1].parent / "checkpoints", state.best.step)
+    if not best.is_dir():
         log.warning("%s was the best checkpoint, but is gone; keep_best starts again", best)
         return False
-    partial = Path(
-        shutil.copytree(best, own.with_suffix(".partial"), copy_function=shutil.copyfile)
-    )
+    partial = own.with_suffix(".partial")
+    shutil.copytree(best, partial, copy_function=shutil.copyfile)
     for path in partial.rglob("*"):
         sync(path)
     folders.commit(partial)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
+from ...checkpointing.checkpoint import Checkpoint
 from ...data.reading.revisions import Revisions
 from ..devices import release_memory
 from ..engine.search import BackoffPolicy
@@ -24,7 +24,7 @@ from ..validation.sets import AnySet, FileSet, LoaderSet
 from .baseline import WeightsGone, check_scoring
 from .engines import fit_micro_batches, start_engine
 from .job import Job, StartingPoint, UserParts
-from .origins import checkpoint_of
+from .origins import open_origin, scoring_of
 from .planning import model_spec_of
 from .released import Precedent
 
@@ -55,21 +55,21 @@ class OriginScorer:
         if not (sets := [entry for entry in sets if entry not in spent]):
             return origin, {}
         try:
-            path, is_step_zero = world.from_first(lambda: checkpoint_of(origin))
-            weights = open_checkpoint(path, world.host) if path else None
+            weights, is_step_zero = open_origin(origin, world)
             job = world.first_then_others(
                 "finding the baseline's model", lambda: self._job(origin, weights, is_step_zero)
             )
         except USER_ERRORS as error:
             raise WeightsGone(str(error)) from None
-        scoring = {key: job.identity()[key] for key in ("data.tokenizer", "data.seq_len")}
+        scoring = scoring_of(job.identity())
         if not origin.scoring:
             pinned = {"scoring": scoring, "revisions": job.precedent.revisions.commits}
             origin = origin.model_copy(update=pinned)
         check_scoring(origin.model_copy(update={"scoring": scoring}), self.job)
         choose_layout(job.recipe.parallelism, world.size, job.model_spec.divisibility)
 
-        source = path or job.recipe.model.from_pretrained or f"the weights of seed {origin.seed}"
+        named = weights.path if weights else job.recipe.model.from_pretrained
+        source = named or f"the weights of seed {origin.seed}"
         if origin.is_guess and not is_step_zero:
             log.warning(
                 "The origin has no record of its first weights. Its recipe says %s; if that was "

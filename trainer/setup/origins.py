@@ -11,6 +11,7 @@ from ...checkpointing.folders import committed, step_folder
 from ..errors import RunError
 from ..model.base import absolute
 from ..model.pretrained import weight_files
+from ..parallel.world import World
 from ..recipe.recipe import Recipe
 from ..tracking.lineage import Lineage, Origin
 from ..tracking.record import metrics_path
@@ -35,8 +36,13 @@ def origin_of_new_run(recipe: Recipe, run: Mapping[str, Any], weights: Checkpoin
         revisions=run.get("revisions", {}),
         checkpoint=weights and weights.path.absolute(),
         digest=weights.tensor_digest if weights else _local_digest(pretrained),
-        scoring={key: identity[key] for key in ("data.tokenizer", "data.seq_len")},
+        scoring=scoring_of(identity),
     )
+
+
+def scoring_of(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the part of a run's identity that two models must share for their scores to pair."""
+    return {key: identity[key] for key in ("data.tokenizer", "data.seq_len")}
 
 
 def lineage_of(run_dir: Path) -> Lineage:
@@ -84,28 +90,35 @@ def stored_scores(origin: Origin) -> list[ScoredSet]:
     for folder, lineage in _lineages(origin):
         if origin.is_same_model(lineage.origin):
             scores += DocumentStore(folder).read("baseline", 0).values()
-        if origin.is_same_model(lineage.with_baseline({}).origin):
+        if origin.is_same_model(lineage.step_zero):
             scores += DocumentStore(folder).read("validation", 0).values()
     return scores
 
 
-def checkpoint_of(origin: Origin) -> tuple[Path | None, bool]:
-    """Returns the checkpoint to load, if any, and whether it is the origin's own step 0.
+def open_origin(origin: Origin, world: World) -> tuple[Checkpoint | None, bool]:
+    """Opens the origin's checkpoint, if it has one, and says whether that is its own step 0.
 
-    Raises if the weights are gone, or are no longer the same.
+    Raises if the weights are gone, or are no longer the same. Every rank must call this.
     """
+    path, is_step_zero = world.from_first(lambda: _checkpoint_of(origin))
+    weights = open_checkpoint(path, world.host) if path else None
+    if weights and not is_step_zero and origin.digest not in (None, weights.tensor_digest):
+        raise RunError(f"{origin.checkpoint} has been replaced")
+    return weights, is_step_zero
+
+
+def _checkpoint_of(origin: Origin) -> tuple[Path | None, bool]:
     for folder, lineage in _lineages(origin):
         first = step_folder(folder / "checkpoints", 0)
-        if first.is_dir() and origin.is_same_model(lineage.with_baseline({}).origin):
+        if first.is_dir() and origin.is_same_model(lineage.step_zero):
             return first, True
     if origin.checkpoint:
-        if origin.digest not in (None, open_checkpoint(origin.checkpoint).tensor_digest):
-            raise RunError(f"{origin.checkpoint} has been replaced")
-    elif origin.model is None:
+        return origin.checkpoint, False
+    if origin.model is None:
         raise RunError("its checkpoint of step 0 was not kept, as checkpoint.keep_every would do")
-    elif origin.digest and origin.digest != _local_digest(name := origin.model["from_pretrained"]):
+    if origin.digest and origin.digest != _local_digest(name := origin.model["from_pretrained"]):
         raise RunError(f"{name} has been removed or replaced")
-    return origin.checkpoint, False
+    return None, False
 
 
 def _local_digest(model: str | None) -> str | None:

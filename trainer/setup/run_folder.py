@@ -47,12 +47,8 @@ def open_log(run_dir: Path, parts: Parts, start: StartingPoint, stack: ExitStack
 
     It also removes the records and scores that a crashed attempt wrote after the resumed state.
     """
-    job, resumed, documents = (
-        parts.job,
-        start.state if start.resume else None,
-        DocumentStore(run_dir),
-    )
-    recipe = job.written
+    job, documents = parts.job, DocumentStore(run_dir)
+    recipe, resumed = job.written, start.state if start.resume else None
     if start.branches:
         inherit_history(start.run_dir, run_dir, start.state.step)
     documents.discard_after(resumed.step if resumed else -1)

@@ -47,8 +47,12 @@ class Lineage(BaseModel):
     run_dirs: list[Path] = []  # the names that its folder has had in its recipes
 
     @property
+    def step_zero(self) -> Origin:
+        return self.start or Origin(model=None)
+
+    @property
     def origin(self) -> Origin:
-        return self.baseline or self.start or Origin(model=None)
+        return self.baseline or self.step_zero
 
     def baseline_record(self) -> dict[str, Any]:
         """Returns the values for a checkpoint's run.json, which `with_baseline` takes back."""
