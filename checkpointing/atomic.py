@@ -8,9 +8,10 @@ from typing import BinaryIO
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, writer: str = "") -> Iterator[BinaryIO]:
+    """Processes that may write the same path at once must each give their own `writer`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}{writer and '.'}{writer}.partial")
     with partial.open("wb") as file:
         yield file
         file.flush()

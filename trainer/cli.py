@@ -35,6 +35,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Recipe overrides, such as optimizer.lr=1e-4."),
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON record per line.")]
 
 
 @app.command()
@@ -55,9 +56,7 @@ def evaluate(
     checkpoint: Annotated[
         Path | None, typer.Option(help="A step or run folder. By default run_dir's newest.")
     ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print one JSON record per line.")
-    ] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Score a checkpoint or a pretrained model. Changes no run."""
     overrides = list(arguments or ())

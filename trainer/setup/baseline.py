@@ -18,11 +18,12 @@ from ..saving.saver import read_run
 from ..tracking.lineage import Lineage, Origin
 from ..tracking.record import read_lines
 from ..validation.documents import DocumentStore, ScoredSet
-from ..validation.sets import AnySet, FileSet
+from ..validation.rounds import with_origins
+from ..validation.sets import AnySet, FileSet, Score
 from .job import Job, StartingPoint
 from .origins import lineage_of, origin_named, origin_of_new_run, stored_scores
 
-ScoreOrigin = Callable[[Origin, Sequence[AnySet]], tuple[Origin, dict[str, ScoredSet]]]
+ScoreOrigin = Callable[[Origin, Sequence[AnySet]], tuple[Origin, dict[str, Score]]]
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,9 @@ def find_baseline(
     if wanted := [entry for entry in sets if entry.name in names]:
         try:
             with _naming_the_key(lineage):
-                pinned, late = score(origin, wanted)
+                pinned, found = score(origin, wanted)
+            scored = [s for s in wanted if s.name in found and found[s.name].targets]
+            late = {s.name: with_origins(s, found[s.name]) for s in scored}
             if lineage.baseline:
                 lineage.baseline = pinned.model_copy(update={"runs": lineage.baseline.runs})
         except WeightsGone as error:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from ...checkpointing.checkpoint import Checkpoint
 from ...data.reading.revisions import Revisions
 from ..devices import release_memory
-from ..engine.search import BackoffPolicy
 from ..errors import USER_ERRORS
 from ..model.config import ModelConfig
 from ..model.saved import MODEL_FOLDER
@@ -17,16 +16,13 @@ from ..saving.config import CheckpointConfig
 from ..state import TrainState
 from ..tracking.console import Console
 from ..tracking.lineage import Origin
-from ..validation.documents import ScoredSet
-from ..validation.rounds import with_origins
-from ..validation.scoring import Scorer
-from ..validation.sets import AnySet, FileSet, LoaderSet
+from ..validation.sets import AnySet, LoaderSet, Score
 from .baseline import WeightsGone, check_scoring
-from .engines import fit_micro_batches, start_engine
 from .job import Job, StartingPoint, UserParts
 from .origins import open_origin, scoring_of
 from .planning import model_spec_of
 from .released import Precedent
+from .weight_scorer import WeightScorer
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +33,8 @@ class OriginScorer:
     user: UserParts
     mesh: Mesh
     console: Console
-    policy: BackoffPolicy
 
-    def __call__(
-        self, origin: Origin, sets: Sequence[AnySet]
-    ) -> tuple[Origin, dict[str, ScoredSet]]:
+    def __call__(self, origin: Origin, sets: Sequence[AnySet]) -> tuple[Origin, dict[str, Score]]:
         """Scores what a round at step 0 would have. Every rank must call this.
 
         Returns the origin with its commits pinned, and on rank 0 the scores. Raises `WeightsGone`
@@ -77,7 +70,7 @@ class OriginScorer:
                 source,
             )
         log.info("Scoring the baseline of %d set(s) on %s", len(sets), source)
-        scores = self._score(job, weights, sets)
+        scores = WeightScorer(job, self.mesh, self.console, sets, weights, self.user).score(sets)
         release_memory()
         return origin, scores
 
@@ -108,17 +101,6 @@ class OriginScorer:
         spec.check_weights()
         job = replace(self.job, recipe=recipe, precedent=precedent, model_spec=spec)
         return replace(job, train_plan=None, train_rows=None)
-
-    def _score(
-        self, job: Job, weights: Checkpoint | None, sets: Sequence[AnySet]
-    ) -> dict[str, ScoredSet]:
-        only_files = all(isinstance(entry, FileSet) for entry in sets)
-        plan = job.eval_plan_for_files() if only_files else job.eval_plan
-        _, backoff = fit_micro_batches(job, self.mesh.world, plan, self.policy, None)
-        engine = start_engine(job, self.mesh, None, weights)
-        scorer = Scorer(engine, backoff, self.console, lambda: False, self.user.model is None)
-        scores = scorer.score(sets, {})
-        return {s.name: with_origins(s, scores[s.name]) for s in sets if scores[s.name].targets}
 
 
 def _restarts(entry: LoaderSet) -> bool:

@@ -79,7 +79,7 @@ def build_parts(
     decisions = job.decisions(sets, watching=run_dir is not None)
     changed, steering = state.match_sets(fingerprints, warn=start.resume), job.steering(sets)
     decisions.forget_changed(state, changed)
-    score_origin = OriginScorer(job, user, mesh, session.console, policy)
+    score_origin = OriginScorer(job, user, mesh, session.console)
     baseline = find_baseline(job, start, sets, world, score_origin)
     if baseline.moved:
         log.warning("Changes are measured from another baseline after step %d", state.step)
