@@ -18,11 +18,14 @@ from .runs import Run, load_runs
 _SLATE = 7  # the index of slate grey in report.css's palette, for sets that are not featured
 
 
-def write_report(run_dirs: Sequence[Path]) -> Path:
-    """Writes a report into the first run's folder, comparing any other runs with that one."""
+def write_report(run_dirs: Sequence[Path], *, writer: str = "") -> Path:
+    """Writes a report into the first run's folder, comparing any other runs with that one.
+
+    A process that may write the report while the trainer does must name itself in `writer`.
+    """
     page = _render(load_runs(run_dirs))
     path = run_dirs[0] / "report.html"
-    with replacing(path) as file:
+    with replacing(path, writer) as file:
         file.write(page.encode(errors="replace"))
     return path
 

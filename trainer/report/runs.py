@@ -8,7 +8,8 @@ from itertools import chain
 from pathlib import Path
 
 from ..tracking.lineage import Lineage
-from ..tracking.record import Record, read_records, require_metrics
+from ..tracking.record import Record, require_metrics
+from ..tracking.scores import read_history
 from ..validation.documents import DocumentStore, ScoredSet
 from .shares import ShareHistory
 
@@ -26,7 +27,7 @@ class Run:
         self.series: dict[Series, list[Record]] = {}
         self._rounds: dict[tuple[str, int], dict[str, ScoredSet]] = {}
         decisions: list[Record] = []
-        for record in read_records(run_dir):
+        for record in read_history(run_dir):
             if record["kind"] == "train":
                 self.train.append(record)
             elif record["kind"] in ("blend", "steering"):
