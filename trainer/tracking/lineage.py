@@ -1,5 +1,7 @@
 """Where a run came from, which its folder records in `lineage.json`."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +12,7 @@ from ...checkpointing.atomic import replacing
 from ..errors import RunError
 
 _FILE = "lineage.json"
+_NOT_THE_MODEL = {"runs", "is_guess"}
 
 
 class Origin(BaseModel):
@@ -26,8 +29,13 @@ class Origin(BaseModel):
     runs: list[Path] = []  # those that may hold its scores, or its weights as their step 0
 
     def is_same_model(self, other: "Origin") -> bool:
-        ignored = {"runs", "is_guess"}
-        return self.model_dump(exclude=ignored) == other.model_dump(exclude=ignored)
+        return self.model_dump(exclude=_NOT_THE_MODEL) == other.model_dump(exclude=_NOT_THE_MODEL)
+
+    @property
+    def key(self) -> str:
+        """A name for the model, for files that must not be taken for another origin's."""
+        fields = self.model_dump(mode="json", exclude=_NOT_THE_MODEL, exclude_defaults=True)
+        return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:12]
 
     def also_of(self, run_dir: Path | None) -> Self:
         runs = [*self.runs, run_dir.absolute()] if run_dir else self.runs

@@ -14,7 +14,9 @@ import pyarrow.parquet as pq
 
 from ...checkpointing.atomic import replacing
 from ..errors import RunError
-from ..tracking.lineage import Lineage
+from ..tracking.lineage import Lineage, Origin
+from ..tracking.record import read_records
+from ..tracking.scores import scores_folder
 from .statistics import DocumentScores
 
 SCORES = pa.schema(
@@ -120,6 +122,44 @@ class DocumentStore:
 
     def _path(self, kind: str, step: int) -> Path:
         return self.folder / f"{kind}-step-{step:08d}.parquet"
+
+
+class RunDocuments:
+    """Reads the trainer's per-document scores together with those of `heldout score`."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir = run_dir
+        self.trained, self.scored = DocumentStore(run_dir), DocumentStore(scores_folder(run_dir))
+
+    def read(self, kind: str, step: int) -> dict[str, ScoredSet]:
+        return self.scored.read(kind, step) | self.trained.read(kind, step)
+
+    def baseline(self) -> dict[str, ScoredSet]:
+        """Returns the scores that the run's changes are measured from."""
+        lineage, trained = Lineage.read(self._run_dir), self.trained.baseline()
+        scored = self.scorers_scores_of(lineage.origin, lineage)
+        # The trainer also keeps an earlier stage's sets, whose names may have been used again.
+        clashes = {
+            n for n in scored if trained.get(n, scored[n]).fingerprint != scored[n].fingerprint
+        }
+        if clashes:
+            for name in clashes - {record.get("set") for record in read_records(self._run_dir)}:
+                del trained[name]
+        return scored | trained
+
+    def scorers_scores_of(self, origin: Origin, lineage: Lineage) -> dict[str, ScoredSet]:
+        """Returns what `heldout score` has stored of `origin`. `lineage` is this run's."""
+        own = self.scored.read("validation", 0) if origin.is_same_model(lineage.step_zero) else {}
+        return self.scored.read(baseline_kind(origin), 0) | own
+
+    def excerpts(self, wanted: Iterable[tuple[str, int]]) -> dict[tuple[str, int], str]:
+        keys = list(wanted)
+        return self.scored.excerpts(keys) | self.trained.excerpts(keys)
+
+
+def baseline_kind(origin: Origin) -> str:
+    """Names the scorer's file for an origin, since a resume may change the run's."""
+    return f"baseline-{origin.key}"
 
 
 def _step_of(path: Path) -> int:
