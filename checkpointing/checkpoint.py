@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,9 +15,10 @@ from torch.distributed import ProcessGroup
 
 from . import folders, tagged
 from .errors import CheckpointError
+from .hold import Hold
 from .index import DTYPES
 from .index_file import INDEX, parse_index
-from .manifest import MANIFEST, Damage, Manifest, verify
+from .manifest import MANIFEST, Damage, Digest, Manifest, read_manifest, verify
 from .rank_group import RankGroup
 from .shards import read_into
 
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 STATE = "state.json"
+_TRIES, _PAUSE_SECONDS = 20, 0.05
 
 
 def rank_state_file(rank: int) -> str:
@@ -31,10 +34,14 @@ def rank_state_file(rank: int) -> str:
 
 
 class Checkpoint:
-    """A verified checkpoint, as `open_checkpoint` and `CheckpointStore.newest` return it."""
+    """A verified checkpoint, as `open_checkpoint` and `CheckpointStore.newest` return it.
 
-    def __init__(self, path: Path, manifest: Manifest) -> None:
+    A live run does not prune it until `release` is called or the object is dropped.
+    """
+
+    def __init__(self, path: Path, manifest: Manifest, hold: Hold) -> None:
         self.path = path
+        self.release = hold.release
         self.step = manifest.step
         self._files = manifest.files
         self.state: dict[str, Any] = self._read(STATE, json.loads)
@@ -48,7 +55,7 @@ class Checkpoint:
     @property
     def tensor_digest(self) -> str:
         """A hash of its tensors alone, which outlasts another save of the same step."""
-        return self._digest_of(name for name in self._files if name.endswith(".safetensors"))
+        return self._digest_of(_tensor_files(self._files))
 
     @property
     def run_dir(self) -> Path | None:
@@ -57,6 +64,11 @@ class Checkpoint:
             if path.parent.name == "checkpoints":
                 return path.parent.parent
         return None
+
+    def is_current(self) -> bool:
+        """Returns whether its folder still has these tensors. A resume may have saved others."""
+        now = read_manifest(self.path)
+        return isinstance(now, Manifest) and _tensor_files(now.files) == _tensor_files(self._files)
 
     def rank_state(self, rank: int) -> Any:
         """Returns the state that `rank` saved for itself, or None. Its tensors are on the CPU."""
@@ -71,8 +83,15 @@ class Checkpoint:
 
         Every rank of `group` must call this.
         """
-        ranks = RankGroup(group, f"cannot load {self.path}")
-        ranks.each(lambda: read_into(tensors, self.path, self._index, self._files))
+
+        def read() -> None:
+            try:
+                read_into(tensors, self.path, self._index, self._files)
+            finally:
+                if not self.is_current():
+                    raise CheckpointError("it was removed or replaced while it was open")
+
+        RankGroup(group, f"cannot load {self.path}").each(read)
 
     def _digest_of(self, names: Iterable[str]) -> str:
         checksums = "".join(self._files[name].sha256 for name in sorted(names))
@@ -88,37 +107,56 @@ class Checkpoint:
             raise CheckpointError(f"{self.path / name} is unreadable: {reason}") from error
 
 
+def _tensor_files(files: Mapping[str, Digest]) -> dict[str, Digest]:
+    return {name: digest for name, digest in files.items() if name.endswith(".safetensors")}
+
+
 def open_checkpoint(path: Path, group: ProcessGroup | None = None) -> Checkpoint:
     """Verifies and opens the checkpoint at `path`. Every rank of `group` must call this.
 
     If `path` is a run's folder or its checkpoints folder, the newest undamaged checkpoint is used.
     """
     ranks = RankGroup(group, f"cannot open {path}")
-    checkpoint, skipped = first_intact(ranks.first(lambda: _candidates(path)), ranks)
+    checkpoint, skipped = first_intact(lambda: _candidates(path), ranks)
     for folder, reason in skipped.items():
         logger.warning("%s is damaged: %s. Using %s.", folder, reason, checkpoint.path.name)
     return checkpoint
 
 
-def first_intact(candidates: list[Path], ranks: RankGroup) -> tuple[Checkpoint, dict[Path, str]]:
-    """Returns the first undamaged candidate, and what is wrong with each one before it."""
+def first_intact(
+    candidates: Callable[[], list[Path]], ranks: RankGroup
+) -> tuple[Checkpoint, dict[Path, str]]:
+    """Returns the first undamaged candidate, and what is wrong with each one before it.
+
+    The candidates are listed again if a live run prunes one before it can be held.
+    """
     skipped: dict[Path, str] = {}
-    for folder in candidates:
+    tries_left = _TRIES
+    while folder := next((f for f in ranks.first(candidates) if f not in skipped), None):
+        hold = Hold(folder)
+        if tries_left and _is_too_late(hold, ranks):
+            tries_left -= 1
+            time.sleep(_PAUSE_SECONDS)
+            continue
         verdict = verify(folder, ranks)
         if not isinstance(verdict, Damage):
-            return _open(folder, verdict, ranks), skipped
+            return _open(folder, verdict, hold, ranks), skipped
         skipped[folder] = verdict.reason
     reasons = "; ".join(f"{folder.name}: {reason}" for folder, reason in skipped.items())
     raise CheckpointError(f"{ranks.failure}: {none_whole(reasons)}")
+
+
+def _is_too_late(hold: Hold, ranks: RankGroup) -> bool:
+    return any(ranks.each(lambda: hold.too_late))
 
 
 def none_whole(reasons: str) -> str:
     return f"no checkpoint is whole ({reasons}); restore one from a copy, or use another folder"
 
 
-def _open(folder: Path, manifest: Manifest, ranks: RankGroup) -> Checkpoint:
+def _open(folder: Path, manifest: Manifest, hold: Hold, ranks: RankGroup) -> Checkpoint:
     opened = []
-    ranks.each(lambda: opened.append(Checkpoint(folder, manifest)))
+    ranks.each(lambda: opened.append(Checkpoint(folder, manifest, hold)))
     return opened[0]
 
 

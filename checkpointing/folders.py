@@ -14,6 +14,7 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
+from .hold import unless_held
 from .manifest import sync
 
 logger = logging.getLogger(__name__)
@@ -74,14 +75,25 @@ def expired(steps: Collection[int], keep_last: int | None, protect: Collection[i
 
 
 def retain(root: Path, keep_last: int | None, protect: Collection[int]) -> None:
-    """Deletes all but the newest `keep_last` checkpoints and those of the steps in `protect`."""
+    """Deletes all but the newest `keep_last` checkpoints and those of the steps in `protect`.
+
+    One that a reader holds is left for a later call.
+    """
     try:
         _tidy(root)
         folders = _by_step(root, "")
         for step in expired(folders, keep_last, protect):
-            _remove(folders[step])
+            prune(folders[step])
     except OSError as error:  # the new checkpoint is safe, so training can go on
         logger.warning("Could not remove an old checkpoint from %s: %s", root, error)
+
+
+def prune(folder: Path) -> None:
+    """Deletes a committed checkpoint, unless a reader holds it."""
+    with unless_held(folder) as is_free:
+        doomed = _doom(folder) if is_free else None
+    if doomed:  # only now, as NFS cannot empty a folder while one of its files is open
+        _delete(doomed)
 
 
 def _tidy(root: Path) -> None:
@@ -95,9 +107,13 @@ def _tidy(root: Path) -> None:
 
 
 def _remove(folder: Path) -> None:
+    _delete(_doom(folder))
+
+
+def _doom(folder: Path) -> Path:
     doomed = folder.rename(folder.with_suffix(".removing"))
     sync(folder.parent)
-    _delete(doomed)
+    return doomed
 
 
 def _delete(folder: Path) -> None:

@@ -7,12 +7,14 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
 from .errors import CheckpointError
-from .rank_group import RankGroup
+
+if TYPE_CHECKING:  # it imports torch, which a command need not wait for to find or hold a checkpoint
+    from .rank_group import RankGroup
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -71,12 +73,12 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     write_file(folder / MANIFEST, [_with_checksum(_SCHEMA.dump_python(manifest))])
 
 
-def verify(folder: Path, ranks: RankGroup) -> Manifest | Damage:
+def verify(folder: Path, ranks: "RankGroup") -> Manifest | Damage:
     """Checks every byte of a checkpoint, and returns its manifest or what is damaged.
 
     Every rank must call this, because the files are divided among the ranks.
     """
-    manifest = ranks.first(lambda: _read_manifest(folder))
+    manifest = ranks.first(lambda: read_manifest(folder))
     if isinstance(manifest, Damage):
         return manifest
     files = manifest.files
@@ -100,7 +102,7 @@ def _with_checksum(fields: dict[str, Any]) -> bytes:
     return json.dumps(body | {"sha256": checksum}, indent=2).encode() + b"\n"
 
 
-def _read_manifest(folder: Path) -> Manifest | Damage:
+def read_manifest(folder: Path) -> Manifest | Damage:
     path = folder / MANIFEST
     if not path.is_file():
         return Damage(f"{MANIFEST} is missing")

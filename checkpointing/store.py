@@ -81,7 +81,8 @@ class CheckpointStore:
         if not candidates:
             return None
         # This raises before anything is renamed, so a rerun stops in the same way.
-        checkpoint, skipped = first_intact(candidates, ranks)
+        checkpoint, skipped = first_intact(lambda: candidates, ranks)
+        checkpoint.release()  # only this store prunes it, and not before the next save
         ranks.first(lambda: _set_aside(skipped, checkpoint))
         return checkpoint
 

@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
+from ...checkpointing.folders import committed
 from ..errors import RunError
 from .recipe import Recipe
 
@@ -43,8 +44,8 @@ def _layout_free_overrides(folder: Path) -> list[str]:
         "training.per_device_batch_size=null",
         "validation.eval_per_device_batch_size=null",
     ]
-    if saved := sorted([*folder.glob("run.json"), *folder.glob("checkpoints/step-*/run.json")]):
-        with suppress(ValueError):  # opening the checkpoint reports the damage
-            size = json.loads(saved[-1].read_bytes())["global_batch_size"]
-            overrides.append(f"training.global_batch_size={json.dumps(size)}")
+    for checkpoint in (folder, *committed(folder / "checkpoints")):
+        with suppress(OSError, ValueError):  # pruned meanwhile, or damaged, as opening it will say
+            size = json.loads((checkpoint / "run.json").read_bytes())["global_batch_size"]
+            return [*overrides, f"training.global_batch_size={json.dumps(size)}"]
     return overrides
