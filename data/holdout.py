@@ -30,7 +30,9 @@ def hold_out(
     An amount below 1 is a fraction of the source's documents, and any other is a count. No source
     trains on a copy of a document that any source holds out.
     """
-    chosen = {name: _choose(corpora[name], amount, seed) for name, amount in amounts.items()}
+    chosen = {
+        name: held_out_documents(corpora[name], amount, seed) for name, amount in amounts.items()
+    }
     held = {
         name: corpora[name].subset(np.flatnonzero(mask), f"{corpora[name].label}.holdout")
         for name, mask in chosen.items()
@@ -44,7 +46,8 @@ def hold_out(
     return training, held
 
 
-def _choose(corpus: Corpus, amount: float, seed: int) -> Mask:
+def held_out_documents(corpus: Corpus, amount: float, seed: int) -> Mask:
+    """Marks the documents that `amount` holds out of one source."""
     count = int(amount * len(corpus) + 0.5) if amount < 1 else int(amount)
     asked = f"{corpus.label}: holdout {amount:.12g} of {len(corpus):,} document(s)"
     if count == 0:

@@ -15,6 +15,7 @@ import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from .errors import USER_ERRORS, LoneRankError, RunError
+from .recipe.of_comparison import comparison_request
 from .recipe.of_run import recipe_of_run
 from .recipe.recipe import Recipe
 
@@ -68,6 +69,30 @@ def evaluate(
     from .commands.evaluate import evaluate
 
     evaluate(recipe, checkpoint, as_json)
+
+
+@app.command()
+def compare(
+    a: Annotated[
+        str, typer.Argument(metavar="A", help="A hub id, a model folder, a run or a checkpoint.")
+    ],
+    b: Annotated[str, typer.Argument(metavar="B", help="The model to compare with A.")],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[RECIPE] [KEY=VALUE]...", help="The sets. By default, those of the runs."
+        ),
+    ] = None,
+    page: Annotated[
+        Path, typer.Option(help="Where to write the page with the documents that moved most.")
+    ] = Path("comparison.html"),
+    as_json: AsJson = False,
+) -> None:
+    """Say on which sets B is better than A, with paired differences. Changes no run."""
+    request = comparison_request(a, b, arguments or [])
+    from .commands.compare import compare
+
+    compare(request, page.expanduser(), as_json)
 
 
 @app.command()

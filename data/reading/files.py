@@ -65,6 +65,11 @@ def find_files(source: Source, label: str) -> list[DataFile]:
     return list(found.values())
 
 
+def holds_tokens(source: Source, label: str) -> bool:
+    """Returns whether the source's files are already tokenised."""
+    return find_files(source, label)[0].format in _TOKEN_FORMATS
+
+
 def _on_disk(pattern: str, source: Source, label: str) -> list[DataFile]:
     path = Path(pattern).expanduser()
     # `Path.glob` takes no absolute pattern, and would match hidden files.

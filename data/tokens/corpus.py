@@ -17,12 +17,18 @@ from .tokenizer import Tokenizer
 Ints = NDArray[np.int64]
 
 # The index has one entry per document. `start` and `length` locate it in its file of stored tokens.
-# `key` is a hash of its text or messages, whatever the tokenizer. In a token file it is 0.
+# `key` is a hash of its text or messages, whatever the tokenizer, or in a token file of its ids.
 INDEX = np.dtype(
     [(name, "<i8") for name in ("start", "length", "targets", "utf8_bytes", "line")]
     + [("file", "<i4"), ("group", "<i4"), ("key", "<u8")]
 )
 _EXCERPT = 200
+
+
+def key_of(content: str) -> int:
+    """Returns a document's `key`."""
+    digest = hashlib.sha256(content.encode(errors="surrogatepass")).digest()
+    return int.from_bytes(digest[:8], "little")
 
 
 class Role(IntEnum):

@@ -23,7 +23,7 @@ from .cache import Summary
 from .chat.encoder import ChatEncoder
 from .chat.replies import Reply
 from .chat.template import SPECIAL
-from .corpus import INDEX, Role
+from .corpus import INDEX, Role, key_of
 from .documents import DocumentReader
 
 # These bound memory: an encoding takes about a hundred bytes a token, and a kilobyte a document.
@@ -142,8 +142,7 @@ class Tokenising:
         batch.texts.append(text)
         batch.replies.append(document.replies)
         batch.facts.append((scored, line, file, group))
-        digest = hashlib.sha256(document.content.encode(errors="surrogatepass")).digest()
-        batch.keys.append(int.from_bytes(digest[:8], "little"))
+        batch.keys.append(key_of(document.content))
         batch.size += size
 
     def _count(self, notices: Sequence[Notice], file: int, line: int) -> None:

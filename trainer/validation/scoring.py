@@ -214,6 +214,7 @@ def _file_score(entry: FileSet, totals: Tensor, samples: int) -> Score:
         DocumentScores(whole, nats[whole], corpus.targets[whole]),
         float(text_nats[whole].sum()),
         int(corpus.utf8_bytes[whole].sum()),
+        text_nats_by_document=text_nats[whole],
     )
 
 

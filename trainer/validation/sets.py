@@ -6,6 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ...data.config import Source
 from ...data.rows.packing import ValidationRows
 from ...data.rows.synced_loader import SyncedLoader
@@ -56,13 +59,24 @@ class Score:
     utf8_bytes: int = 0
     seconds: float = 0.0
     aux: dict[str, float] = field(default_factory=dict)
+    # `text_nats` for each document in `whole`. It is empty for a loader, which has no text.
+    text_nats_by_document: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
 
 
 def file_sets(
-    config: ValidationConfig, opener: Opener, seq_len: int, pack: bool, global_batch_size: int
+    config: ValidationConfig,
+    opener: Opener,
+    seq_len: int,
+    pack: bool,
+    global_batch_size: int,
+    *,
+    training: bool = False,
 ) -> list[FileSet]:
+    """Opens the recipe's sets. A job that trains leaves out the deferred ones."""
     sets: list[FileSet] = []
     for name, source in config.sets.items():
+        if training and source.deferred:
+            continue
         label = f"validation.sets.{name}"
         if source.weight is not None:
             log.warning("%s: weight is ignored, because each set is scored on its own", label)
