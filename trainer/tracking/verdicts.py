@@ -2,7 +2,8 @@
 
 Of 500 sets that did not change, about 25 have a 95% interval that excludes zero. So the verdicts of
 one table are given together, by Holm's method: if nothing changed, at most 5% of such tables have
-any verdict, however the sets overlap. Each set's own interval is left as it is.
+any verdict, however the sets overlap. Each set's own interval is left as it is, so it may exclude
+zero beside the verdict "unclear".
 """
 
 import math
@@ -10,11 +11,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from scipy.special import stdtr, stdtridf, stdtrit
+from scipy.special import ndtri, stdtr, stdtridf, stdtrit
 
 from .record import Record, Verdict, change
 
 FALSE_ALARM_RATE = 0.05  # the share of tables that may have a wrong verdict
+# Of the documents' changes. This covers log-normal lengths (sigma 1) whose changes per token are as
+# lopsided as an exponential; `scripts/simulate_verdicts.py` measures it.
+SKEWNESS = 5.0
 
 
 @dataclass(frozen=True)
@@ -41,13 +45,17 @@ class Change:
                 documents = min(documents, 1 + float(stdtridf(0.975, margin / stderr)))
         return cls(delta, stderr, documents)
 
-    def p_value(self) -> float | None:
-        """Returns the two-sided p-value, or None if the change cannot be tested."""
+    @property
+    def testable(self) -> bool:
         if self.stderr is None or not self.documents > 1:
+            return False
+        return math.isfinite(self.difference) and math.isfinite(self.stderr)
+
+    def p_value(self) -> float | None:
+        """Returns the uncorrected p-value, which matches the plain interval, if it is testable."""
+        if not self.testable:
             return None
-        if not (math.isfinite(self.difference) and math.isfinite(self.stderr)):
-            return None
-        if self.stderr == 0:
+        if not self.stderr:
             return float(self.difference == 0)
         return 2 * float(stdtr(self.documents - 1, -abs(self.difference) / self.stderr))
 
@@ -57,14 +65,32 @@ def judge(changes: Sequence[Change | None]) -> list[Verdict]:
 
     A change that is None or cannot be tested is unclear, and does not count against the others.
     """
-    tested = [
-        (p_value, index, entry.difference)
-        for index, entry in enumerate(changes)
-        if entry and (p_value := entry.p_value()) is not None
-    ]
     verdicts: list[Verdict] = ["unclear"] * len(changes)
-    for passed, (p_value, index, difference) in enumerate(sorted(tested)):
-        if p_value * (len(tested) - passed) > FALSE_ALARM_RATE:
+    undecided = {index: entry for index, entry in enumerate(changes) if entry and entry.testable}
+    # Holm's method: the undecided changes share the rate, so each verdict lowers the others' bar.
+    while undecided:
+        rate = FALSE_ALARM_RATE / len(undecided)
+        bars = {
+            count: threshold(count, rate) for count in {c.documents for c in undecided.values()}
+        }
+        clear = [
+            index
+            for index, entry in undecided.items()
+            if abs(entry.difference) > bars[entry.documents] * (entry.stderr or 0)
+        ]
+        if not clear:
             break
-        verdicts[index] = "better" if difference < 0 else "worse"
+        for index in clear:
+            verdicts[index] = "better" if undecided.pop(index).difference < 0 else "worse"
     return verdicts
+
+
+def threshold(documents: float, rate: float) -> float:
+    """Returns how many standard errors an unchanged set exceeds with probability at most `rate`.
+
+    Student's t alone is far too low in the tail. A few long or much-changed documents carry most of
+    a set's variance, and a sample that lacks them is both off centre and too sure of itself. Its
+    own skewness cannot reveal that, so the leading Cornish-Fisher term allows for a fixed one.
+    """
+    student, normal = -stdtrit(documents - 1, rate / 2), -ndtri(rate / 2)
+    return float(student * (1 + SKEWNESS * normal / (3 * math.sqrt(documents))))
