@@ -16,6 +16,7 @@ from ..state import TrainState
 from ..tracking.journal import Journal
 from ..tracking.log import check_dashboards
 from ..tracking.record import Record, read_records
+from ..tracking.status_writer import StatusWriter
 from ..training.meter import Meter
 from ..training.profiling import Profiler
 from ..training.step import Stepper
@@ -42,6 +43,7 @@ def train(recipe: Recipe, user: UserParts) -> tuple[TrainState, list[Record]]:
         session = connect(recipe, stack)
         world = session.world
         world.from_first(lambda: stack.enter_context(lock_run(run_dir)))
+        status = stack.enter_context(StatusWriter(run_dir, world.rank))
         world.from_first(lambda: check_dashboards(recipe.logging))
         store = stack.enter_context(checkpoint_store(recipe, run_dir, world))
         start = _starting_point(recipe, store, world)
@@ -54,7 +56,9 @@ def train(recipe: Recipe, user: UserParts) -> tuple[TrainState, list[Record]]:
         saved = state.model_copy(deep=True) if start.resume and not start.branches else None
         with world.together("writing the run's folder"):
             run_log = open_log(run_dir, parts, start, stack) if world.rank == 0 else None
-        journal = Journal(session.console, run_log)
+            _begin_status(status, parts, state)
+        stack.push(status)  # again, to record a failure before waiting for the dashboards
+        journal = Journal(session.console, run_log, status)
         validator = build_validator(parts, run_dir=run_dir)
         if start.resume and (not training or parts.stop.ended(state)):
             journal.show_recorded(world.from_first(lambda: read_records(run_dir)), state)
@@ -71,7 +75,24 @@ def train(recipe: Recipe, user: UserParts) -> tuple[TrainState, list[Record]]:
                 journal.write(validator.round(state, validator.sets))
                 journal.write(validator.test(state))
             world.from_first(lambda: log.info("Report: %s", write_report([run_dir])))
+        if cause := parts.stop.paused_for:
+            status.end("paused", f"stopped for {cause}")
+        else:
+            reason = parts.stop.why_finished(state) if training else "validation.skip_train"
+            status.end("finished", reason)
     return state, journal.results
+
+
+def _begin_status(status: StatusWriter, parts: Parts, state: TrainState) -> None:
+    recipe = parts.job.recipe
+    budgets = {entry.name: entry.options.max_regression for entry in parts.sets}
+    deferred = {
+        name: options.max_regression
+        for name, options in parts.job.written.validation.sets.items()
+        if getattr(options, "deferred", False)
+    }
+    scored = [name for name in [*budgets, *parts.decisions.members] if name not in deferred]
+    status.begin(state, recipe.training.train_iters, scored, list(deferred), budgets | deferred)
 
 
 def _starting_point(recipe: Recipe, store: CheckpointStore, world: World) -> StartingPoint:

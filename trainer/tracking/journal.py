@@ -6,22 +6,25 @@ from collections.abc import Sequence
 from ..state import TrainState
 from .console import Console
 from .log import RunLog
-from .record import Record
-
-_SCORES = ("validation", "group", "test")
+from .record import SCORE_KINDS, Record
+from .status_writer import StatusWriter
 
 log = logging.getLogger(__name__)
 
 
 class Journal:
-    def __init__(self, console: Console, run_log: RunLog | None) -> None:
+    def __init__(
+        self, console: Console, run_log: RunLog | None, status: StatusWriter | None = None
+    ) -> None:
         """`run_log` is None except on rank 0 of a job that records to a `run_dir`."""
-        self._console, self._run_log = console, run_log
+        self._console, self._run_log, self._status = console, run_log, status
         self.results: list[Record] = []  # the latest record of each set and each group
 
     def write(self, records: Sequence[Record]) -> None:
         if records and self._run_log:
             self._run_log.write(records)
+            if self._status:
+                self._status.logged(records)
         self._show(records)
 
     def show_recorded(self, records: Sequence[Record], state: TrainState) -> None:
@@ -29,7 +32,7 @@ class Journal:
 
         A validation set whose contents have changed since then is left out, with a warning.
         """
-        scored = [r for r in records if r["step"] == state.step and r["kind"] in _SCORES]
+        scored = [r for r in records if r["step"] == state.step and r["kind"] in SCORE_KINDS]
         now = state.set_fingerprints
         stale = [
             r for r in scored if r["kind"] == "validation" and r["fingerprint"] != now.get(r["set"])
@@ -43,7 +46,7 @@ class Journal:
         self._show([r for r in scored if r["kind"] == "test"])
 
     def _show(self, records: Sequence[Record]) -> None:
-        if scores := [record for record in records if record["kind"] in _SCORES]:
+        if scores := [record for record in records if record["kind"] in SCORE_KINDS]:
             self._console.round(scores)
             self.results = list({(r["kind"], r["set"]): r for r in self.results + scores}.values())
         for record in records:

@@ -14,6 +14,7 @@ from ..errors import RunError
 
 Record = dict[str, Any]
 Verdict = Literal["better", "worse", "unclear"]
+SCORE_KINDS = ("validation", "group", "test")  # the records that give a loss on held-out data
 
 
 def metrics_path(run_dir: Path) -> Path:

@@ -40,6 +40,7 @@ class Stop:
         self._first_step = step
         self._deadline = started + 60 * (config.exit_duration_in_mins or float("inf"))
         self._received = self._cause = 0
+        self.paused_for: str | None = None  # a signal's name or a recipe key, once the ranks agree
 
     @contextmanager
     def on_signals(self) -> Iterator[None]:
@@ -61,6 +62,10 @@ class Stop:
         if not self._cause:
             out_of_time = time.monotonic() >= self._deadline
             self._cause = self._world.highest(self._received or _OUT_OF_TIME * out_of_time)
+            if self._cause == _OUT_OF_TIME:
+                self.paused_for = "exit_duration_in_mins"
+            elif self._cause:
+                self.paused_for = signal.Signals(self._cause).name
         return bool(self._cause)
 
     def ended(self, state: TrainState) -> bool:
@@ -73,16 +78,19 @@ class Stop:
     def agreed(self, state: TrainState) -> bool:
         """Returns whether to end or pause at this step, and logs why. Every rank must call this."""
         interval, step = self._config.exit_interval, state.step
-        if self.interrupted():
-            late = self._cause == _OUT_OF_TIME
-            pause = "exit_duration_in_mins" if late else signal.Signals(self._cause).name
-        elif self.ended(state):
-            reason = self._reason_to_stop(state)
-            log.info("Finished at step %d%s.", step, f": {reason}" if reason else "")
-            return True
-        elif interval and step > self._first_step and step % interval == 0:
-            pause = "exit_interval"
-        else:
-            return False
-        log.info("Stopping at step %d for %s. The same command resumes the run.", step, pause)
+        if not self.interrupted():
+            if self.ended(state):
+                reason = self._reason_to_stop(state)
+                log.info("Finished at step %d%s.", step, f": {reason}" if reason else "")
+                return True
+            if not (interval and step > self._first_step and step % interval == 0):
+                return False
+            self.paused_for = "exit_interval"
+        log.info(
+            "Stopping at step %d for %s. The same command resumes the run.", step, self.paused_for
+        )
         return True
+
+    def why_finished(self, state: TrainState) -> str:
+        at_the_end = "its data ran out" if state.data_ended else "it reached its last step"
+        return self._reason_to_stop(state) or at_the_end

@@ -1,0 +1,113 @@
+"""Works out the status of a run that has no `status.json`, as earlier releases wrote none."""
+
+import json
+import re
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from ...checkpointing import folders
+from .latest import last_records, latest_scores
+from .record import metrics_path, within_budget
+from .status_file import RunState, RunStatus
+
+KILLED = "the trainer was killed, as by SIGKILL or for lack of memory, or its machine went down"
+_QUIET_SECONDS = 1800.0  # a log is written far less regularly than a heartbeat
+
+
+def infer_status(run_dir: Path, trainer: str | None, locks_work: bool) -> RunStatus:
+    """`trainer` describes the job that holds the run's lock, if one is known to."""
+    if trainer is not None:
+        return _with_progress(run_dir).changed("alive", None)
+    left_behind = _text(run_dir / ".lock")  # a job that ends by itself empties this file
+    status = _with_progress(run_dir)
+    if status.state != "finished" and (holder := re.match(r"process \d+ on (\S+)", left_behind)):
+        if locks_work and holder[1] == socket.gethostname():
+            return status if ", for " in left_behind else status.changed("failed", KILLED)
+        written = [path for path in (run_dir / ".lock", metrics_path(run_dir)) if path.exists()]
+        if time.time() - max(path.stat().st_mtime for path in written) < _QUIET_SECONDS:
+            return status.changed("alive", f"its files were recently written from {holder[1]}")
+        return status.changed("failed", f"its log has stopped growing, so probably {KILLED}")
+    return status
+
+
+def stopped_status(run_dir: Path) -> RunStatus:
+    """Returns the status of a run that no trainer is working on."""
+    return RunStatus.read(run_dir) or _with_progress(run_dir)
+
+
+def newest_checkpoint(run_dir: Path) -> tuple[Path | None, dict[str, Any]]:
+    """Returns the newest checkpoint whose state can be read, and that state. Verifies nothing."""
+    for folder in folders.committed(run_dir / "checkpoints"):
+        if "step" in (state := _json(folder / "state.json")):
+            return folder, state
+    return None, {}
+
+
+def _with_progress(run_dir: Path) -> RunStatus:
+    """Compares the log, the newest checkpoint and the recipe, supposing that no job is running."""
+    folder, saved = newest_checkpoint(run_dir)
+    if folder is None and not metrics_path(run_dir).is_file():
+        return RunStatus()
+    recipe = _recipe_without_sets(run_dir)
+    validation = recipe.get("validation", {})
+    # Where the recipe gives epochs or tokens, only a checkpoint has the number of steps.
+    length = recipe.get("training", {}).get("train_iters")
+    length = length or (_json(folder / "run.json").get("train_iters") if folder else None)
+    step = max([saved.get("step", 0), *(record["step"] for record in last_records(run_dir, 1))])
+
+    state: RunState
+    rule = _rule_that_stopped(run_dir, saved, validation)
+    complete = saved.get("round_finished") or not saved.get("set_fingerprints")
+    at_the_end = (step == length or saved.get("data_ended")) and complete
+    if validation.get("skip_train"):
+        state, reason = "finished", "validation.skip_train"
+    elif step != saved.get("step"):
+        state, reason = "failed", "it ended without saving its last step, and recorded no reason"
+    elif (rule or at_the_end) and (saved.get("tested") or not validation.get("test")):
+        state, reason = "finished", rule or "it reached its last step"
+    else:
+        state, reason = "paused", "it stopped at a checkpoint, and recorded no reason"
+    return RunStatus(state=state, reason=reason, step=step, train_iters=length)
+
+
+def _rule_that_stopped(
+    run_dir: Path, saved: dict[str, Any], validation: dict[str, Any]
+) -> str | None:
+    stopping, plateau = validation.get("early_stopping"), saved.get("plateau")
+    if stopping and plateau and plateau["rounds_since"] >= stopping["patience"]:
+        return f"{plateau['name']} has not improved since step {plateau['step']}"
+    if validation.get("stop_on_regression") and (budgeted := saved.get("regressions")):
+        for record in latest_scores(run_dir, budgeted):
+            if within_budget(record) is False:
+                return f"{record['set']} is past its max_regression"
+    return None
+
+
+def _recipe_without_sets(run_dir: Path) -> dict[str, Any]:
+    # Hundreds of sets would take the YAML parser a second, and nothing here needs them.
+    text = re.sub(r"(?m)^  sets:\n(?:    .*\n)+", "", _text(run_dir / "recipe.yaml"))
+    try:
+        recipe = YAML(typ="safe", pure=True).load(text)
+    except YAMLError:
+        return {}
+    sections = recipe.items() if isinstance(recipe, dict) else ()
+    return {name: section for name, section in sections if isinstance(section, dict)}
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(_text(path)))
+    except (ValueError, TypeError):
+        return {}
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except (FileNotFoundError, NotADirectoryError):  # a live trainer may just have pruned it
+        return ""
