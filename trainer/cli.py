@@ -172,6 +172,14 @@ def report(
 
 
 @app.command()
+def status(run_dir: RunDir, as_json: AsJson = False) -> None:
+    """Say whether a run is alive, paused, finished or failed, and where it stands."""
+    from .commands.status import status
+
+    status(run_dir, as_json)
+
+
+@app.command()
 def sync(run_dir: RunDir, overrides: Overrides = None) -> None:
     """Replay metrics.jsonl into the recipe's dashboards."""
     from .commands.sync import sync

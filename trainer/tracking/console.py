@@ -13,7 +13,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from .record import Record
-from .table import round_table
+from .table import round_table, verdict_summary
+from .verdicts import Change
 
 _QUIET_SECONDS = 30.0  # between a log file's lines about scoring or tokenising
 _UNLIMITED_WIDTH = 100_000
@@ -85,6 +86,8 @@ class Console:
             title = "Test" if records[0]["kind"] == "test" else "Validation"
             self.say(f"{title} at step {records[0]['step']:,}", "bold")
             self._out.print(round_table(records, self._out.width))
+            if summary := verdict_summary([Change.of(record) for record in records]):
+                self._out.print(Text(summary, "dim"))
 
     def table(self, table: Table) -> None:
         if self.enabled:

@@ -4,6 +4,7 @@ import json
 import re
 import socket
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from ...checkpointing import folders
-from .latest import last_records, latest_scores
-from .record import metrics_path, within_budget
+from .latest import last_records
+from .record import metrics_path
 from .status_file import RunState, RunStatus
 
 KILLED = "the trainer was killed, as by SIGKILL or for lack of memory, or its machine went down"
@@ -53,7 +54,7 @@ def _with_progress(run_dir: Path) -> RunStatus:
     folder, saved = newest_checkpoint(run_dir)
     if folder is None and not metrics_path(run_dir).is_file():
         return RunStatus()
-    recipe = _recipe_without_sets(run_dir)
+    recipe = _abridged_recipe(run_dir)
     validation = recipe.get("validation", {})
     # Where the recipe gives epochs or tokens, only a checkpoint has the number of steps.
     length = recipe.get("training", {}).get("train_iters")
@@ -61,7 +62,8 @@ def _with_progress(run_dir: Path) -> RunStatus:
     step = max([saved.get("step", 0), *(record["step"] for record in last_records(run_dir, 1))])
 
     state: RunState
-    rule = _rule_that_stopped(run_dir, saved, validation)
+    budgets = _budgets(validation, saved.get("set_fingerprints", ()))
+    rule = _rule_that_stopped(saved, validation, budgets)
     complete = saved.get("round_finished") or not saved.get("set_fingerprints")
     at_the_end = (step == length or saved.get("data_ended")) and complete
     if validation.get("skip_train"):
@@ -72,25 +74,43 @@ def _with_progress(run_dir: Path) -> RunStatus:
         state, reason = "finished", rule or "it reached its last step"
     else:
         state, reason = "paused", "it stopped at a checkpoint, and recorded no reason"
-    return RunStatus(state=state, reason=reason, step=step, train_iters=length)
+    return RunStatus(state=state, reason=reason, step=step, train_iters=length, budgets=budgets)
+
+
+def _budgets(validation: dict[str, Any], names: Iterable[str]) -> dict[str, float]:
+    """Returns the budget of each set in the recipe, and of those of `names` that were split off."""
+    budgets = {}
+    for section in ("sets", "loader_options"):
+        for name, options in (validation.get(section) or {}).items():
+            if isinstance(options, dict) and (most := options.get("max_regression")) is not None:
+                parts = (n for n in names if n.startswith(f"{name}/"))
+                budgets |= dict.fromkeys(parts if options.get("split_by") else [name], most)
+    return budgets
 
 
 def _rule_that_stopped(
-    run_dir: Path, saved: dict[str, Any], validation: dict[str, Any]
+    saved: dict[str, Any], validation: dict[str, Any], budgets: dict[str, float]
 ) -> str | None:
     stopping, plateau = validation.get("early_stopping"), saved.get("plateau")
     if stopping and plateau and plateau["rounds_since"] >= stopping["patience"]:
         return f"{plateau['name']} has not improved since step {plateau['step']}"
-    if validation.get("stop_on_regression") and (budgeted := saved.get("regressions")):
-        for record in latest_scores(run_dir, budgeted):
-            if within_budget(record) is False:
-                return f"{record['set']} is past its max_regression"
+    for name, most in budgets.items() if validation.get("stop_on_regression") else ():
+        if not saved.get("regressions", {}).get(name, 0) <= most:
+            return f"{name} is past its max_regression"
     return None
 
 
-def _recipe_without_sets(run_dir: Path) -> dict[str, Any]:
-    # Hundreds of sets would take the YAML parser a second, and nothing here needs them.
-    text = re.sub(r"(?m)^  sets:\n(?:    .*\n)+", "", _text(run_dir / "recipe.yaml"))
+def _abridged_recipe(run_dir: Path) -> dict[str, Any]:
+    """Parses the stored recipe, keeping of each set only what its budget needs.
+
+    Hundreds of whole sets would take the YAML parser over a second.
+    """
+
+    def abridged(sets: re.Match[str]) -> str:
+        kept = re.sub(r"(?m)^ {6}(?!max_regression:|split_by:).*\n", "", sets[0])
+        return re.sub(r"(?m)^ {4}\S.*:\n(?! {6})", "", kept)
+
+    text = re.sub(r"(?m)^  sets:\n(?: {4}.*\n)+", abridged, _text(run_dir / "recipe.yaml"))
     try:
         recipe = YAML(typ="safe", pure=True).load(text)
     except YAMLError:

@@ -1,12 +1,15 @@
 """Builds the console table that shows each set's and group's scores after a validation round."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
-from .record import Record, change, verdict, within_budget
+from .cells import change_with_margin, number, printable
+from .record import Record, Verdict, within_budget
+from .verdicts import Change, judge
 
 _STYLES = {"better": "green", "worse": "bold red", "unclear": "dim"}
 _GAP = 2
@@ -19,14 +22,14 @@ def round_table(records: Sequence[Record], width: int) -> Table:
     If the table is too wide, the set names wrap. The numbers stay whole for as long as they fit.
     """
     columns = {
-        "set": [Text(_name(record)) for record in records],
+        "set": [Text(printable(_name(record))) for record in records],
         "loss": _cells(records, "loss", ".4f"),
         "ppl": _cells(records, "perplexity", ".2f"),
         "bpb": _cells(records, "bits_per_byte", ".4f"),
     }
-    if any(change(record) is not None for record in records):
-        columns["change ± 95%"] = [Text(_change(record)) for record in records]
-        columns["verdict"] = [_verdict(record) for record in records]
+    if any(changes := [Change.of(record) for record in records]):
+        columns["change ± 95%"] = [Text(change_with_margin(record)) for record in records]
+        columns["verdict"] = list(map(_verdict, records, judge(changes)))
     if any(record.get("max_regression") is not None for record in records):
         columns["budget"] = [_budget(record) for record in records]
     columns["docs"] = _cells(records, "documents", ",")
@@ -50,36 +53,28 @@ def round_table(records: Sequence[Record], width: int) -> Table:
     return table
 
 
+def verdict_summary(changes: Sequence[Change | None]) -> str | None:
+    """Counts a table's verdicts, and says that they are corrected while its intervals are not."""
+    if not (tested := [entry for entry in changes if entry and entry.testable]):
+        return None
+    counts = Counter(judge([entry for entry in changes if entry]))
+    words = ", ".join(f"{counts[word]:,} {word}" for word in _STYLES if counts[word])
+    among = f"for {len(tested):,} comparisons and " if len(tested) > 1 else ""
+    return f"{words}. Verdicts are corrected {among}for skew; each ± is a plain 95% interval."
+
+
 def _name(record: Record) -> str:
     return f"{record['set']} ({record['average']})" if record["kind"] == "group" else record["set"]
 
 
 def _cells(records: Sequence[Record], field: str, spec: str) -> list[Text]:
-    return [Text(_number(record.get(field), spec)) for record in records]
-
-
-def _number(value: float | None, spec: str) -> str:
-    if value is None:
-        return "-"
-    return f"{value:.2e}" if spec.endswith("f") and abs(value) >= 1e6 else format(value, spec)
-
-
-def _change(record: Record) -> str:
-    delta, low, high = (record.get(field) for field in ("delta", "delta_low", "delta_high"))
-    if delta is None or low is None or high is None:
-        return _number(delta, "+.4f")
-    # Show a tiny change in scientific notation, so that a verdict never stands beside 0.0000.
-    spec = ".1e" if 0 < abs(delta) < 5e-5 else ".4f"
-    return f"{_number(delta, '+' + spec)} ±{_number((high - low) / 2, spec)}"
+    return [Text(number(record.get(field), spec)) for record in records]
 
 
 def _budget(record: Record) -> Text:
-    budget = _number(record.get("max_regression"), "g")
+    budget = number(record.get("max_regression"), "g")
     return Text(f"{budget} over", "bold red") if within_budget(record) is False else Text(budget)
 
 
-def _verdict(record: Record) -> Text:
-    if record.get("delta") is None:
-        return Text("-")
-    word = verdict(record.get("delta_low"), record.get("delta_high"))
-    return Text(word, _STYLES[word])
+def _verdict(record: Record, verdict: Verdict) -> Text:
+    return Text("-") if record.get("delta") is None else Text(verdict, _STYLES[verdict])

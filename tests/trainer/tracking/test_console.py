@@ -51,7 +51,24 @@ def test_table_gives_each_set_s_change_and_verdict_in_order(capsys):
         "news         2.5000  12.18  0.8750  +0.1000 ±0.1250  unclear  1,200  1,234,567",
         "nan             nan    inf  0.8750        +nan ±nan  unclear  1,200  1,234,567",
         "all (macro)  2.5000  12.18       -          -0.2500  unclear  1,200  1,234,567",
+        "1 better, 1 worse, 3 unclear. Verdicts are corrected for 3 comparisons and for skew; "
+        "each ± is a plain 95% interval.",
     ]
+
+
+def test_a_verdict_is_corrected_for_the_other_sets_and_its_interval_is_not(capsys):
+    slight = scored("slight", 0.16)  # 2.5 standard errors
+    Console().round([slight])
+    assert "+0.1600 ±0.1250  worse" in capsys.readouterr().out
+    Console().round([slight, *(scored(f"level-{n}", 0.01) for n in range(19))])
+    shown = capsys.readouterr().out
+    assert "+0.1600 ±0.1250  unclear" in shown
+    assert "20 unclear. Verdicts are corrected for 20 comparisons" in shown
+
+
+def test_escape_characters_in_a_name_are_shown_as_text(capsys):
+    Console().round([scored("a\x1b[2Jb")])
+    assert "a\\x1b[2Jb" in capsys.readouterr().out
 
 
 def test_a_log_file_keeps_a_long_name_whole_and_as_text(capsys):
@@ -129,7 +146,7 @@ def test_table_gives_each_budget_and_says_which_are_passed(capsys):
     deltas = {"at": 0.25, "past": 0.5, "nan": math.nan}
     budgeted = [scored(name, delta, max_regression=0.25) for name, delta in deltas.items()]
     Console().round([*budgeted, scored("free")])
-    header, *rows = capsys.readouterr().out.splitlines()[1:]
+    header, *rows = capsys.readouterr().out.splitlines()[1:-1]
     at = header.index("budget")
     assert [row[at : at + 9].strip() for row in rows] == ["0.25", "0.25 over", "0.25 over", "-"]
 

@@ -1,0 +1,23 @@
+"""Formats the names and numbers that the terminal's tables share."""
+
+from .record import Record
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, with which a run's files could otherwise drive a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def number(value: float | None, spec: str) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.2e}" if spec.endswith("f") and abs(value) >= 1e6 else format(value, spec)
+
+
+def change_with_margin(record: Record) -> str:
+    delta, low, high = (record.get(field) for field in ("delta", "delta_low", "delta_high"))
+    if delta is None or low is None or high is None:
+        return number(delta, "+.4f")
+    # Show a tiny change in scientific notation, so that a verdict never stands beside 0.0000.
+    spec = ".1e" if 0 < abs(delta) < 5e-5 else ".4f"
+    return f"{number(delta, '+' + spec)} ±{number((high - low) / 2, spec)}"
