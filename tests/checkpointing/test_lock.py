@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from heldout.checkpointing.errors import CheckpointError
-from heldout.checkpointing.lock import lock_run
+from heldout.checkpointing.lock import lock_holder, lock_run, lock_scoring
 
 JOB = """
 import os, pathlib, sys
@@ -67,3 +67,27 @@ def test_a_file_system_without_locks_gets_a_warning(tmp_path, monkeypatch, caplo
     monkeypatch.setattr(fcntl, "lockf", unsupported)
     with lock_run(tmp_path):
         assert "No locks available" in caplog.text
+
+
+def test_one_scorer_at_a_time_works_beside_the_trainer(tmp_path):
+    with start_job(tmp_path) as trainer:
+        trainer.stdout.readline()
+        with lock_scoring(tmp_path / "scores"):
+            message = "is already being scored by this process .* `heldout score`"
+            with pytest.raises(CheckpointError, match=message), lock_scoring(tmp_path / "scores"):
+                pass
+
+
+def test_asking_who_holds_the_lock_neither_takes_nor_releases_it(tmp_path, monkeypatch):
+    assert lock_holder(tmp_path) is None and not list(tmp_path.iterdir())
+    with lock_run(tmp_path, "a test"):
+        assert lock_holder(tmp_path).endswith(", for a test")
+        assert "in use by process" in start_job(tmp_path).communicate()[1]
+
+    monkeypatch.delattr(fcntl, "lockf")
+    with start_job(tmp_path) as job:
+        job.stdout.readline()
+        assert lock_holder(tmp_path).startswith(f"process {job.pid} on ")
+        job.kill()
+        job.wait()
+        assert lock_holder(tmp_path) is None

@@ -47,7 +47,7 @@ def _facts(summary: Record) -> dict[str, str]:
         folder = best["path"] or f"step {best['step']:,}, whose checkpoint is gone"
         facts["best"] = f"{folder} ({best['set']}: {number(best['loss'], '.4f')})"
     if checked := [entry for entry in summary["sets"] if entry["within_budget"] is not None]:
-        over = [entry["set"] for entry in checked if not entry["within_budget"]]
+        over = [printable(entry["set"]) for entry in checked if not entry["within_budget"]]
         facts["budgets"] = f"{len(over)} of {len(checked)} over"
         facts["budgets"] += f": {', '.join(over[:5])}" * bool(over) + ", ..." * (len(over) > 5)
     return facts

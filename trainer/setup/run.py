@@ -57,6 +57,8 @@ def train(recipe: Recipe, user: UserParts) -> tuple[TrainState, list[Record]]:
         with world.together("writing the run's folder"):
             run_log = open_log(run_dir, parts, start, stack) if world.rank == 0 else None
             _begin_status(status, parts, state)
+        if start.weights:
+            start.weights.release()  # if it is a live run's, that may prune it now
         stack.push(status)  # again, to record a failure before waiting for the dashboards
         journal = Journal(session.console, run_log, status)
         validator = build_validator(parts, run_dir=run_dir)
@@ -85,14 +87,11 @@ def train(recipe: Recipe, user: UserParts) -> tuple[TrainState, list[Record]]:
 
 def _begin_status(status: StatusWriter, parts: Parts, state: TrainState) -> None:
     recipe = parts.job.recipe
-    budgets = {entry.name: entry.options.max_regression for entry in parts.sets}
-    deferred = {
-        name: options.max_regression
-        for name, options in parts.job.written.validation.sets.items()
-        if getattr(options, "deferred", False)
-    }
-    scored = [name for name in [*budgets, *parts.decisions.members] if name not in deferred]
-    status.begin(state, recipe.training.train_iters, scored, list(deferred), budgets | deferred)
+    options = {entry.name: entry.options for entry in parts.sets}
+    scored, deferred = [*options, *parts.decisions.members], recipe.validation.deferred
+    options |= {name: recipe.validation.sets[name] for name in deferred}
+    budgets = {name: entry.max_regression for name, entry in options.items()}
+    status.begin(state, recipe.training.train_iters, scored, deferred, budgets)
 
 
 def _starting_point(recipe: Recipe, store: CheckpointStore, world: World) -> StartingPoint:

@@ -20,6 +20,8 @@ SILENT_SECONDS = 120.0  # many heartbeats, to allow for caches of shared folders
 
 def read_status(run_dir: Path) -> RunStatus:
     """Returns where the run stands. It changes nothing and takes no lock, so it may be polled."""
+    if not run_dir.is_dir():
+        return RunStatus()
     recorded = RunStatus.read(run_dir)
     try:
         trainer, locks_work = _trainer(run_dir), True
