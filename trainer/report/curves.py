@@ -1,7 +1,7 @@
-"""Computes the points of each chart, as JSON values for `report.js` to draw."""
+"""Computes the points of each chart, as JSON values for `charts.js` to draw."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -55,23 +55,6 @@ def budget_lines(runs: Sequence[Run], series: Series, field: str) -> list[Curve]
         | {"name": "budget" if len(lines) == 1 else f"budget · {', '.join(names)}"}
         | {"budget": True, "dash": index}
         for index, (names, points) in enumerate(lines.values())
-    ]
-
-
-def overlay(runs: Sequence[Run], colours: Mapping[Series, int], field: str) -> list[Curve]:
-    scores = [
-        curve | {"name": series[1] if len(runs) == 1 else f"{series[1]} · {curve['name']}"}
-        for series, colour in colours.items()
-        for curve in set_curves(runs, series, field, colour)
-    ]
-    budgets = {series: lines for series in colours if (lines := budget_lines(runs, series, field))}
-    # A budget takes its set's colour only if it must: dashes of that colour also stand for runs.
-    return scores + [
-        line
-        | {"name": f"{series[1]} · {line['name']}"}
-        | ({"colour": colours[series]} if len(budgets) > 1 else {})
-        for series, lines in budgets.items()
-        for line in lines
     ]
 
 

@@ -8,9 +8,11 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
-from ..tracking.record import Record, change, verdict, within_budget
-from ..validation.statistics import differences, estimate
+from ..tracking.record import Record, Verdict, change, within_budget
+from ..tracking.verdicts import Change, judge
+from ..validation.statistics import NO_SCORES, differences, estimate
 from .runs import Run, Series, all_series
 
 FEATURED = 12  # sets shown before the reader asks for the rest
@@ -18,7 +20,7 @@ FEATURED = 12  # sets shown before the reader asks for the rest
 
 @dataclass(frozen=True)
 class Bar:
-    """One run's estimate for one set: `value`, with its 95% interval from `low` to `high`."""
+    """One run's estimate for one set: `value`, with its plain 95% interval from `low` to `high`."""
 
     run: str
     before: float | None
@@ -30,12 +32,14 @@ class Bar:
     budget: float | None = None
     within_budget: bool | None = None  # None if there is no change to check against it
     steered: bool = False
+    change: Change | None = None  # what the verdict is judged on
+    judgement: Verdict = "unclear"  # corrected for the other bars of its table
 
     @property
     def verdict(self) -> str:
         if self.value is None:
             return "unpaired"
-        return verdict(self.low, self.high) if math.isfinite(self.value) else "non-finite"
+        return self.judgement if math.isfinite(self.value) else "non-finite"
 
 
 class Forest:
@@ -57,8 +61,14 @@ class Forest:
         budgeted.sort(key=lambda s: all(bar.within_budget is not False for bar in self.rows[s]))
         ends.update(budgeted[: FEATURED // 2])  # those over their budgets first
         self.featured = [s for s in self.rows if s in ends or s[0] != "validation"]
+        # The first set of each stretch of rows that start hidden, and the stretch's length.
+        stretches = (
+            list(s) for shown, s in groupby(self.rows, self.featured.__contains__) if not shown
+        )
+        self.gaps = {stretch[0]: len(stretch) for stretch in stretches}
 
         bars = [bar for row in rows.values() for bar in row]
+        self.judged = sum(1 for bar in bars if bar.change and bar.change.testable)
         values = _finite(bar.value for bar in bars)
         # An interval from two or three documents can be huge, and would flatten every other row.
         reach = 2 * max(map(abs, values), default=0) or math.inf
@@ -87,7 +97,7 @@ def overview(runs: Sequence[Run]) -> Forest:
         series: [_latest(run, series, signed) for run in runs if series in run.series]
         for series in all_series(runs)
     }
-    return Forest(rows, signed=signed)
+    return Forest(_judged(rows), signed=signed)
 
 
 def _latest(run: Run, series: Series, signed: bool) -> Bar:
@@ -101,7 +111,9 @@ def _latest(run: Run, series: Series, signed: bool) -> Bar:
         baseline = "the baseline" if run.lineage.baseline_from else "step 0"
         bar = Bar(run.name, None, loss, note=f"nothing to compare with {baseline}")
     else:
-        bar = Bar(run.name, before, loss, delta, *_limits(record, "delta"))
+        bar = Bar(
+            run.name, before, loss, delta, *_limits(record, "delta"), change=Change.of(record)
+        )
     is_old = record["step"] < run.last_round  # as for a set that was removed
     return replace(
         bar,
@@ -122,7 +134,7 @@ def comparison(reference: Run, others: Sequence[Run]) -> Forest:
     Each run's latest round is used, and the two runs' scores are paired document by document.
     """
     sets = [series for series in all_series([reference, *others]) if series[0] != "group"]
-    return Forest({s: [_paired(reference, other, s) for other in others] for s in sets})
+    return Forest(_judged({s: [_paired(reference, other, s) for other in others] for s in sets}))
 
 
 def _paired(reference: Run, other: Run, series: Series) -> Bar:
@@ -135,12 +147,20 @@ def _paired(reference: Run, other: Run, series: Series) -> Bar:
     if old.get("fingerprint") != new.get("fingerprint"):
         return Bar(*losses, note="the sets differ in content or seq_len")
     before, after = reference.scores(old), other.scores(new)
-    paired = estimate(differences(after.scores, before.scores)) if before and after else None
-    if paired is None:
+    moved = differences(after.scores, before.scores) if before and after else NO_SCORES
+    if (paired := estimate(moved)) is None:
         return Bar(*losses, note="no document was scored whole by both")
     note = "" if old["step"] == new["step"] else f"step {new['step']:,} against {old['step']:,}"
     low, high = paired.interval() or (None, None)
-    return Bar(*losses, paired.mean, low, high, note)
+    return Bar(
+        *losses, paired.mean, low, high, note, change=Change(paired.mean, paired.stderr, len(moved))
+    )
+
+
+def _judged(rows: dict[Series, list[Bar]]) -> dict[Series, list[Bar]]:
+    """Gives every bar of a table its verdict, corrected for the number of bars."""
+    verdicts = iter(judge([bar.change for row in rows.values() for bar in row]))
+    return {s: [replace(bar, judgement=next(verdicts)) for bar in row] for s, row in rows.items()}
 
 
 def _rank(series: Series, bars: Sequence[Bar]) -> tuple[bool, float]:

@@ -1,11 +1,13 @@
-"""Finds the documents whose loss changed most between the baseline and a set's latest round."""
+"""Finds the documents whose loss changed most, in either direction."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..tracking.record import change
-from ..validation.statistics import differences
+from ..validation.documents import ScoredSet
+from ..validation.statistics import DocumentScores, differences
 from .runs import Run, Series
 
 _EACH_WAY = 3
@@ -14,12 +16,12 @@ _LONGEST_EXCERPT = 280
 
 @dataclass
 class Mover:
-    key: tuple[str, int]  # the set's fingerprint and the document's index
-    change: float  # nats per target
+    document: int
+    change: float  # per target
     targets: int
     file: str | None
     line: int | None
-    excerpt: str | None = None
+    excerpt: str
 
 
 @dataclass(frozen=True)
@@ -30,23 +32,10 @@ class Movers:
     fell_count: int
 
 
-def movers(run: Run) -> dict[Series, Movers]:
-    found = {series: moved for series in run.series if (moved := _of_set(run, series))}
-    shown = [mover for moved in found.values() for mover in moved.rose + moved.fell]
-    excerpts = run.documents.excerpts(mover.key for mover in shown)
-    for mover in shown:
-        if text := excerpts.get(mover.key):
-            mover.excerpt = text[:_LONGEST_EXCERPT]
-    return found
-
-
-def _of_set(run: Run, series: Series) -> Movers | None:
-    latest = run.series[series][-1]
-    after = run.scores(latest) if change(latest) is not None else None
-    before = run.baseline_scores(after) if after else None
-    if before is None or after is None:
-        return None
-    moved = differences(after.scores, before.scores)
+def most_moved(
+    moved: DocumentScores, describe: Callable[[int], tuple[str | None, int | None, str]]
+) -> Movers:
+    """`moved` has each document's change, and `describe` gives its file, line and excerpt."""
     # A document with no targets has not moved.
     changes = moved.nats / np.maximum(moved.targets, 1)
     order = np.argsort(changes, kind="stable")  # NaN sorts last, with the rises
@@ -54,9 +43,33 @@ def _of_set(run: Run, series: Series) -> Movers | None:
 
     def mover(index: int) -> Mover:
         document = int(moved.document[index])
-        row = int(np.argmax(after.scores.document == document))
+        file, line, text = describe(document)
         size = float(changes[index]), int(moved.targets[index])
-        return Mover((after.fingerprint, document), *size, after.files[row], after.lines[row])
+        return Mover(document, *size, file, line, text[:_LONGEST_EXCERPT])
 
     most_risen, most_fallen = ([mover(i) for i in side[:_EACH_WAY]] for side in (rose, fell))
     return Movers(most_risen, most_fallen, len(rose), len(fell))
+
+
+def movers(run: Run) -> dict[Series, Movers]:
+    """Returns the documents that moved most between the baseline and each set's latest round."""
+    found: dict[Series, Movers] = {}
+    shown: list[tuple[str, Mover]] = []
+    for series, records in run.series.items():
+        after = run.scores(records[-1]) if change(records[-1]) is not None else None
+        if after and (before := run.baseline_scores(after)):
+            moved = found[series] = _since(before, after)
+            shown += [(after.fingerprint, mover) for mover in moved.rose + moved.fell]
+    # All the excerpts are in one file, which is read once.
+    excerpts = run.documents.excerpts((fingerprint, mover.document) for fingerprint, mover in shown)
+    for fingerprint, mover in shown:
+        mover.excerpt = (excerpts.get((fingerprint, mover.document)) or "")[:_LONGEST_EXCERPT]
+    return found
+
+
+def _since(before: ScoredSet, after: ScoredSet) -> Movers:
+    def describe(document: int) -> tuple[str | None, int | None, str]:
+        row = int(np.argmax(after.scores.document == document))
+        return after.files[row], after.lines[row], ""
+
+    return most_moved(differences(after.scores, before.scores), describe)

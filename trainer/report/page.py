@@ -1,18 +1,15 @@
 """Writes `report.html`, a single file that embeds its data and its charting library."""
 
-import math
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
-import jinja2
-
-from ...checkpointing.atomic import replacing
 from . import curves
 from .budgets import budget_section
 from .forest import comparison, overview
 from .marks import marks
 from .movers import movers
+from .rendering import write_page
 from .runs import Run, load_runs
 
 _SLATE = 7  # the index of slate grey in report.css's palette, for sets that are not featured
@@ -23,24 +20,14 @@ def write_report(run_dirs: Sequence[Path], *, writer: str = "") -> Path:
 
     A process that may write the report while the trainer does must name itself in `writer`.
     """
-    page = _render(load_runs(run_dirs))
     path = run_dirs[0] / "report.html"
-    with replacing(path, writer) as file:
-        file.write(page.encode(errors="replace"))
+    write_page(path, "report.html", _contents(load_runs(run_dirs)), writer)
     return path
 
 
-def _render(runs: Sequence[Run]) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["number"] = _number
-    environment.tests["finite"] = lambda value: value is not None and math.isfinite(value)
-
+def _contents(runs: Sequence[Run]) -> dict[str, object]:
     forest = overview(runs)
+    between = comparison(runs[0], runs[1:]) if len(runs) > 1 else None
     featured = [series for series in forest.featured if series[0] == "validation"]
     colours = {series: colour for colour, series in enumerate(featured)}
     per_set = {
@@ -53,27 +40,23 @@ def _render(runs: Sequence[Run]) -> str:
         if series[0] != "test"
     }
     plotly = resources.files("plotly") / "package_data" / "plotly.min.js"
-    return environment.get_template("report.html").render(
-        runs=runs,
-        forest=forest,
-        comparison=comparison(runs[0], runs[1:]) if len(runs) > 1 else None,
-        overlay=curves.overlay(runs, colours, "delta" if forest.signed else "loss"),
-        overlay_colours=colours,
-        per_set=per_set,
-        training=curves.training_curves(runs),
-        shares=curves.share_curves(runs),
-        budgets=budget_section(runs, forest),
-        marks=marks(runs),
-        movers=movers(runs[0]),
-        plotly=plotly.read_text(encoding="utf-8"),
-    )
-
-
-def _number(value: float | None, spec: str = ".4f") -> str:
-    if value is None or isinstance(value, jinja2.Undefined):
-        return "–"
-    if math.isnan(value):
-        return "NaN"
-    if spec.endswith("f") and (abs(value) >= 1e6 or 0 < abs(value) < 5e-5):
-        spec = spec.partition(".")[0] + ".1e"
-    return format(value, spec).replace("-", "−")
+    return {
+        "runs": runs,
+        "names": [run.name for run in runs],
+        "forest": forest,
+        "comparison": between if between and between.rows else None,
+        "abridged": bool(forest.gaps or (between and between.gaps)),
+        "has_overlay": any(
+            kind == "validation" and len(records) > 1
+            for run in runs
+            for (kind, _), records in run.series.items()
+        ),
+        "colours": colours,
+        "per_set": per_set,
+        "training": curves.training_curves(runs),
+        "shares": curves.share_curves(runs),
+        "budgets": budget_section(runs, forest),
+        "marks": marks(runs),
+        "movers": movers(runs[0]),
+        "plotly": plotly.read_text(encoding="utf-8"),
+    }

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..tracking.lineage import Lineage
 from ..tracking.record import Record, require_metrics
 from ..tracking.scores import read_history
-from ..validation.documents import DocumentStore, ScoredSet
+from ..validation.documents import RunDocuments, ScoredSet
 from .shares import ShareHistory
 
 # (kind, name). The name alone is ambiguous: a set may be called "test", or share a group's name.
@@ -21,7 +21,7 @@ class Run:
     def __init__(self, run_dir: Path, name: str) -> None:
         require_metrics(run_dir)
         self.name = name
-        self.documents = DocumentStore(run_dir)
+        self.documents = RunDocuments(run_dir)
         self.lineage = Lineage.read(run_dir)
         self.train: list[Record] = []
         self.series: dict[Series, list[Record]] = {}
