@@ -18,6 +18,7 @@ from .record import SCORE_KINDS, Record, metrics_path
 from .scores import scores_folder
 
 Log = mmap.mmap | bytes
+Lines = dict[tuple[bytes, bytes], bytes]  # by kind and set, newest first
 
 # A record's identity can be read many times faster than its whole line can be parsed.
 _STEP = re.compile(rb'"step": ?(\d+)')
@@ -38,35 +39,19 @@ def latest_scores(run_dir: Path, names: Iterable[str]) -> list[Record]:
 
     Returns the latest record of each one that it met on the way, named or not.
     """
-    missing = {json.dumps(name).encode() for name in names}
-    found: dict[tuple[bytes, bytes], bytes] = {}
-    reached = None
     with _mapped(run_dir) as log:
-        for line in _backwards(log, len(log), b'"set"'):
-            if not (identity := _identity(line)):
-                continue
-            kind, name, step = identity
-            if not missing and reached not in (None, step):  # that round has been read whole
-                break
-            found.setdefault((kind, name), line)
-            reached = step
-            if kind != b"test":
-                missing.discard(name)
-    return _scores(reversed(found.values()))
+        return _scores(_latest_lines(log, 0, len(log), names))
 
 
 def scores_at(run_dir: Path, steps: Mapping[str, int | None], known_until: int) -> list[Record]:
     """Like `latest_scores`, given the step of each set's latest record up to `known_until`."""
-    found: dict[tuple[bytes, bytes], bytes] = {}
     earlier = {step for step in steps.values() if step is not None and step < known_until}
     with _mapped(run_dir) as log:
-        spans = [(known_until, len(log))]
-        spans += [(step, _end_of_step(log, step)) for step in sorted(earlier, reverse=True)]
-        for first_step, end in spans:
-            for line in _backwards(log, end, b'"set"', _end_of_step(log, first_step - 1)):
-                if identity := _identity(line):
-                    found.setdefault(identity[:2], line)
-    return _scores(reversed(found.values()))
+        found = _latest_lines(log, _end_of_step(log, known_until - 1), len(log), steps)
+        for step in sorted(earlier, reverse=True):
+            start, end = _end_of_step(log, step - 1), _end_of_step(log, step)
+            found |= _latest_lines(log, start, end, steps) | found
+    return _scores(found)
 
 
 def latest_added_scores(run_dir: Path) -> list[Record]:
@@ -75,11 +60,12 @@ def latest_added_scores(run_dir: Path) -> list[Record]:
     The scorer's file is in no order of step, so all of it is searched, but few lines are parsed.
     """
     history = defaultdict(list)
-    with _mapped(scores_folder(run_dir)) as log:
-        for line in _backwards(log, len(log), b'"set"'):
-            if identity := _identity(line):
-                history[identity[:2]].append((identity[2], line))
-    latest = []
+    path = metrics_path(scores_folder(run_dir))
+    log = path.read_bytes() if path.is_file() else b""
+    for line in _backwards(log, len(log), b'"set"'):
+        if identity := _identity(line):
+            history[identity[:2]].append((identity[2], line))
+    latest: list[Record] = []
     for lines in reversed(history.values()):
         contents = (_parsed(lines[0][1]) or {}).get("fingerprint")
         by_step = (_parsed(line) for _, line in sorted(lines, key=lambda entry: -entry[0]))
@@ -89,10 +75,27 @@ def latest_added_scores(run_dir: Path) -> list[Record]:
     return latest
 
 
+def _latest_lines(log: Log, start: int, end: int, names: Iterable[str]) -> Lines:
+    missing = {json.dumps(name).encode() for name in names}
+    found: Lines = {}
+    reached = None
+    for line in _backwards(log, end, b'"set"', start):
+        if not (identity := _identity(line)):
+            continue
+        kind, name, step = identity
+        if not missing and reached not in (None, step):  # that round has been read whole
+            break
+        found.setdefault((kind, name), line)
+        reached = step
+        if kind != b"test":
+            missing.discard(name)
+    return found
+
+
 @contextmanager
-def _mapped(folder: Path) -> Iterator[Log]:
+def _mapped(run_dir: Path) -> Iterator[Log]:
     # A resume replaces the log and never truncates it, so the mapping stays valid.
-    path = metrics_path(folder)
+    path = metrics_path(run_dir)
     if not path.is_file() or path.stat().st_size == 0:
         yield b""
         return
@@ -126,8 +129,8 @@ def _identity(line: bytes) -> tuple[bytes, bytes, int] | None:
     return None
 
 
-def _scores(lines: Iterable[bytes]) -> list[Record]:
-    return [record for record in map(_parsed, lines) if record]
+def _scores(lines: Lines) -> list[Record]:
+    return [record for record in map(_parsed, reversed(lines.values())) if record]
 
 
 def _parsed(line: bytes) -> Record | None:

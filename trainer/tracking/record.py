@@ -5,7 +5,6 @@ Each line is a JSON object, called a record. Its `kind` is "train", "validation"
 """
 
 import json
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -66,10 +65,3 @@ def within_budget(record: Record) -> bool | None:
     """Returns None without a budget or a baseline. A change of NaN is not within any budget."""
     delta, budget = record.get("delta"), record.get("max_regression")
     return None if delta is None or budget is None else bool(delta <= budget)
-
-
-def verdict(low: float | None, high: float | None) -> Verdict:
-    """Judges a change in loss by whether its 95% interval lies wholly below or above zero."""
-    if low is None or high is None or not (math.isfinite(low) and math.isfinite(high)):
-        return "unclear"
-    return "better" if high < 0 else "worse" if low > 0 else "unclear"

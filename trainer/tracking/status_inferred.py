@@ -79,7 +79,7 @@ def _with_progress(run_dir: Path) -> RunStatus:
 
 def _budgets(validation: dict[str, Any], names: Iterable[str]) -> dict[str, float]:
     """Returns the budget of each set in the recipe, and of those of `names` that were split off."""
-    budgets = {}
+    budgets: dict[str, float] = {}
     for section in ("sets", "loader_options"):
         for name, options in (validation.get(section) or {}).items():
             if isinstance(options, dict) and (most := options.get("max_regression")) is not None:

@@ -15,7 +15,7 @@ from ..errors import USER_ERRORS, LoneRankError
 from ..state import TrainState
 from .latest import latest_scores
 from .record import Record
-from .status_file import RunState, RunStatus, failure_of_another_rank, failure_path
+from .status_file import RunState, RunStatus, failure_of_another_rank, failure_path, status_path
 from .status_inferred import stopped_status
 
 HEARTBEAT_SECONDS = 10.0
@@ -67,7 +67,7 @@ class StatusWriter:
             if not (all_know or follows_another):
                 self._leave_for_first_rank(reason)
         elif self._before.state == "finished" and self._state is None:
-            self.end("finished", self._before.reason)  # this attempt changed nothing in the run
+            self._put_back()
         elif follows_another:
             theirs = failure_of_another_rank(self._run_dir)
             self.end("failed", theirs or f"another rank was killed or failed: {reason}")
@@ -107,6 +107,16 @@ class StatusWriter:
             self._heart.join()  # so that no heartbeat is written after this
             self._status = self._status.changed(state, reason)
             self._write()
+
+    def _put_back(self) -> None:
+        """Leaves a finished run as it was, after an attempt that failed before changing it."""
+        self._ended.set()
+        self._heart.join()
+        with suppress(OSError):
+            if self._before.heartbeat is None:  # it was inferred, as the run had no such file
+                status_path(self._run_dir).unlink()
+            else:
+                self._before.write(self._run_dir)
 
     def _beat(self) -> None:
         while not self._ended.wait(HEARTBEAT_SECONDS):

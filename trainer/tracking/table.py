@@ -11,7 +11,7 @@ from .cells import change_with_margin, number, printable
 from .record import Record, Verdict, within_budget
 from .verdicts import Change, judge
 
-_STYLES = {"better": "green", "worse": "bold red", "unclear": "dim"}
+_STYLES: dict[Verdict, str] = {"better": "green", "worse": "bold red", "unclear": "dim"}
 _GAP = 2
 _NARROWEST_NAME = 8
 

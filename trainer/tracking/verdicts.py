@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from scipy.special import ndtri, stdtr, stdtridf, stdtrit
+from scipy.special import ndtri, stdtridf, stdtrit
 
 from .record import Record, Verdict, change
 
@@ -35,7 +35,7 @@ class Change:
         if (delta := change(record)) is None:
             return None
         stderr, low, high = (record.get(f"delta_{end}") for end in ("stderr", "low", "high"))
-        documents = record.get("paired_documents", record.get("documents", 0))
+        documents: float = record.get("paired_documents") or record.get("documents") or 0
         if low is not None and high is not None:
             margin = (high - low) / 2
             if stderr is None:
@@ -50,14 +50,6 @@ class Change:
         if self.stderr is None or not self.documents > 1:
             return False
         return math.isfinite(self.difference) and math.isfinite(self.stderr)
-
-    def p_value(self) -> float | None:
-        """Returns the uncorrected p-value, which matches the plain interval, if it is testable."""
-        if not self.testable:
-            return None
-        if not self.stderr:
-            return float(self.difference == 0)
-        return 2 * float(stdtr(self.documents - 1, -abs(self.difference) / self.stderr))
 
 
 def judge(changes: Sequence[Change | None]) -> list[Verdict]:

@@ -32,7 +32,8 @@ def test_both_searches_find_what_reading_the_whole_log_does(tmp_path_factory, ro
         records += [{"kind": "train", "step": step}, *(score(step, n) for n in sorted(names))]
         records.append({"kind": "steering", "step": step, "set": "a"})
     run_dir = write(tmp_path_factory.mktemp("run"), records, json.dumps(score(99, "a")))
-    known = {n: r["step"] for n, r in by_name(r for r in records if r["step"] < heartbeat).items()}
+    before = by_name(record for record in records if record["step"] < heartbeat)
+    known = dict.fromkeys(NAMES) | {name: record["step"] for name, record in before.items()}
 
     assert by_name(latest.latest_scores(run_dir, NAMES)) == by_name(records)
     assert by_name(latest.scores_at(run_dir, known, heartbeat)) == by_name(records)

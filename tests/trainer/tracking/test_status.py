@@ -132,9 +132,15 @@ def test_a_refused_resume_fails_a_paused_run_but_not_a_finished_one(values, run_
         train(changed(values, seed=99))
     assert standing(run_dir) == ("failed", str(refusal.value))
     train(values)
+    finished = (run_dir / "status.json").read_bytes()
     with pytest.raises(RunError):
         train(changed(values, seed=99))
-    assert standing(run_dir) == ("finished", "it reached its last step")
+    assert (run_dir / "status.json").read_bytes() == finished
+
+    as_an_earlier_release_left_it(run_dir)
+    with pytest.raises(RunError):
+        train(changed(values, seed=99))
+    assert not (run_dir / "status.json").exists()
 
 
 def test_the_heartbeat_goes_on_during_a_long_step(values, run_dir, monkeypatch):
