@@ -82,12 +82,16 @@ def altered_documents(corpus: Corpus) -> tuple[int, int]:
 
     A tokenizer that lower-cases, or drops what it does not know, leaves its model less to predict.
     """
+    tokenizer = corpus.tokenizer
     sample = range(0, len(corpus), -(-len(corpus) // _DOCUMENTS_DECODED))
+    bos, eos = (tokenizer.decode([i]) for i in (tokenizer.bos_id, tokenizer.eos_id))
     altered = 0
     for i in sample:
-        text = corpus.tokenizer.decode(corpus.document(i)[1:-1])
-        # Many tokenizers put a space before the text, and their decoders may take one off.
-        spellings = (text, f" {text}", text.removeprefix(" "))
+        text = tokenizer.decode(corpus.document(i)[1:-1])
+        # Many tokenizers put a space before the text, and their decoders may take one off. With
+        # `special_tokens`, a BOS or EOS that the text spelled is not among the stored tokens.
+        starts = (text, f" {text}", text.removeprefix(" "), bos + text)
+        spellings = (start + end for start in starts for end in ("", eos))
         altered += int(corpus.index["key"][i]) not in map(key_of, spellings)
     return altered, len(sample)
 

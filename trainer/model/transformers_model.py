@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from ...data.reading.hub import split_revision
@@ -173,6 +174,8 @@ def build_transformers_model(
             )
         except OSError as error:
             raise RunError(f"model.from_pretrained: {error}") from error
+        except SafetensorError as error:
+            raise RunError(f'"{weights}" has a damaged safetensors file: {error}') from error
         lm, report = loaded
         # Old files store this constant of the attention mask beside the weights.
         extra = report["unexpected_keys"]

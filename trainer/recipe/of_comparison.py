@@ -115,7 +115,7 @@ def _sets_of(letter: str, runs: dict[str, Recipe]) -> dict[str, Any]:
         "data": {
             "seq_len": min(run.data.seq_len for run in both),
             "train": train and {name: _files(source) for name, source in train.items()},
-            "cache_dir": both[0].data.cache_dir,
+            "cache_dir": next(filter(None, map(_shared_cache, both)), None),
         },
         "training": {"precision": precisions.pop() if len(precisions) == 1 else "auto"},
         "validation": {
@@ -123,6 +123,13 @@ def _sets_of(letter: str, runs: dict[str, Recipe]) -> dict[str, Any]:
             "test": own.validation.test and _files(own.validation.test),
         },
     }
+
+
+def _shared_cache(run: Recipe) -> Path | None:
+    """Returns the run's token cache, unless writing there would change the run's folder."""
+    cache, folder = run.data.cache_dir, run.run_dir
+    is_inside = cache and folder and cache.expanduser().resolve().is_relative_to(folder.resolve())
+    return None if is_inside else cache
 
 
 def _files(source: Source) -> dict[str, Any]:

@@ -36,6 +36,9 @@ def compare_models(
         rows = [_file_sets(paired, side, model) for side, model in enumerate(models)]
     for model, file_sets in zip(models, rows, strict=True):
         _agree(model, file_sets, world)
+    execution = models[0].job.execution(world.device.defaults)
+    for limitation in world.device.limitations(execution.dtype, execution.compile):
+        log.warning(limitation)
     check_loading(models[1], world)  # now, and not after the wait for A's scores
     a, b = (_score(*each, session) for each in zip(models, rows, strict=True))
     titles = models[0].title, models[1].title

@@ -54,8 +54,16 @@ def check_loading(model: ComparedModel, world: World) -> None:
             try:
                 model.job.model_spec.build()
             except USER_ERRORS as error:
-                raise RunError(f"{model.named}: {error}") from None
+                raise _error_in(model.named, error) from None
         release_memory()
+
+
+def _error_in(named: NamedModel, error: Exception) -> RunError:
+    """Says which model is at fault, in place of recipe keys that a comparison does not take."""
+    text = str(error).removeprefix("model.from_pretrained: ")
+    text, base_is_lost, _ = text.partition("give its new place as")
+    advice = "compare an export of the run, made with --base" if base_is_lost else ""
+    return RunError(f"{named}: {text}{advice}")
 
 
 def _open(named: NamedModel, request: ComparisonRequest, world: World) -> ComparedModel:
@@ -65,7 +73,7 @@ def _open(named: NamedModel, request: ComparisonRequest, world: World) -> Compar
             "finding the model's files", lambda: _plan(named, weights, request, world.size)
         )
     except USER_ERRORS as error:
-        raise RunError(f"{named}: {error}") from None
+        raise _error_in(named, error) from None
     tokenizer, generation = job.model_spec.tokenizer, job.generation
     assert tokenizer
     if generation and generation.chat_template:  # as the run's export would be prompted
