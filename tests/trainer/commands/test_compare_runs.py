@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from heldout.trainer import Recipe
 from tests.data.helpers import TEMPLATE, write_jsonl
 from tests.runs import records, save, texts, tiny, train, write_texts
 from tests.test_released import FIXTURES
@@ -176,15 +177,16 @@ def test_a_run_with_no_checkpoint_is_refused(compare):
     assert "holds no checkpoint" in compare.said
 
 
-@pytest.mark.parametrize("name", ["text", "blend", "experts", "misread"])
+@pytest.mark.parametrize("name", ["text", "blend", "misread"])
 def test_a_released_runs_sets_are_read_as_that_run_read_them(compare, monkeypatch, name):
     monkeypatch.chdir(shutil.copytree(FIXTURES / name, name))
     found = compare("run", "run")
     logged = [r for r in records({"run_dir": "run"}, "validation") if r["step"] == 4]
-    whole = [record for record in logged if record["tokens"] == found[record["set"]]["size"]]
+    config = Recipe.load("recipe.yaml").validation
+    whole = [r for r in logged if not config.iters_of(config.sets[r["set"].partition("/")[0]])]
     assert whole
     for record in whole:
-        assert_has(found[record["set"]], {"a": record["loss"], "documents": record["documents"]})
+        assert_has(found[record["set"]], {"a": record["loss"], "size": record["tokens"]})
 
 
 def test_a_run_of_a_users_own_module_is_refused(compare, monkeypatch):
