@@ -24,6 +24,10 @@ def step_folder(root: Path, step: int) -> Path:
     return root / f"step-{step:08d}"
 
 
+def step_of(folder: Path) -> int:
+    return int(folder.stem.removeprefix("step-"))
+
+
 def committed(root: Path) -> list[Path]:
     """Returns the committed checkpoint folders, newest first.
 

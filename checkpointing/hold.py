@@ -16,7 +16,7 @@ from .manifest import MANIFEST
 
 
 class Hold:
-    """Holds the checkpoint in `folder` until `release` is called or the object is dropped."""
+    """Holds the checkpoint in `folder` until it is released or dropped, or its block ends."""
 
     def __init__(self, folder: Path) -> None:
         self._descriptor = descriptor = _open(folder, os.O_RDONLY)
@@ -26,6 +26,12 @@ class Hold:
         weakref.finalize(self, os.close, descriptor)
         self.too_late = not (_lock(descriptor, fcntl.LOCK_SH) and _is_in(folder, descriptor))
         """Whether the checkpoint had been pruned already, or was being pruned."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        self.release()
 
     def release(self) -> None:
         if self._descriptor is not None:

@@ -1,18 +1,22 @@
 """`Trainer`, the entry point for training and scoring from Python."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
 
 from .engine.search import BackoffPolicy
+from .errors import RunError
 from .parallel.plan import ParallelPlan
 from .recipe.recipe import Recipe
 from .setup.evaluate import default_checkpoint, score_weights
 from .setup.job import UserParts
 from .setup.loaders import Loader, LoaderContext, Loaders
 from .setup.run import train
+from .setup.score import score_run
 from .state import TrainState
+from .tracking.following import require_run
 from .tracking.record import Record
 
 
@@ -58,6 +62,19 @@ class Trainer:
         """
         path = Path(checkpoint) if checkpoint else default_checkpoint(self.recipe)
         return _by_name(score_weights(self.recipe, self._user, path))
+
+    def score(self, *, follow: bool = False) -> list[Record]:
+        """Scores the run's kept checkpoints on the sets that they lack, as `heldout score` does.
+
+        Sets from your own loaders are left out. Returns the new records, on every rank.
+        """
+        if self.recipe.run_dir is None:
+            raise RunError("run_dir: is required to score; give the run's folder")
+        require_run(self.recipe.run_dir, follow=follow)
+        records: list[Record] = []
+        user = replace(self._user, train_loader=None, validation_loaders=None)
+        score_run(self.recipe.run_dir, lambda: self.recipe, user, records.extend, follow=follow)
+        return records
 
 
 def _by_name(records: list[Record]) -> dict[str, Record]:

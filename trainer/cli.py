@@ -1,29 +1,53 @@
 """Defines each command's arguments and help. The commands do their work in `commands/`.
 
 A command's module is imported only once its recipe has been accepted, because torch takes seconds
-to import and neither `--help` nor a typing mistake should wait for that.
+to import and neither `--help` nor a typing mistake should wait for that. A checkpoint that is named
+is held meanwhile, or a live run could prune it in those seconds.
 """
 
 import os
 import sys
 import time
+from collections import Counter
 from contextlib import suppress
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
+from typer.core import TyperGroup
 
+from ..checkpointing.folders import step_folder
+from ..checkpointing.hold import Hold
 from .errors import USER_ERRORS, LoneRankError, RunError
 from .recipe.of_comparison import comparison_request
-from .recipe.of_run import recipe_of_run
+from .recipe.of_run import recipe_of_run, recipe_to_score
 from .recipe.recipe import Recipe
+from .tracking.following import require_run
 
 # torchrun kills every rank as soon as one exits, so after an error the other ranks wait this long
 # for local rank 0 to print its message.
 SECONDS_FOR_FIRST_RANK = 5
 
+
+class _Commands(TyperGroup):
+    """Refuses an option that is given twice, where the last value would silently win."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        given = Counter(word.partition("=")[0] for word in takewhile(lambda w: w != "--", rest))
+        for option in command.params if command else ():
+            flag = option.opts[0]
+            if flag.startswith("--") and given[flag] > 1 and not getattr(option, "is_flag", False):
+                advice = "; to score two, use `heldout compare A B`" * (flag == "--checkpoint")
+                raise RunError(f"{flag} takes one value, but is given {given[flag]}{advice}")
+        return name, command, rest
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Train a language model while scoring many validation sets, separately and exactly.",
     no_args_is_help=True,
     add_completion=False,
@@ -66,9 +90,29 @@ def evaluate(
         recipe = Recipe.load(overrides[0], overrides[1:])
     else:
         recipe = recipe_of_run(checkpoint, overrides)
-    from .commands.evaluate import evaluate
+    with Hold(checkpoint or Path()):
+        from .commands.evaluate import evaluate
 
-    evaluate(recipe, checkpoint, as_json)
+        evaluate(recipe, checkpoint, as_json)
+
+
+@app.command()
+def score(
+    run_dir: RunDir,
+    overrides: Overrides = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Score each new checkpoint, until the run ends.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Score a run's kept weights on the sets that they lack, and add the results to the run."""
+    run_dir = run_dir.expanduser()
+    require_run(run_dir, follow=follow)
+    load_recipe = partial(recipe_to_score, run_dir, overrides or [])
+    load_recipe()
+    from .commands.score import score
+
+    score(run_dir, load_recipe, follow, as_json)
 
 
 @app.command()
@@ -90,9 +134,10 @@ def compare(
 ) -> None:
     """Say on which sets B is better than A, with paired differences. Changes no run."""
     request = comparison_request(a, b, arguments or [])
-    from .commands.compare import compare
+    with Hold(Path(a)), Hold(Path(b)):
+        from .commands.compare import compare
 
-    compare(request, page.expanduser(), as_json)
+        compare(request, page.expanduser(), as_json)
 
 
 @app.command()
@@ -154,9 +199,10 @@ def export(
     ] = None,
 ) -> None:
     """Export a checkpoint as a Hugging Face model folder."""
-    from .commands.export import export
+    with Hold(run_dir if step is None else step_folder(run_dir / "checkpoints", step)):
+        from .commands.export import export
 
-    export(run_dir, out_dir, step, best, dtype, trust_remote_code, adapter, base)
+        export(run_dir, out_dir, step, best, dtype, trust_remote_code, adapter, base)
 
 
 @app.command()

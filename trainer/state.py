@@ -88,6 +88,11 @@ class TrainState(BaseModel):
     def consumed_valid_samples(self) -> int:
         return sum(self.consumed_valid_samples_per_set.values())
 
+    @property
+    def protected_steps(self) -> list[int]:
+        """The steps whose checkpoints `keep_last` does not prune."""
+        return [*self.kept_steps, self.best.step] if self.best else self.kept_steps
+
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
         if (version := values.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:

@@ -16,6 +16,7 @@ from ..setup.job import Job, UserParts
 from ..setup.planning import plan_job
 from ..tracking.console import Console, show_warnings
 from ..training.dropout import declares_dropout, warn_of_dropout
+from ..validation.config import ValidationSet
 from .check_memory import show_memory
 from .check_samples import show_samples
 
@@ -32,7 +33,7 @@ def check(recipe: Recipe, world_size: int, gpu_bytes: int | None = None) -> None
         recipe.check_for_training()
     with show_warnings(console):
         policy_of(recipe.training)
-        job = plan_job(recipe, world_size, UserParts(), training=training)
+        job = plan_job(recipe, world_size, UserParts(), training=training, with_deferred=True)
         job.decisions(job.sets)
         _check_local_weights(job)
         model = job.model_spec.build_unloaded()  # on the meta device
@@ -92,6 +93,8 @@ def _costs(job: Job) -> Table:
         rounds = entry.schedule.rounds(iters) if job.train_plan else 1
         size, scored = len(entry.rows), entry.schedule.samples(len(entry.rows))
         use = f"{rounds:,} round(s) of {scored:,} of its {size:,} samples"
+        if job.train_plan and isinstance(entry.options, ValidationSet) and entry.options.deferred:
+            rounds, use = 0, f"`heldout score` takes {scored:,} of its {size:,} samples each time"
         rows.append((entry.name, entry.rows.corpus, use, rounds * scored))
 
     table, everything = Table("data", box=None), sum(row[3] for row in rows)

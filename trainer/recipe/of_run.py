@@ -33,6 +33,13 @@ def recipe_of_run(checkpoint: Path | None, overrides: list[str]) -> Recipe:
     return Recipe.load(folder / "recipe.yaml", [*safe, *_layout_free_overrides(folder), *overrides])
 
 
+def recipe_to_score(run_dir: Path, overrides: list[str]) -> Recipe:
+    """Returns the recipe for `heldout score`."""
+    if any(override.partition("=")[0].strip() == "run_dir" for override in overrides):
+        raise RunError(f"run_dir: the scores go into the run that is scored, {run_dir}; remove it")
+    return recipe_of_run(run_dir, overrides)
+
+
 def _layout_free_overrides(folder: Path) -> list[str]:
     """Returns overrides that drop the run's parallel layout and per-device batch sizes.
 

@@ -93,6 +93,7 @@ class Recipe(Section):
         if self.training.epochs and not self.validation.skip_train:
             self._check_epochs(self.training.epochs)
         if not self.validation.skip_train:
+            self._check_deferred()
             self._check_protections()
         if (parent := self.checkpoint.branch_from) and self.run_dir:
             own, parent = self.run_dir.resolve(), parent.resolve()
@@ -100,6 +101,28 @@ class Recipe(Section):
                 raise RunError(
                     f"checkpoint.branch_from is in run_dir, {self.run_dir}; give the branch a new "
                     "run_dir, or remove branch_from to resume that run"
+                )
+
+    def _check_deferred(self) -> None:
+        """Refuses any rule that would make the run depend on when `heldout score` gets to a set."""
+        config, keep_best = self.validation, self.checkpoint.keep_best
+        stopping = config.early_stopping
+        watched: list[tuple[str, object]] = [
+            ("checkpoint.keep_best", keep_best and config.deferred_behind(keep_best)),
+            ("validation.early_stopping", stopping and config.deferred_behind(stopping.set)),
+        ]
+        for name in config.deferred:
+            if config.sets[name].protected_by:
+                watched.append((f"validation.sets.{name}.protected_by", name))
+            if config.sets[name].max_regression is not None:
+                budget = f"validation.sets.{name}.max_regression, with"
+                watched.append((f"{budget} stop_on_regression", config.stop_on_regression and name))
+                watched.append((f"{budget} checkpoint.keep_best", keep_best and name))
+        for key, deferred in watched:
+            if deferred:
+                raise RunError(
+                    f"{key}: {deferred} is deferred, so the run would depend on when it is scored; "
+                    "remove one of the two"
                 )
 
     def _check_protections(self) -> None:

@@ -96,6 +96,6 @@ class Saver:
             state.model_dump(),
             rank_state=self.loader_state(),
             write_extra=self.description.write,
-            protect=[*state.kept_steps, state.best.step] if state.best else state.kept_steps,
+            protect=state.protected_steps,
         )
         self.saved = state.model_copy(deep=True)

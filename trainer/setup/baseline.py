@@ -21,7 +21,7 @@ from ..validation.documents import DocumentStore, ScoredSet
 from ..validation.rounds import with_origins
 from ..validation.sets import AnySet, FileSet, Score
 from .job import Job, StartingPoint
-from .origins import lineage_of, origin_named, origin_of_new_run, stored_scores
+from .origins import lineage_of, origin_named, origin_of_new_run, scorers_scores, stored_scores
 
 ScoreOrigin = Callable[[Origin, Sequence[AnySet]], tuple[Origin, dict[str, Score]]]
 
@@ -60,8 +60,15 @@ def find_baseline(
             stored = stored_scores(origin)
             if start.run_dir and not lineage.baseline:
                 own = DocumentStore(start.run_dir).read("validation", 0)
-    scores, late = _matched(sets, stored), dict[str, ScoredSet]()
-    names = world.from_first(lambda: _to_score(job, start, lineage, sets, scores))
+    scores, late = matched(sets, stored), dict[str, ScoredSet]()
+
+    def lacking() -> set[str]:
+        names = _to_score(job, start, lineage, sets, scores)
+        if names:  # only then, as a scorer's sets may be very large
+            scores.update(matched([s for s in sets if s.name in names], scorers_scores(origin)))
+        return names - scores.keys()
+
+    names = world.from_first(lacking)
     if wanted := [entry for entry in sets if entry.name in names]:
         try:
             with _naming_the_key(lineage):
@@ -120,7 +127,7 @@ def _lineage(job: Job, start: StartingPoint) -> tuple[Lineage, bool]:
     return chosen, start.resume and not chosen.origin.is_same_model(saved.origin)
 
 
-def _matched(sets: Sequence[AnySet], stored: Iterable[ScoredSet]) -> dict[str, ScoredSet]:
+def matched(sets: Sequence[AnySet], stored: Iterable[ScoredSet]) -> dict[str, ScoredSet]:
     """Returns the stored scores of each set, under its present name.
 
     A set from files is known by its content, so it may have been renamed. A loader has only a name.

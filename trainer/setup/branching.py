@@ -15,6 +15,7 @@ from ..state import TrainState
 from ..tracking.lineage import Lineage
 from ..tracking.record import metrics_path, read_lines
 from ..validation.documents import DocumentStore
+from ..validation.score_folder import ScoreFolder
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def inherit_batch_sizes(parent: Path, run_dir: Path) -> None:
 
 
 def inherit_history(parent: Path | None, run_dir: Path, step: int) -> None:
-    """Copies the parent's records and per-document scores up to `step`."""
+    """Copies the parent's records and per-document scores up to `step`, a scorer's too."""
     if parent is None:
         log.warning("checkpoint.branch_from is in no run's folder, so the branch has no history")
     with replacing(metrics_path(run_dir)) as file:
@@ -38,6 +39,7 @@ def inherit_history(parent: Path | None, run_dir: Path, step: int) -> None:
     documents.discard_after(-1)
     if parent:
         documents.copy_from(DocumentStore(parent), step)
+        ScoreFolder(run_dir).copy_from(ScoreFolder(parent), step)
 
 
 def inherit_best(run_dir: Path, state: TrainState) -> bool:

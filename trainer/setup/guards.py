@@ -54,12 +54,27 @@ def check_same_weights(checkpoint: Checkpoint, job: Job) -> None:
 
 def check_same_run(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
     """Raises if a run with this `identity` could not have taken the checkpoint's steps."""
-    stored = identity_of(checkpoint)
-    if past := list(differences({key: stored.get(key) for key in identity}, identity)):
+    if past := _changed_identity(checkpoint, identity):
         raise RunError(
             f"{checkpoint.path} cannot be continued, because this would change its past: "
             f"{_described(past)}. Restore what changed. {_NEW_RUN}"
         )
+
+
+def check_same_scoring(checkpoint: Checkpoint, job: Job) -> None:
+    """Raises if the job's scores of the checkpoint would not be comparable with its run's."""
+    if changes := _changed_identity(checkpoint, job.identity()):
+        raise RunError(
+            "scores that go into a run must be made as its own are, but this changes "
+            f"{_described(changes)}. `heldout eval` scores with other settings"
+        )
+
+
+def _changed_identity(
+    checkpoint: Checkpoint, identity: Mapping[str, Any]
+) -> list[tuple[str, Any, Any]]:
+    stored = identity_of(checkpoint)
+    return list(differences({key: stored.get(key) for key in identity}, identity))
 
 
 def check_resume(checkpoint: Checkpoint, job: Job, *, branches: bool) -> None:

@@ -145,6 +145,8 @@ class Job:
         if repeated := [name for name, n in Counter(s.name for s in sets).items() if n > 1]:
             raise RunError(f"validation: two sets are named {repeated[0]}")
         config, schedules = self.recipe.validation, {s.name: s.schedule for s in sets}
+        if self.train_plan:
+            config = config.without_deferred_groups()
         if not watching:
             return Decisions(
                 config.model_copy(update={"early_stopping": None}), None, schedules, {}

@@ -1,7 +1,7 @@
 """Scores sets on the model that the work began from, with an engine that is then thrown away."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ...checkpointing.checkpoint import Checkpoint
@@ -33,6 +33,7 @@ class OriginScorer:
     user: UserParts
     mesh: Mesh
     console: Console
+    interrupted: Callable[[], bool] = lambda: False
 
     def __call__(self, origin: Origin, sets: Sequence[AnySet]) -> tuple[Origin, dict[str, Score]]:
         """Scores what a round at step 0 would have. Every rank must call this.
@@ -70,7 +71,9 @@ class OriginScorer:
                 source,
             )
         log.info("Scoring the baseline of %d set(s) on %s", len(sets), source)
-        scores = WeightScorer(job, self.mesh, self.console, sets, weights, self.user).score(sets)
+        scores = WeightScorer(
+            job, self.mesh, self.console, sets, weights, self.user, interrupted=self.interrupted
+        ).score(sets)
         release_memory()
         return origin, scores
 

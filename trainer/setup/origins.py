@@ -15,7 +15,7 @@ from ..parallel.world import World
 from ..recipe.recipe import Recipe
 from ..tracking.lineage import Lineage, Origin
 from ..tracking.record import metrics_path
-from ..validation.documents import DocumentStore, ScoredSet
+from ..validation.documents import DocumentStore, RunDocuments, ScoredSet
 
 _PLACES_SAMPLED, _BYTES_SAMPLED = 256, 1024
 
@@ -93,6 +93,15 @@ def stored_scores(origin: Origin) -> list[ScoredSet]:
         if origin.is_same_model(lineage.step_zero):
             scores += DocumentStore(folder).read("validation", 0).values()
     return scores
+
+
+def scorers_scores(origin: Origin) -> list[ScoredSet]:
+    """Like `stored_scores`, for those that `heldout score` has added to the origin's runs."""
+    return [
+        scored
+        for folder, lineage in _lineages(origin)
+        for scored in RunDocuments(folder).scorers_scores_of(origin, lineage).values()
+    ]
 
 
 def open_origin(origin: Origin, world: World) -> tuple[Checkpoint | None, bool]:

@@ -41,10 +41,12 @@ def plan_job(
     *,
     training: bool,
     start: StartingPoint | None = None,
+    with_deferred: bool = False,
 ) -> Job:
     """Resolves `recipe` into a `Job` for `world_size` ranks, by default as a new run.
 
-    The cheap checks come first. The corpora are opened last, because they may need tokenising.
+    The cheap checks come first. The corpora are opened last, because they may need tokenising. A job
+    that trains opens no deferred set, unless it is planned `with_deferred`.
     """
     data, validation = recipe.data, recipe.validation
     start = start or StartingPoint.of_new_run(recipe)
@@ -64,7 +66,8 @@ def plan_job(
         options = {"label": label, "cache_dir": data.cache_dir, "vocab_size": model_spec.vocab_size}
         return precedent.open_corpus(source, model_spec.tokenizer, **options)
 
-    sets = file_sets(validation, opener, data.seq_len, pack, batch)
+    with_deferred |= not training
+    sets = file_sets(validation, opener, data.seq_len, pack, batch, with_deferred=with_deferred)
     test = validation.test
     test_set = open_test_set(test, opener, data.seq_len, pack) if test else None
     whole = _training_corpora(recipe, opener, training)
@@ -82,6 +85,8 @@ def plan_job(
         in_steps = recipe.in_steps(steps)
         for warning in in_steps.idle_training_options():
             log.warning(warning)
+        if validation.deferred and not with_deferred:
+            log.info("Left to `heldout score`: %s", ", ".join(validation.deferred))
     generation = None
     if train_plan or start.weights:
         scored = [entry.rows.corpus for entry in (*sets, test_set) if entry]

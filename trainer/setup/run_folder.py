@@ -15,6 +15,8 @@ from ..state import TrainState
 from ..tracking.log import RunLog
 from ..tracking.record import Record, read_records
 from ..validation.documents import DocumentStore
+from ..validation.rounds import excerpts_of
+from ..validation.score_folder import ScoreFolder
 from .branching import inherit_history
 from .job import StartingPoint
 from .parts import Parts
@@ -45,15 +47,19 @@ def checkpoint_store(recipe: Recipe, run_dir: Path, world: World) -> Iterator[Ch
 def open_log(run_dir: Path, parts: Parts, start: StartingPoint, stack: ExitStack) -> RunLog:
     """Writes the recipe, lineage, baseline and excerpts, and opens the log. Only rank 0 calls this.
 
-    It also removes the records and scores that a crashed attempt wrote after the resumed state.
+    It also removes the records and scores that a crashed attempt wrote after the resumed state,
+    and what `heldout score` made of that attempt's weights.
     """
     job, documents = parts.job, DocumentStore(run_dir)
     recipe, resumed = job.written, start.state if start.resume else None
-    if start.branches:
-        inherit_history(start.run_dir, run_dir, start.state.step)
-    documents.discard_after(resumed.step if resumed else -1)
-    parts.baseline.lineage.run_dirs = list(dict.fromkeys([*names_of_run(run_dir), run_dir]))
-    parts.baseline.store(run_dir)
+    last_step, scores = resumed.step if resumed else -1, ScoreFolder(run_dir)
+    with scores.changing():
+        scores.discard_after(-1 if start.branches else last_step)
+        if start.branches:
+            inherit_history(start.run_dir, run_dir, last_step)
+        documents.discard_after(last_step)
+        parts.baseline.lineage.run_dirs = list(dict.fromkeys([*names_of_run(run_dir), run_dir]))
+        parts.baseline.store(run_dir)
     with replacing(run_dir / "recipe.yaml") as file:
         file.write(recipe.to_yaml().encode())
     if not resumed and any(record["kind"] == "train" for record in read_records(run_dir)):
@@ -61,10 +67,7 @@ def open_log(run_dir: Path, parts: Parts, start: StartingPoint, stack: ExitStack
     keep = _record_filter(resumed) if resumed else lambda record: False
     run_log = RunLog(run_dir, recipe.logging, params=recipe.resolved(), keep=keep)
     stack.push(lambda kind, error, trace: run_log.close(failed=error is not None))
-    documents.add_excerpts(
-        (entry.fingerprint, map(entry.rows.corpus.excerpt, range(len(entry.rows.corpus))))
-        for entry in job.file_sets
-    )
+    documents.add_excerpts(map(excerpts_of, job.file_sets))
     return run_log
 
 

@@ -83,19 +83,28 @@ def check_dashboards(config: LoggingConfig) -> None:
     )
 
 
-def sync(run_dir: Path, config: LoggingConfig, params: Mapping[str, Any]) -> None:
-    """Sends each dashboard the records that it lacks."""
+def sync(
+    run_dir: Path,
+    config: LoggingConfig,
+    params: Mapping[str, Any],
+    *,
+    failed: bool = False,
+    seconds: float | None = None,
+) -> None:
+    """Sends each dashboard the records that it lacks, within `seconds` if that is given."""
     require_metrics(run_dir)
-    _run_to_the_end(
-        [MirrorSpec(name, config, "sync", run_dir, dict(params)) for name in config.dashboards]
-    )
+    specs = [
+        MirrorSpec(name, config, "sync", run_dir, dict(params), closing_seconds=seconds)
+        for name in config.dashboards
+    ]
+    _run_to_the_end(specs, failed=failed)
 
 
-def _run_to_the_end(specs: Sequence[MirrorSpec]) -> None:
+def _run_to_the_end(specs: Sequence[MirrorSpec], *, failed: bool = False) -> None:
     problems: list[str] = []
     mirrors = [Mirror(spec, on_problem=problems.append) for spec in specs]
     for mirror in mirrors:
-        mirror.finish()
+        mirror.finish(failed=failed)
     for mirror in mirrors:
         mirror.wait()
     if problems:

@@ -4,8 +4,10 @@ A recipe can give its sets as one source, a list or a mapping. All three become 
 to set here, so the rest of the code handles only that form.
 """
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -49,6 +51,9 @@ class SetOptions(Section):
 
 class ValidationSet(SetOptions, Source):
     """A validation set's data source, together with its per-set options."""
+
+    deferred: bool = False
+    """Leave this set to `heldout score`. Training neither reads nor scores it."""
 
 
 class Group(Section):
@@ -202,12 +207,35 @@ class ValidationConfig(Section):
         per_set = [*self.sets.values(), *self.loader_options.values()]
         return bool(self.eval_interval or any(options.eval_interval for options in per_set))
 
+    @property
+    def deferred(self) -> list[str]:
+        return [name for name, source in self.sets.items() if source.deferred]
+
+    def deferred_behind(self, name: str) -> str | None:
+        """Returns a deferred set that the set or group `name` needs, if there is one.
+
+        The parts of a `split_by` set are not known until it is read, so any that could match count.
+        """
+        patterns = self.groups[name].sets if name in self.groups else (name,)
+        for deferred in self.deferred:
+            is_split = bool(self.sets[deferred].split_by)
+            for pattern in patterns:
+                if pattern in self.sets and pattern != deferred:
+                    continue
+                if deferred == pattern or _may_match(pattern, deferred, is_split):
+                    return deferred
+        return None
+
+    def without_deferred_groups(self) -> Self:
+        groups = {name: g for name, g in self.groups.items() if not self.deferred_behind(name)}
+        return self.model_copy(update={"groups": groups})
+
     def idle_options(self, set_count: int) -> str | None:
         """Returns a warning about options that have no effect, or None if there are none.
 
         They are not errors, because an override that removes the sets or the cap leaves them set.
         """
-        if not set_count:
+        if not (set_count or self.deferred):
             idle = [key for key in _NEED_A_SET if getattr(self, key)]
             return f"validation: {', '.join(idle)} will do nothing without sets" if idle else None
         per_set = [*self.sets.values(), *self.loader_options.values()]
@@ -235,3 +263,11 @@ class ValidationConfig(Section):
             raise ValueError(f"there are {len(names)} sets, but multiple_validation_sets is false")
         if self.validation_set_names and self.names(len(names)) != list(names):
             raise ValueError("validation_set_names is for a list; these sets already have names")
+
+
+def _may_match(pattern: str, name: str, is_split: bool) -> bool:
+    """Returns whether `pattern` matches the set `name`, or could match a part, `name/VALUE`."""
+    if not is_split:
+        return fnmatchcase(name, pattern)
+    fixed, parts = re.split(r"[*?[]", pattern)[0], f"{name}/"
+    return fixed.startswith(parts) or (fixed != pattern and parts.startswith(fixed))

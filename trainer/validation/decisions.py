@@ -34,7 +34,7 @@ class Decisions:
             raise RunError("validation.skip_train leaves nothing to do; name validation.sets")
         if warning := config.idle_options(len(schedules)):
             log.warning(warning)
-        self.members = {name: self._members(name, list(schedules)) for name in config.groups}
+        self.members = {name: members_of(name, config, list(schedules)) for name in config.groups}
         known = {name: [name] for name in schedules} | self.members
         watched = {f"validation.sets.{name}.max_regression": name for name in budgets}
         if keep_best:
@@ -49,17 +49,6 @@ class Decisions:
                     f"{key}: {rolling[0]} has a rolling window, so its rounds are not comparable; "
                     "use eval_window: fixed, or remove eval_iters"
                 )
-
-    def _members(self, group: str, names: list[str]) -> list[str]:
-        if group in names:
-            raise RunError(f"validation.groups.{group}: a set has that name; rename the group")
-        members: dict[str, None] = {}
-        for pattern in self._config.groups[group].sets:
-            found = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
-            if not found:
-                raise RunError(f"validation.groups.{group}: {_no_such(pattern, names)}")
-            members |= dict.fromkeys(found)
-        return list(members)
 
     def forget_changed(self, state: TrainState, changed: set[str]) -> None:
         """On a resume, drops the lowest losses and regressions that no longer apply.
@@ -162,6 +151,19 @@ class Decisions:
         group = self._config.groups.get(name)
         windows = sorted((m, self._schedules[m].limit) for m in self.members.get(name, [name]))
         return hashlib.sha256(repr((group and group.average, windows)).encode()).hexdigest()[:16]
+
+
+def members_of(group: str, config: ValidationConfig, names: list[str]) -> list[str]:
+    """Returns the sets, among `names`, that a group averages."""
+    if group in names:
+        raise RunError(f"validation.groups.{group}: a set has that name; rename the group")
+    members: dict[str, None] = {}
+    for pattern in config.groups[group].sets:
+        found = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
+        if not found:
+            raise RunError(f"validation.groups.{group}: {_no_such(pattern, names)}")
+        members |= dict.fromkeys(found)
+    return list(members)
 
 
 def _no_such(name: str, names: list[str]) -> str:

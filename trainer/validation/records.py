@@ -1,12 +1,35 @@
 """Turns the scores of a set or a group into the fields of the record that is logged."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..state import TrainState
 from ..tracking.record import Record
+from .documents import ScoredSet
 from .sets import AnySet, FileSet, Score
 from .statistics import DocumentScores, Estimate, differences, estimate, weighted_average
+
+
+def set_record(
+    kind: str,
+    state: TrainState,
+    entry: AnySet,
+    score: Score,
+    baseline: Mapping[str, ScoredSet],
+    counter: int,
+) -> Record:
+    """`counter` is the set's count of samples, with those of this score."""
+    before = baseline.get(entry.name) if kind == "validation" else None
+    same = before.scores if before and before.fingerprint == entry.fingerprint else None
+    fields = set_fields(entry, score, same) | {"consumed_samples": counter}
+    if (budget := entry.options.max_regression) is not None:
+        fields["max_regression"] = budget
+    return header(kind, entry.name, state.step, state.consumed_train_samples) | fields
+
+
+def header(kind: str, name: str, step: int, train_samples: int) -> Record:
+    return {"kind": kind, "step": step, "set": name, "consumed_train_samples": train_samples}
 
 
 def set_fields(entry: AnySet, score: Score, baseline: DocumentScores | None) -> Record:

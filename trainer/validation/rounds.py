@@ -5,7 +5,7 @@ a resumed run scores only the others. Groups and decisions wait until the round 
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from ..tracking.record import Record, read_records
 from .config import ValidationConfig
 from .decisions import Decisions
 from .documents import DocumentStore, ScoredSet
-from .records import group_fields, set_fields
+from .records import group_fields, header, set_record
 from .scoring import Scorer
 from .sets import AnySet, FileSet, Score
 from .steering import Steering
@@ -92,26 +92,16 @@ class Validator:
         counters: Mapping[str, int],
     ) -> list[Record]:
         def on_first_rank() -> list[Record]:
-            for name in (name for name, score in scores.items() if not score.targets):
-                log.warning(
-                    "%s has no result at step %d: all its targets were masked", name, state.step
-                )
-            scored = [s for s in sets if s.name in scores and scores[s.name].targets]
+            scored = with_results(sets, scores, state.step)
             if self.run_dir and scored:
                 stored = [with_origins(entry, scores[entry.name]) for entry in scored]
                 DocumentStore(self.run_dir).add(kind, state.step, stored)
                 if kind == "validation" and state.step == 0 and self.step_zero_is_baseline:
                     self.baseline |= {entry.name: entry for entry in stored}
-            records = []
-            for entry in scored:
-                before = self.baseline.get(entry.name) if kind == "validation" else None
-                same = before.scores if before and before.fingerprint == entry.fingerprint else None
-                fields = set_fields(entry, scores[entry.name], same)
-                fields["consumed_samples"] = counters[entry.name]
-                if (budget := entry.options.max_regression) is not None:
-                    fields["max_regression"] = budget
-                records.append(_header(kind, entry.name, state) | fields)
-            return records
+            return [
+                set_record(kind, state, s, scores[s.name], self.baseline, counters[s.name])
+                for s in scored
+            ]
 
         return self.world.from_first(on_first_rank)
 
@@ -138,16 +128,22 @@ class Validator:
 
     def _groups(self, state: TrainState, results: Mapping[str, Record]) -> list[Record]:
         return [
-            _header("group", name, state)
+            header("group", name, state.step, state.consumed_train_samples)
             | group_fields([results[m] for m in members], self.config.groups[name].average)
             for name, members in self.decisions.members.items()
             if name not in results and all(member in results for member in members)
         ]
 
 
-def _header(kind: str, name: str, state: TrainState) -> Record:
-    samples = state.consumed_train_samples
-    return {"kind": kind, "step": state.step, "set": name, "consumed_train_samples": samples}
+def with_results(sets: Sequence[AnySet], scores: Mapping[str, Score], step: int) -> list[AnySet]:
+    """Returns the sets that have a loss, and warns of those that were scored but have none."""
+    for name in (name for name, score in scores.items() if not score.targets):
+        log.warning("%s has no result at step %d: all its targets were masked", name, step)
+    return [entry for entry in sets if entry.name in scores and scores[entry.name].targets]
+
+
+def excerpts_of(entry: FileSet) -> tuple[str, Iterable[str]]:
+    return entry.fingerprint, map(entry.rows.corpus.excerpt, range(len(entry.rows.corpus)))
 
 
 def with_origins(entry: AnySet, score: Score) -> ScoredSet:

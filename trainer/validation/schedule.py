@@ -40,6 +40,10 @@ class Schedule:
         first = max(self.interval, self.start + -self.start % self.interval)  # start, rounded up
         return self.baseline + len(range(first, train_iters, self.interval)) + 1
 
+    def counter_before(self, step: int, rows: int) -> int:
+        """Returns the samples that the rounds before `step` score, in a run that misses none."""
+        return self.samples(rows) * (self.rounds(step) - 1) if step else 0
+
     def samples(self, rows: int) -> int:
         return min(rows, self.limit or rows)
 

@@ -70,12 +70,11 @@ def file_sets(
     pack: bool,
     global_batch_size: int,
     *,
-    training: bool = False,
+    with_deferred: bool = True,
 ) -> list[FileSet]:
-    """Opens the recipe's sets. A job that trains leaves out the deferred ones."""
     sets: list[FileSet] = []
     for name, source in config.sets.items():
-        if training and source.deferred:
+        if source.deferred and not with_deferred:
             continue
         label = f"validation.sets.{name}"
         if source.weight is not None:

@@ -1,0 +1,118 @@
+"""Scores a run's kept weights on the sets that they lack, and stores the results in the run."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
+from ...checkpointing.errors import CheckpointError
+from ..devices import release_memory
+from ..parallel.mesh import Mesh
+from ..state import TrainState
+from ..tracking.lineage import Origin
+from ..tracking.record import Record
+from ..validation.backlog import in_chunks
+from ..validation.sets import FileSet, Score
+from .baseline import WeightsGone
+from .job import Job, UserParts
+from .origin_scorer import OriginScorer
+from .score_book import Due, ScoreBook
+from .session import Session
+from .weight_scorer import WeightScorer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class RunScorer:
+    """Every rank must call each method. Only rank 0 reads and writes `book`."""
+
+    job: Job
+    user: UserParts
+    session: Session
+    book: ScoreBook
+    interrupted: Callable[[], bool]
+    on_records: Callable[[Sequence[Record]], None]
+    opened: Checkpoint  # the last to be verified, which reads every byte
+
+    def __post_init__(self) -> None:
+        self._world = self.session.world
+        self._mesh = Mesh(self._world, self.job.layout)
+        self._scorer: WeightScorer | None = None
+
+    def catch_up(
+        self, checkpoints: Mapping[int, Path], finished: bool, release: Callable[..., None]
+    ) -> None:
+        """Scores `checkpoints`, and passes each step to `release` once it is no longer needed."""
+        work, without_baseline = self._world.from_first(
+            lambda: self.book.plan(checkpoints, finished)
+        )
+        release(*(checkpoints.keys() - {due.step for due in work}))
+        self._store(self.book.store_groups)
+        if without_baseline:
+            scores = self._score_origin(self.book.lineage.origin, without_baseline)
+            self._world.from_first(lambda: self.book.store_baseline(scores))
+        for due in work:
+            if self.interrupted():
+                return
+            if due.path:
+                self._score_checkpoint(due, due.path)
+            else:
+                self._score_step_zero(due)
+            release(due.step)
+
+    def _score_step_zero(self, due: Due) -> None:
+        scores = self._score_origin(self.book.lineage.step_zero, due.names)
+        self._store(lambda: self.book.store("validation", TrainState(), scores, None))
+
+    def _score_origin(self, origin: Origin, names: Sequence[str]) -> dict[str, Score]:
+        self._scorer = None  # two models may not fit in memory
+        release_memory()
+        score = OriginScorer(
+            self.job, self.user, self._mesh, self.session.console, self.interrupted
+        )
+        try:
+            return score(origin.also_of(self.book.run_dir), self._sets(names))[1]
+        except WeightsGone as error:
+            listed = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
+            log.warning("%s cannot be scored on the model that came first: %s", listed, error)
+            return {}
+
+    def _score_checkpoint(self, due: Due, path: Path) -> None:
+        try:
+            scorer = self._load(path)
+        except CheckpointError as error:
+            log.warning("Step %d is not scored: %s", due.step, error)
+            return
+        for sets in in_chunks(self._sets(due.names), scorer.rows_per_pass):
+            self._score(scorer, "validation", sets)
+        if due.test and self.job.test_set:
+            self._score(scorer, "test", [self.job.test_set])
+        self.opened.release()
+
+    def _load(self, path: Path) -> WeightScorer:
+        if not (path == self.opened.path and self._world.from_first(self.opened.is_current)):
+            self.opened = open_checkpoint(path, self._world.host)
+        if self._scorer is None:
+            self._scorer = WeightScorer(
+                *(self.job, self._mesh, self.session.console, self.job.file_sets),
+                *(self.opened, self.user),
+                interrupted=self.interrupted,
+                memory=self.book.folder.path / "memory",
+            )
+        self._scorer.load(self.opened)
+        return self._scorer
+
+    def _score(self, scorer: WeightScorer, kind: str, sets: Sequence[FileSet]) -> None:
+        state = TrainState.from_json(self.opened.state)
+        counters = {s.name: s.schedule.counter_before(state.step, len(s.rows)) for s in sets}
+        scores = scorer.score(sets, counters)
+        self._store(lambda: self.book.store(kind, state, scores, self.opened))
+
+    def _store(self, store: Callable[[], list[Record]]) -> None:
+        self.on_records(self._world.from_first(store))
+
+    def _sets(self, names: Sequence[str]) -> list[FileSet]:
+        wanted = set(names)
+        return [entry for entry in self.job.sets if entry.name in wanted]

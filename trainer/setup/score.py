@@ -1,0 +1,150 @@
+"""Scores a run from outside the trainer, once or for as long as it runs: `heldout score`."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
+from ...checkpointing.lock import lock_holder, lock_scoring
+from ..errors import RunError
+from ..recipe.recipe import Recipe
+from ..report.page import write_report
+from ..state import TrainState
+from ..tracking import following
+from ..tracking.config import LoggingConfig
+from ..tracking.lineage import Lineage
+from ..tracking.log import CLOSING_SECONDS, sync
+from ..tracking.record import Record
+from ..tracking.scores import scores_folder
+from ..tracking.status import read_status
+from ..training.config import TrainingConfig
+from ..training.stopping import Stop
+from .guards import check_same_scoring
+from .job import Job, StartingPoint, UserParts
+from .kept_checkpoints import KeptCheckpoints
+from .origins import lineage_of
+from .planning import plan_job
+from .run_scorer import RunScorer
+from .score_book import ScoreBook, origins_of
+from .session import Session, connect
+
+log = logging.getLogger(__name__)
+
+
+def score_run(
+    run_dir: Path,
+    load_recipe: Callable[[], Recipe],
+    user: UserParts,
+    on_records: Callable[[Sequence[Record]], None],
+    *,
+    follow: bool,
+    stderr: bool = False,
+) -> None:
+    """Passes each batch of new records to `on_records`. Every rank must call this.
+
+    `load_recipe` is called again whenever there is a new checkpoint, as a resume may edit it.
+    """
+    recipe, made = load_recipe(), list[Record]()
+    with ExitStack() as stack:
+        session = connect(recipe, stack, stderr=stderr)
+        world = session.world
+        world.from_first(lambda: stack.enter_context(lock_scoring(scores_folder(run_dir))))
+        stop = Stop(TrainingConfig(), lambda state: None, world, 0, session.started)
+        kept, watcher = KeptCheckpoints(run_dir), following.RunWatcher(run_dir, follow=follow)
+        if world.rank == 0:
+            stack.callback(kept.close)
+
+        def show(records: Sequence[Record]) -> None:
+            made.extend(records)
+            for step in dict.fromkeys(record["step"] for record in records):
+                session.console.round([record for record in records if record["step"] == step])
+            on_records(records)
+
+        scorer, built_for, seen, is_over = None, None, None, False
+        with stop.on_signals():
+            while not (is_over or stop.interrupted()):
+                # The status is read first, so that a finished run's last checkpoint is listed.
+                (finished, is_over), saves = world.from_first(
+                    lambda: (watcher.look(), kept.saves())
+                )
+                if saves and (finished, saves) != seen:
+                    seen, checkpoints = (finished, saves), world.from_first(kept.hold)
+                    recipe, lineage = world.from_first(lambda: (load_recipe(), lineage_of(run_dir)))
+                    if scorer is None or built_for != (recipe, origins_of(lineage)):
+                        scorer, built_for = None, (recipe, origins_of(lineage))
+                        job, book, newest = _plan(run_dir, recipe, lineage, user, session)
+                        scorer = RunScorer(job, user, session, book, stop.interrupted, show, newest)
+                    scorer.catch_up(checkpoints, finished, kept.release)
+                elif not is_over:
+                    time.sleep(following.POLL_SECONDS)
+        if stop.paused_for:
+            log.info("Stopping for %s. The same command scores the rest.", stop.paused_for)
+        elif scorer is None:
+            raise RunError(f"{run_dir} has no checkpoint to score")
+        elif not made:
+            log.info("Every kept checkpoint of %s has its scores already.", run_dir)
+        with world.together("writing the report and the dashboards"):
+            if world.rank == 0 and not stop.paused_for:
+                _publish(run_dir, recipe.logging)
+
+
+def _plan(
+    run_dir: Path, recipe: Recipe, lineage: Lineage, user: UserParts, session: Session
+) -> tuple[Job, ScoreBook, Checkpoint]:
+    """Checks the recipe against the run's newest checkpoint, and tokenises the sets."""
+    world, config = session.world, recipe.validation
+    if not (config.sets or config.test or recipe.held_out()):
+        raise RunError("the run has no set to score; add one, as in validation.sets.NAME=FILE")
+    if config.baseline_from not in (None, lineage.baseline_from):
+        raise RunError(
+            "validation.baseline_from: a run has one baseline, which only training can change; "
+            "`heldout compare` pairs it with any other model"
+        )
+    newest = open_checkpoint(run_dir, world.host)
+    start = StartingPoint(TrainState(), newest, is_new_run=False, run_dir=run_dir)
+
+    def plan() -> Job:
+        job = plan_job(recipe, world.size, user, training=False, start=start)
+        check_same_scoring(newest, job)
+        job.model_spec.check_weights()
+        return job
+
+    job = world.first_then_others("preparing the data and the model's files", plan)
+    world.agree("the validation sets", {s.name: s.fingerprint for s in job.file_sets})
+    runs_own = world.from_first(lambda: list(_stored_recipe(run_dir).validation.sets.values()))
+    newest.release()  # it is among the held ones, or else was saved since and is among the next
+    return job, ScoreBook(run_dir, job, lineage, runs_own), newest
+
+
+def _publish(run_dir: Path, config: LoggingConfig) -> None:
+    """Writes the report, and updates the dashboards unless a live trainer does."""
+    if not (scores_folder(run_dir) / "metrics.jsonl").exists():
+        return
+    log.info("Report: %s", write_report([run_dir], writer="score"))
+    if not config.dashboards:
+        return
+    deadline = time.monotonic() + CLOSING_SECONDS
+    while (state := read_status(run_dir).state) != "alive" and time.monotonic() < deadline:
+        if not _is_locked(run_dir):  # a trainer that has ended is still closing its dashboards
+            break
+        time.sleep(following.POLL_SECONDS)
+    if state == "alive":
+        return
+    try:
+        params = _stored_recipe(run_dir).resolved()
+        sync(run_dir, config, params, failed=state == "failed", seconds=2 * CLOSING_SECONDS)
+    except RunError as error:
+        log.warning("%s. The scores are stored; `heldout sync %s` sends them", error, run_dir)
+
+
+def _is_locked(run_dir: Path) -> bool:
+    try:
+        return lock_holder(run_dir) is not None
+    except OSError:
+        return False
+
+
+def _stored_recipe(run_dir: Path) -> Recipe:
+    return Recipe.load(run_dir / "recipe.yaml")

@@ -1,0 +1,185 @@
+"""Rank 0's part of `heldout score`: reads what a run lacks, and writes the results into it."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...checkpointing.checkpoint import Checkpoint
+from ..errors import RunError
+from ..state import TrainState
+from ..tracking.lineage import Lineage
+from ..tracking.record import Record, read_records
+from ..tracking.scores import read_scores
+from ..validation.backlog import Backlog
+from ..validation.config import SetOptions, ValidationSet
+from ..validation.documents import RunDocuments, ScoredSet, baseline_kind
+from ..validation.records import set_record
+from ..validation.rounds import excerpts_of, with_origins, with_results
+from ..validation.score_folder import ScoreFolder
+from ..validation.sets import FileSet, Score
+from .baseline import matched
+from .job import Job
+from .origins import lineage_of, scorers_scores, stored_scores
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Due:
+    """The work to do on one step's weights."""
+
+    step: int
+    path: Path | None  # None for a step 0 that was not kept, and is built again
+    names: list[str]
+    test: bool = False
+
+
+def origins_of(lineage: Lineage) -> tuple[str, str]:
+    return lineage.step_zero.key, lineage.origin.key
+
+
+class ScoreBook:
+    def __init__(
+        self, run_dir: Path, job: Job, lineage: Lineage, runs_own: Sequence[SetOptions]
+    ) -> None:
+        """`runs_own` has the sets of the run's stored recipe, as opposed to the overrides'."""
+        self.run_dir, self.lineage, self.folder = run_dir, lineage, ScoreFolder(run_dir)
+        self._job, self._runs_own = job, runs_own
+        self._backlog = Backlog([], [])
+        self._groups: dict[str, list[FileSet]] = {}
+        self._baseline: dict[str, ScoredSet] = {}
+        # A follower plans again and again, but tries, reads or says each of these only once.
+        self._tried_zero: set[str] = set()
+        self._tried_origin: set[str] = set()
+        self._excerpted: set[str] = set()
+        self._said: set[str] = set()
+
+    def plan(self, checkpoints: Mapping[int, Path], finished: bool) -> tuple[list[Due], list[str]]:
+        """Returns the work, oldest step first, and the sets to score on the origin before it."""
+        self._backlog = backlog = Backlog(read_records(self.run_dir), read_scores(self.run_dir))
+        sets, test = self._usable_sets(), self._job.test_set
+        self._groups = backlog.group_members(self._job.recipe.validation, sets)
+        work = []
+        for step, path in checkpoints.items():
+            is_last = finished and step == max(checkpoints)
+            names = [entry.name for entry in backlog.due(sets, step, is_last)]
+            lacks_test = is_last and test is not None and backlog.lacks("test", step, test)
+            work.append(Due(step, path, names, lacks_test))
+        if self._job.recipe.validation.eval_at_step_zero and 0 not in checkpoints:
+            work.insert(0, Due(0, None, self._lacking_step_zero(sets)))
+        work = [due for due in work if due.names or due.test]
+        return work, self._without_baseline(sets, work)
+
+    def store(
+        self, kind: str, state: TrainState, scores: Mapping[str, Score], weights: Checkpoint | None
+    ) -> list[Record]:
+        """Stores the scores of `weights`. Returns their records, and those of groups now whole."""
+        sets = [self._job.test_set] if kind == "test" and self._job.test_set else self._job.sets
+        if not (scored := with_results(sets, scores, state.step)):
+            return []
+        documents = [with_origins(entry, scores[entry.name]) for entry in scored]
+        if kind == "validation" and state.step == 0 and not self.lineage.baseline:
+            self._baseline |= {entry.name: entry for entry in documents}
+        records = []
+        for entry in scored:
+            assert isinstance(entry, FileSet)
+            before = entry.schedule.counter_before(state.step, len(entry.rows))
+            counter = scores[entry.name].samples + (before if kind == "validation" else 0)
+            records.append(
+                set_record(kind, state, entry, scores[entry.name], self._baseline, counter)
+            )
+        self._add_excerpts(sets, scores)
+        with self.folder.changing():
+            if not self._is_same_run() or (weights and not weights.is_current()):
+                log.warning("Step %d was undone or removed while it was scored", state.step)
+                return []
+            self.folder.documents.add(kind, state.step, documents)
+            self._append(records)
+        return records + self.store_groups()
+
+    def store_groups(self) -> list[Record]:
+        """Stores the averages that the stored records now allow."""
+        if not self._groups:
+            return []
+        config = self._job.recipe.validation
+        records = [
+            record
+            for name, members in self._groups.items()
+            for record in self._backlog.group_records(name, members, config.groups[name].average)
+        ]
+        with self.folder.changing():
+            self._append(records)
+        return records
+
+    def store_baseline(self, scores: Mapping[str, Score]) -> None:
+        scored = with_results(self._job.sets, scores, 0)
+        self._keep_baseline([with_origins(entry, scores[entry.name]) for entry in scored])
+
+    def _keep_baseline(self, found: Sequence[ScoredSet]) -> None:
+        self._baseline |= {scored.name: scored for scored in found}
+        with self.folder.changing():
+            if found and self._is_same_run():
+                self.folder.documents.add(baseline_kind(self.lineage.origin), 0, found)
+
+    def _append(self, records: Sequence[Record]) -> None:
+        if records:
+            self.folder.append(records)
+            self._backlog.add(records)
+
+    def _add_excerpts(self, sets: Sequence[FileSet], scores: Mapping[str, Score]) -> None:
+        new = [s for s in sets if s.name in scores and s.fingerprint not in self._excerpted]
+        if new:
+            self.folder.documents.add_excerpts(map(excerpts_of, new))
+            self._excerpted |= {entry.fingerprint for entry in new}
+
+    def _is_same_run(self) -> bool:
+        return origins_of(lineage_of(self.run_dir)) == origins_of(self.lineage)
+
+    def _usable_sets(self) -> list[FileSet]:
+        """Leaves out the sets whose scores would join the trainer's curve of other contents."""
+        usable = []
+        for entry in self._job.sets:
+            if not self._backlog.clashes(entry):
+                usable.append(entry)
+                continue
+            problem = f"the run scored other contents as {entry.name}"
+            if isinstance(entry.options, ValidationSet) and entry.options not in self._runs_own:
+                raise RunError(f"validation.sets.{entry.name}: {problem}; choose another name")
+            self._warn_once(f"{entry.name} is left out, as {problem}; add it under another name")
+        for name in self._backlog.replaced(usable):
+            self._warn_once(f"{name} has changed, so its new scores replace its earlier ones")
+        return usable
+
+    def _lacking_step_zero(self, sets: Sequence[FileSet]) -> list[str]:
+        lacking = [s for s in self._backlog.due(sets, 0, False) if s.name not in self._tried_zero]
+        self._tried_zero |= {entry.name for entry in lacking}
+        if lacking and not self.lineage.baseline:
+            # The trainer scores a set that is added on a resume, though it logs no record of that.
+            done = RunDocuments(self.run_dir).trained.baseline().values()
+            known = {(scored.name, scored.fingerprint) for scored in done}
+            lacking = [entry for entry in lacking if (entry.name, entry.fingerprint) not in known]
+        return [entry.name for entry in lacking]
+
+    def _without_baseline(self, sets: Sequence[FileSet], work: Sequence[Due]) -> list[str]:
+        """Reads the stored baselines of the sets in `work`, and returns the sets that lack one."""
+        names = {name for due in work for name in due.names} - self._tried_origin
+        self._tried_origin |= names
+        if work and work[0].step == 0 and not self.lineage.baseline:
+            names -= set(work[0].names)
+        if not (wanted := [entry for entry in sets if entry.name in names]):
+            return []
+        origin = self.lineage.origin.also_of(self.run_dir)
+        found = matched(wanted, [*scorers_scores(origin), *stored_scores(origin)])
+        self._baseline |= found
+        # The report looks for a baseline only in this run's folder, and by the set's name.
+        here = RunDocuments(self.run_dir).baseline().values()
+        known = {(scored.name, scored.fingerprint) for scored in here}
+        self._keep_baseline([s for s in found.values() if (s.name, s.fingerprint) not in known])
+        has_origin = self.lineage.baseline or self._job.recipe.validation.eval_at_step_zero
+        return [entry.name for entry in wanted if has_origin and entry.name not in found]
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.warning(message)
