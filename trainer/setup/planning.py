@@ -45,8 +45,8 @@ def plan_job(
 ) -> Job:
     """Resolves `recipe` into a `Job` for `world_size` ranks, by default as a new run.
 
-    The cheap checks come first. The corpora are opened last, because they may need tokenising. A job
-    that trains opens no deferred set, unless it is planned `with_deferred`.
+    The cheap checks come first. The corpora are opened last, because they may need tokenising. A
+    job that trains opens no deferred set, unless it is planned `with_deferred`.
     """
     data, validation = recipe.data, recipe.validation
     start = start or StartingPoint.of_new_run(recipe)

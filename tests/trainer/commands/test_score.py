@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -61,18 +62,14 @@ def test_an_added_set_gets_what_it_would_have_had_and_nothing_is_scored_twice(ru
     assert out == "" and "has its scores already" in err
 
 
-def test_the_model_is_built_and_the_sets_are_opened_once(runs, monkeypatch):
+def test_the_model_is_built_and_the_sets_are_opened_once(runs):
     whole, values = runs
-    calls = []
-    for module, name in ((weight_scorer, "start_engine"), (planning, "file_sets")):
-
-        def counted(*args, real=getattr(module, name), name=name, **options):
-            calls.append(name)
-            return real(*args, **options)
-
-        monkeypatch.setattr(module, name, counted)
-    assert len(score(changed(whole, run_dir=values["run_dir"]))) == 3
-    assert calls == ["file_sets", "start_engine"]
+    with (
+        mock.patch.object(weight_scorer, "start_engine", wraps=weight_scorer.start_engine) as built,
+        mock.patch.object(planning, "file_sets", wraps=planning.file_sets) as opened,
+    ):
+        assert len(score(changed(whole, run_dir=values["run_dir"]))) == 3
+    assert (built.call_count, opened.call_count) == (1, 1)
 
 
 @pytest.mark.parametrize(
