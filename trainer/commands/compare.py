@@ -71,8 +71,9 @@ def _table(records: Sequence[Record]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for header in ("set", "unit", "A", "B", "B − A ± 95%", "verdict", "docs"):
         is_text = header in ("set", "unit", "verdict")
-        side = "left" if is_text else "right"
-        table.add_column(header, justify=side, overflow="fold", no_wrap=header != "set")
+        table.add_column(
+            header, justify="left" if is_text else "right", overflow="fold", no_wrap=header != "set"
+        )
     for record in records:
         if not record["documents"]:
             table.add_row(Text(record["set"]), *"----", Text("skipped", "dim"), "0")
