@@ -53,7 +53,10 @@ function showView() {
 }
 
 function scrollToTopOf(section) {
-  window.scrollTo(0, section === sections[0] ? 0 : scrollY + belowNav(section) - 12);
+  // The bar's height depends on how it wraps.
+  section.style.setProperty("--nav-height", `${nav.offsetHeight}px`);
+  if (section === sections[0]) window.scrollTo(0, 0);
+  else section.scrollIntoView();
 }
 
 // An entry of the history that the reader has seen has a state, and the browser restores its scroll.

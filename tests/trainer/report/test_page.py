@@ -1,78 +1,35 @@
 """The report as headless Chromium shows it."""
 
 import math
-import shutil
 from dataclasses import replace
 
 import pytest
 
+from heldout.checkpointing.atomic import replacing
 from heldout.trainer.errors import RunError
 from heldout.trainer.report.page import write_report
 from heldout.trainer.tracking.lineage import Branch, Lineage, Origin
+from heldout.trainer.tracking.scores import scores_folder
 from heldout.trainer.validation.documents import DocumentStore
+from tests.trainer.report.screen import drawn, names, rows, words
 from tests.trainer.report.synthetic import amend, append, blended, drifting, train_record, write_run
 from tests.trainer.tracking.records import blend, steering
 
 pytestmark = pytest.mark.slow
 
-NO_NETWORK = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    chromium = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=NO_NETWORK)
-
-
-@pytest.fixture
-def show(browser):
-    page, problems = browser.new_page(offline=True, viewport={"width": 1280, "height": 800}), []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("request", lambda sent: sent.is_navigation_request() or problems.append(sent.url))
-
-    def show(*run_dirs):
-        page.goto(write_report(run_dirs).as_uri())
-        return page
-
-    yield show
-    page.close()
-    assert not problems
-
-
-def rows(page, section):
-    shown = page.locator(f"#{section} tbody tr:visible").all_inner_texts()
-    return [" ".join(row.split()) for row in shown]
-
-
-def drawn(chart):
-    """The lines that Plotly drew, without their bands."""
-    chart.scroll_into_view_if_needed()
-    chart.locator(".main-svg").first.wait_for()
-    return chart.evaluate("c => c.data.filter(t => !t.fill).map(t => [t.name, t.x, t.y])")
-
 
 def test_first_screen_says_what_improved_and_what_was_forgotten(tmp_path, show):
-    # Changes of c - 0.1, c and c + 0.1: the interval is c ± 4.3027 × 0.1 / √3 = c ± 0.2484.
+    # Ten changes each of c - 0.1, c and c + 0.1: the interval is c ± 2.0452 × 0.01516 = c ± 0.0310.
     sets = {
-        name: {0: [2, 3, 4], 10: [1.9 + change, 3 + change, 4.1 + change]}
-        for name, change in {"wiki": -0.5, "news": 0.05, "code": 0.3}.items()
+        name: {0: [2, 3, 4] * 10, 10: [1.9 + change, 3 + change, 4.1 + change] * 10}
+        for name, change in {"wiki": -0.5, "news": 0.02, "code": 0.3}.items()
     }
     page = show(write_run(tmp_path / "run", sets, train_steps=10))
     assert page.inner_text("h1") == "1 set improved, 1 got worse, 1 unclear"
     assert rows(page, "overview") == [
-        "code +0.3000 +0.0516 to +0.5484 worse 3.000 → 3.300",
-        "news +0.0500 −0.1984 to +0.2984 unclear 3.000 → 3.050",
-        "wiki −0.5000 −0.7484 to −0.2516 better 3.000 → 2.500",
+        "code +0.3000 +0.2690 to +0.3310 worse 3.000 → 3.300",
+        "news +0.0200 −0.0110 to +0.0510 unclear 3.000 → 3.020",
+        "wiki −0.5000 −0.5310 to −0.4690 better 3.000 → 2.500",
     ]
     code, _, wiki = (bar.bounding_box() for bar in page.locator("#overview .bar").all())
     assert wiki["x"] + wiki["width"] == pytest.approx(code["x"], abs=1)
@@ -83,22 +40,91 @@ def test_first_screen_says_what_improved_and_what_was_forgotten(tmp_path, show):
     assert drawn(page.locator("#sets .chart").first) == [["run", [0, 10], [3, 3.3]]]
     page.check("#show-change")
     page.wait_for_function("document.querySelector('#sets .chart').data.at(-1).y[1] === 0.3")
-    assert rows(page, "coverage")[0] == "code 10 3.3000 27.11 – 3 of 3 4 of 4 300 0.50"
-    news = page.locator("#documents [data-set=news] article").all_inner_texts()
-    assert [" ".join(text.split()) for text in news] == [
+    assert rows(page, "coverage")[0] == "code 10 3.3000 27.11 – 30 of 30 4 of 4 3,000 0.50"
+
+
+def test_the_documents_that_moved_most_are_quoted_with_their_lines(tmp_path, show):
+    page = show(write_run(tmp_path / "run", {"news": {0: [2, 3, 4], 10: [1.95, 3.05, 4.15]}}))
+    assert words(page.locator("#documents article")) == [
         "+0.150 news.jsonl:3 100 tokens Text 2 of news.",
         "+0.050 news.jsonl:2 100 tokens Text 1 of news.",
         "−0.050 news.jsonl:1 100 tokens Text 0 of news.",
     ]
 
 
+def test_a_verdict_allows_for_the_number_of_sets_and_the_interval_does_not(tmp_path, show):
+    # 1,000 changes of c ± 0.1 have a standard error of 0.1 / √999, so c = 0.009 is 2.84 of them.
+    def moved(change):
+        return {0: [3, 3] * 500, 10: [2.9 + change, 3.1 + change] * 500}
+
+    row = "code +0.0090 +0.0028 to +0.0152 {} 3.000 → 3.009"
+    page = show(write_run(tmp_path / "alone", {"code": moved(0.009)}))
+    assert rows(page, "overview") == [row.format("worse")]
+
+    sets = {f"same-{i}": moved(0) for i in range(48)} | {"code": moved(0.009), "wiki": moved(-0.1)}
+    page = show(write_run(tmp_path / "among-many", sets))
+    assert rows(page, "overview")[0] == row.format("unclear")
+    assert page.inner_text("h1") == "1 set improved, none got worse, 49 unclear"
+    assert "corrected for 50 comparisons" in page.inner_text("#overview .correction")
+    assert "Plain 95% interval Corrected verdict" in words(page.locator("#overview thead"))[0]
+
+
+def test_a_set_that_was_scored_afterwards_is_shown_at_its_own_steps(tmp_path, show):
+    run_dir = write_run(tmp_path / "run", {"wiki": shifted({0: 0, 5: -0.25, 10: -0.5})})
+    write_run(scores_folder(run_dir), {"late": shifted({0: 0, 8: 0.25})}, train_steps=0)
+    page = show(run_dir)
+    assert rows(page, "overview")[0] == (
+        "late last scored at step 8 +0.2500 +0.2500 to +0.2500 worse 3.000 → 3.250"
+    )
+    assert drawn(page.locator(".overlay")) == [
+        ["late", [0, 8], [0, 0.25]],
+        ["wiki", [0, 5, 10], [0, -0.25, -0.5]],
+    ]
+    assert words(page.locator("#documents [data-set=late] article"))[0] == (
+        "+0.250 late.jsonl:3 100 tokens Text 2 of late."
+    )
+
+
+def test_a_second_writer_leaves_the_trainers_unfinished_report_alone(tmp_path):
+    run_dir = write_run(tmp_path / "run", {"wiki": drifting(0.1)})
+    with replacing(run_dir / "report.html") as file:
+        file.write(b"the trainer's")
+        assert "wiki" in write_report([run_dir], writer="score").read_text("utf-8")
+    assert (run_dir / "report.html").read_text() == "the trainer's"
+
+
+def test_two_runs_are_headed_by_which_is_better_on_how_many_sets(tmp_path, show):
+    # Both runs improve on every set, so their own changes would not tell them apart.
+    def run(name, gaps, spread=0.1):
+        after = {s: [2 + gap - spread, 2 + gap + spread] * 15 for s, gap in gaps.items()}
+        return write_run(tmp_path / name, {s: {0: [3, 3] * 15, 10: after[s]} for s in gaps})
+
+    plain = run("plain", dict.fromkeys("abcde", 0), spread=0)
+    replay = run("<i>replay", {"a": -0.5, "b": -0.4, "c": 0.3, "d": 0.01})
+    page = show(plain, replay)
+    headline = "<i>replay is better on 2 sets, plain on 1, 1 unclear, 1 not paired"
+    assert words(page.locator("h1")) == [headline]
+    # Changes of 0.3 ± 0.1 in 30 documents: the interval is 0.3 ± 2.0452 × 0.1 / √29.
+    assert (
+        rows(page, "comparison")[0] == "c <i>replay +0.3000 +0.2620 to +0.3380 worse 2.000 → 2.300"
+    )
+    assert words(page.locator("#overview header h3"))[0] == "plain: 5 sets improved, none got worse"
+    assert words(show(replay, plain).locator("h1")) == [headline]
+
+    twin, other = run("twin", dict.fromkeys("abcde", 0)), run("other", {"z": 0})
+    assert words(show(plain, twin, other).locator("h1")) == [
+        "Neither plain nor twin is clearly better on any set, 5 unclear, 1 not paired",
+        "plain and other could not be compared on any set",
+    ]
+
+
 def test_runs_are_paired_only_where_the_set_and_tokenizer_match(tmp_path, show):
-    first = write_run(tmp_path / "a", {"wiki": {5: [2, 3, 4]}, "code": {5: [1, 2]}})
-    second = write_run(tmp_path / "b", {"wiki": {9: [2.4, 3.5, 4.6]}})
+    first = write_run(tmp_path / "a", {"wiki": {5: [2, 3, 4] * 10}, "code": {5: [1, 2]}})
+    second = write_run(tmp_path / "b", {"wiki": {9: [2.4, 3.5, 4.6] * 10}})
     edited = write_run(tmp_path / "c", {"wiki": {5: [2, 3, 4]}}, content="edited")
     retokenised = write_run(tmp_path / "d", {"wiki": {5: [2, 3, 4]}}, tokenizer="other")
     paired, *unpaired = rows(show(first, second, edited, retokenised), "comparison")
-    assert paired == "wiki b step 9 against 5 +0.5000 +0.2516 to +0.7484 worse 3.000 → 3.500"
+    assert paired == "wiki b step 9 against 5 +0.5000 +0.4690 to +0.5310 worse 3.000 → 3.500"
     assert unpaired[0].startswith("c the sets differ")
     assert unpaired[1].startswith("d the tokenizers differ")
     assert unpaired[2].startswith("code b not scored in b")
@@ -119,7 +145,7 @@ def test_500_sets_show_both_ends_and_can_be_searched(tmp_path, show):
     sets = {f"set-{i}": drifting((i - 250) / 100, documents=3, steps=(0, 9)) for i in range(500)}
     page = show(write_run(tmp_path / "run", sets))
     ends = [f"set-{i}" for i in [*range(499, 493, -1), *range(5, -1, -1)]]
-    assert [row.split()[0] for row in rows(page, "overview")] == ends
+    assert names(page, "overview") == ends
     assert page.locator("#overview tbody:visible").last.bounding_box()["y"] < 800
     page.check("#show-all")
     assert len(rows(page, "overview")) == 500
@@ -147,7 +173,7 @@ def test_a_long_run_is_thinned_without_hiding_a_spike_or_a_nan(tmp_path, show):
 def test_gaps_non_finite_losses_groups_and_the_test_set_are_shown_as_such(tmp_path, show):
     sets = {"nan": {0: [1, 2], 5: [math.nan, 2]}, "late": {5: [1, 2]}, "one": {0: [2], 5: [1]}}
     run_dir = write_run(tmp_path / "run", sets)
-    group = {"kind": "group", "set": "all", "average": "macro"}
+    group = {"kind": "group", "set": "all", "average": "macro", "documents": 200}
     append(
         run_dir,
         [
@@ -203,10 +229,6 @@ def test_every_chart_draws_each_run_at_a_readable_size(tmp_path, show):
 def shifted(changes):
     """Three documents with a mean loss of 3, all moved by the change at each step."""
     return {step: [2 + change, 3 + change, 4 + change] for step, change in changes.items()}
-
-
-def words(locator):
-    return [" ".join(text.split()) for text in locator.all_inner_texts()]
 
 
 def test_a_budget_is_a_line_that_follows_an_edit_and_decides_the_outcome(tmp_path, show):

@@ -1,0 +1,44 @@
+"""Opens pages in headless Chromium, and fails on any script error or request."""
+
+import shutil
+
+import pytest
+
+from heldout.trainer.report.page import write_report
+
+NO_NETWORK = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-first-run",
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=NO_NETWORK)
+
+
+@pytest.fixture
+def page(browser):
+    page, problems = browser.new_page(offline=True, viewport={"width": 1280, "height": 800}), []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("request", lambda sent: sent.is_navigation_request() or problems.append(sent.url))
+    yield page
+    page.close()
+    assert not problems
+
+
+@pytest.fixture
+def show(page):
+    def show(*run_dirs):
+        page.goto(write_report(run_dirs).as_uri())
+        return page
+
+    return show
