@@ -54,7 +54,8 @@ def _with_progress(run_dir: Path) -> RunStatus:
     folder, saved = newest_checkpoint(run_dir)
     if folder is None and not metrics_path(run_dir).is_file():
         return RunStatus()
-    recipe = _abridged_recipe(run_dir)
+    stored = _text(run_dir / "recipe.yaml")
+    recipe = _sections(stored)
     validation = recipe.get("validation", {})
     # Where the recipe gives epochs or tokens, only a checkpoint has the number of steps.
     length = recipe.get("training", {}).get("train_iters")
@@ -62,7 +63,7 @@ def _with_progress(run_dir: Path) -> RunStatus:
     step = max([saved.get("step", 0), *(record["step"] for record in last_records(run_dir, 1))])
 
     state: RunState
-    budgets = _budgets(validation, saved.get("set_fingerprints", ()))
+    budgets = _budgets(stored, saved.get("set_fingerprints", ()))
     rule = _rule_that_stopped(saved, validation, budgets)
     complete = saved.get("round_finished") or not saved.get("set_fingerprints")
     at_the_end = (step == length or saved.get("data_ended")) and complete
@@ -77,14 +78,15 @@ def _with_progress(run_dir: Path) -> RunStatus:
     return RunStatus(state=state, reason=reason, step=step, train_iters=length, budgets=budgets)
 
 
-def _budgets(validation: dict[str, Any], names: Iterable[str]) -> dict[str, float]:
+def _budgets(recipe: str, names: Iterable[str]) -> dict[str, float]:
     """Returns the budget of each set in the recipe, and of those of `names` that were split off."""
     budgets: dict[str, float] = {}
-    for section in ("sets", "loader_options"):
-        for name, options in (validation.get(section) or {}).items():
-            if isinstance(options, dict) and (most := options.get("max_regression")) is not None:
-                parts = (n for n in names if n.startswith(f"{name}/"))
-                budgets |= dict.fromkeys(parts if options.get("split_by") else [name], most)
+    for key, options in re.findall(r"(?m)^ {4}(\S.*):\n((?: {6}.*\n)+)", recipe):
+        if most := re.search(r"(?m)^ {6}max_regression: (\d[\d.e+-]*)$", options):
+            name = _yaml(key) if key[0] in "'\"" else key
+            parts = (part for part in names if part.startswith(f"{name}/"))
+            is_split = re.search(r"(?m)^ {6}split_by: \S", options)
+            budgets |= dict.fromkeys(parts if is_split else [name], float(most[1]))
     return budgets
 
 
@@ -100,23 +102,18 @@ def _rule_that_stopped(
     return None
 
 
-def _abridged_recipe(run_dir: Path) -> dict[str, Any]:
-    """Parses the stored recipe, keeping of each set only what its budget needs.
-
-    Hundreds of whole sets would take the YAML parser over a second.
-    """
-
-    def abridged(sets: re.Match[str]) -> str:
-        kept = re.sub(r"(?m)^ {6}(?!max_regression:|split_by:).*\n", "", sets[0])
-        return re.sub(r"(?m)^ {4}\S.*:\n(?! {6})", "", kept)
-
-    text = re.sub(r"(?m)^  sets:\n(?: {4}.*\n)+", abridged, _text(run_dir / "recipe.yaml"))
-    try:
-        recipe = YAML(typ="safe", pure=True).load(text)
-    except YAMLError:
-        return {}
-    sections = recipe.items() if isinstance(recipe, dict) else ()
+def _sections(recipe: str) -> dict[str, Any]:
+    """Parses a stored recipe without its sets, as hundreds would take the parser over a second."""
+    values = _yaml(re.sub(r"(?m)^  sets:\n(?: {4}.*\n)+", "", recipe))
+    sections = values.items() if isinstance(values, dict) else ()
     return {name: section for name, section in sections if isinstance(section, dict)}
+
+
+def _yaml(text: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except YAMLError:
+        return None
 
 
 def _json(path: Path) -> dict[str, Any]:
