@@ -9,6 +9,7 @@ from typing import Any
 
 from ...checkpointing.atomic import replacing
 from .keys import series
+from .late import is_late
 from .mirror import MirrorSpec
 from .record import Record
 from .tracker import folder
@@ -18,8 +19,9 @@ class Ledger:
     """A file that lets a resumed run continue the same run on a dashboard, without duplicates.
 
     It holds the run's id at one destination, such as a W&B project, and the last step that was sent
-    there for each series. It also notes the folder that it was written in, because `cp -r` copies
-    the ledger too, and the copy must not write into the original's run.
+    there for each series. A scorer's records come in any order, so it lists all their steps. It
+    also notes the folder that it was written in, because `cp -r` copies the ledger too, and the
+    copy must not write into the original's run.
     """
 
     def __init__(self, spec: MirrorSpec, *destination: object) -> None:
@@ -35,19 +37,26 @@ class Ledger:
             saved = {"run_id": uuid.uuid4().hex, "last_steps": {}}
         self.run_id: str = saved["run_id"]
         self.last_steps: dict[str, int] = saved["last_steps"]
+        self.late_steps: dict[str, list[int]] = saved.get("late_steps", {})
         self.save()
 
     def take_unsent(self, records: Sequence[Record]) -> Iterator[Record]:
         for record in records:
-            name = series(record)
-            if record["step"] > self.last_steps.get(name, -1):
+            name, step = series(record), record["step"]
+            if step in self.late_steps.get(name, ()):
+                continue
+            if is_late(record):
                 yield record
-                self.last_steps[name] = record["step"]
+                self.late_steps.setdefault(name, []).append(step)
+            elif step > self.last_steps.get(name, -1):
+                yield record
+                self.last_steps[name] = step
 
     def save(self) -> None:
         state = {"run_id": self.run_id, "recipe": self._recipe, "last_steps": self.last_steps}
+        state |= {"late_steps": self.late_steps, "home": _identity(self._path.parent)}
         with replacing(self._path) as file:
-            file.write(json.dumps(state | {"home": _identity(self._path.parent)}).encode())
+            file.write(json.dumps(state).encode())
 
 
 def _identity(directory: Path) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
 
 from ..errors import RunError
 from .config import without_credentials
-from .keys import flat_params, points
+from .keys import flat_params, points, series
+from .late import is_late
 from .ledger import Ledger
 from .mirror import MirrorSpec
 from .record import Record
@@ -36,6 +37,7 @@ class MlflowTracker:
         self.location: str | None = f"run {self._run_id} at {without_credentials(uri)}"
         latest = run.data.to_proto().metrics
         self._last_x: dict[str, int] = {metric.key: metric.step for metric in latest}
+        self._steps_had: dict[str, set[int]] = {}
         self._client.update_run(self._run_id, status="RUNNING")
         self._log_params(spec, run)
 
@@ -62,12 +64,21 @@ class MlflowTracker:
             Metric(key, float(value), now, x)
             for record in records
             for key, x, value in points(record)
-            if x > self._last_x.get(key, -1)
+            if x > self._last_x.get(key, -1) or self._fills_a_gap(record)
         ]
         self._client.log_batch(self._run_id, metrics, synchronous=True)
 
     def close(self, *, failed: bool) -> None:
         self._client.set_terminated(self._run_id, "FAILED" if failed else "FINISHED")
+
+    def _fills_a_gap(self, record: Record) -> bool:
+        """Returns whether `record` is a late one whose step the server lacked on connecting."""
+        if not is_late(record):
+            return False
+        if (name := series(record)) not in self._steps_had:
+            history = self._client.get_metric_history(self._run_id, f"{name}/loss")
+            self._steps_had[name] = {metric.step for metric in history}
+        return record["step"] not in self._steps_had[name]
 
     def _find_or_create(self, experiment: str, name: str, ledger: Ledger) -> Run:
         found = self._client.get_experiment_by_name(experiment)

@@ -15,8 +15,10 @@ from tensorboard.plugins.custom_scalar import layout_pb2, metadata
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from .keys import BY_SAMPLES, points, series
+from .late import is_late
 from .mirror import MirrorSpec
 from .record import Record
+from .tracker import OutOfOrder
 
 _OVERLAYS = {
     "Loss by set": r"(validation|group)/[^/]+/loss$",
@@ -38,6 +40,7 @@ class TensorboardTracker:
         path = folder / f"events.out.tfevents.{time.time():.6f}.heldout"
         self._writer = RecordWriter(path.open("wb"))
         self._budgeted: set[str] = set()
+        self._last_steps: dict[str, int] = {}
         self._write([Event(file_version="brain.Event:2"), Event(summary=_layout(self._budgeted))])
 
     @staticmethod
@@ -50,6 +53,10 @@ class TensorboardTracker:
             self._budgeted |= budgeted
             self._write([Event(summary=_layout(self._budgeted))])  # the latest layout is shown
         for record in records:
+            # The server would drop the series' points from this step on.
+            if is_late(record) and record["step"] <= self._last_steps.get(series(record), -1):
+                raise OutOfOrder
+            self._last_steps[series(record)] = record["step"]
             summaries: dict[int, Summary] = {}
             for key, x, value in points(record):
                 summaries.setdefault(x, Summary()).value.add(tag=key, simple_value=value)

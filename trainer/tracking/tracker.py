@@ -8,11 +8,16 @@ from .mirror import MirrorSpec
 from .record import Record
 
 
+class OutOfOrder(Exception):
+    """Raised by a tracker that cannot add a late record, to be sent all the records again."""
+
+
 class Tracker(Protocol):
     """One connection to a dashboard.
 
     Every new connection is sent `metrics.jsonl` from the first line, so the tracker itself must
-    skip the records that the dashboard already has.
+    skip the records that the dashboard already has. A record from `heldout score` is marked as
+    late, and may come after those of later steps.
     """
 
     location: str | None

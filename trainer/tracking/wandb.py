@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import wandb
 
 from ..errors import RunError
-from .keys import BY_SAMPLES, BY_STEP, points
+from .keys import BY_SAMPLES, BY_STEP, points, series
+from .late import is_late
 from .ledger import Ledger
 from .mirror import MirrorSpec
 from .record import Record
 from .tracker import folder, run_name
 
-_RECEIVED = "heldout_last_steps"
+_RECEIVED, _RECEIVED_LATE = "heldout_last_steps", "heldout_late_steps"
 
 
 class WandbTracker:
@@ -46,6 +47,10 @@ class WandbTracker:
         # Only a clean close saves the ledger's steps. After a crash, the server's copy is newer.
         received = self._run.summary.get(_RECEIVED, "{}")  # type: ignore[no-untyped-call]
         self._ledger.last_steps |= json.loads(received)
+        late = self._run.summary.get(_RECEIVED_LATE, "{}")  # type: ignore[no-untyped-call]
+        self._ledger.late_steps |= json.loads(late)
+        self._newest: dict[str, Record] = {}  # of each series
+        self._filled_in: set[str] = set()
 
     @staticmethod
     def check(spec: MirrorSpec) -> None:
@@ -55,19 +60,34 @@ class WandbTracker:
             )
 
     def send(self, records: Sequence[Record]) -> None:
-        for record in self._ledger.take_unsent(records):
-            row = {"step": record["step"]}
-            for key, x, value in points(record, ignores_case=True):
-                row[key] = value
-                if key.startswith(BY_SAMPLES):
-                    row["samples"] = x
-            self._run.log(row)
+        for record in records:
+            if record["step"] >= self._newest.get(series(record), record)["step"]:
+                self._newest[series(record)] = record
+        unsent = list(self._ledger.take_unsent(records))
+        for record in unsent:
+            self._run.log(_row(record))
+        self._filled_in |= {series(record) for record in unsent if is_late(record)}
+        if any(map(is_late, unsent)):
+            self._run.summary[_RECEIVED_LATE] = json.dumps(self._ledger.late_steps)
         self._run.summary[_RECEIVED] = json.dumps(self._ledger.last_steps)
 
     def close(self, *, failed: bool) -> None:
+        # The summary has the values that were logged last, which a late record's are not.
+        restored = self._filled_in and self._filled_in | ({"train"} & self._newest.keys())
+        for record in sorted((self._newest[name] for name in restored), key=lambda r: r["step"]):
+            self._run.summary.update(_row(record))
         self._run.finish(exit_code=int(failed))
         self._ledger.save()
         wandb.teardown()
+
+
+def _row(record: Record) -> dict[str, float]:
+    row = {"step": record["step"]}
+    for key, x, value in points(record, ignores_case=True):
+        row[key] = value
+        if key.startswith(BY_SAMPLES):
+            row["samples"] = x
+    return row
 
 
 def _is_offline(spec: MirrorSpec) -> bool:

@@ -1,4 +1,4 @@
-"""The process that copies `metrics.jsonl` to one dashboard until the trainer finishes or dies."""
+"""The process that copies a run's records to one dashboard until the trainer finishes or dies."""
 
 import importlib
 import json
@@ -15,9 +15,10 @@ from filelock import FileLock, Timeout
 
 from ..errors import RunError
 from .additions import with_additions
+from .late import LateRecords
 from .mirror import FINISHED, MirrorSpec
 from .record import Record, metrics_path
-from .tracker import Tracker, folder
+from .tracker import OutOfOrder, Tracker, folder
 
 _POLL_SECONDS = 1.0
 _LONGEST_RETRY_SECONDS = 60.0
@@ -82,23 +83,37 @@ class Worker:
         self._send_all(tracker_class, file)
 
     def _send_all(self, tracker_class: type[Tracker], file: BinaryIO) -> None:
+        while not self._send_on_one_connection(tracker_class, file):
+            pass
+
+    def _send_on_one_connection(self, tracker_class: type[Tracker], file: BinaryIO) -> bool:
+        """Returns False if the tracker must be sent everything again, in order."""
         tracker = tracker_class(self._spec)
         if tracker.location and not self._announced:
             self._announced = True
             self._say("notice", tracker.location)
         file.seek(0)
-        for records in with_additions(self._spec.run_dir, self._follow(file)):
-            tracker.send(records)
+        try:
+            for records in with_additions(self._spec.run_dir, self._follow(file)):
+                tracker.send(records)
+        except OutOfOrder:
+            tracker.close(failed=False)
+            return False
         tracker.close(failed=self._failed)
+        return True
 
     def _follow(self, file: BinaryIO) -> Iterator[list[Record]]:
+        late = LateRecords(self._spec.run_dir)
         while True:
             last_look = self._ending.is_set()
+            late.look()
             lines = file.readlines(_BATCH_BYTES)
             if lines and not lines[-1].endswith(b"\n"):
                 file.seek(-len(lines.pop()), os.SEEK_CUR)
             if lines:
-                yield [json.loads(line) for line in lines]
+                yield late.among([json.loads(line) for line in lines])
+            elif rest := late.rest():
+                yield rest
             elif last_look:
                 return
             else:

@@ -3,7 +3,8 @@
 import time
 
 from heldout.trainer.tracking.lineage import Branch, Lineage
-from heldout.trainer.tracking.log import RunLog
+from heldout.trainer.tracking.log import RunLog, sync
+from heldout.trainer.validation.score_folder import ScoreFolder
 
 # Written out, because a key that changes would split the curves of a resumed run.
 KEYS = {"wiki": "wiki", "c++": "c-cedb1bac", "c#": "c-951a4d36", "wiki (en)": "wiki_en-8370fdf8"}
@@ -138,6 +139,30 @@ def run_with_two_resumes(run_dir, config):
         log = resume(run_dir, config, checkpoint, lr)
         log.write(steps(checkpoint + 1, last))
         log.close()
+
+
+def run_with_a_scorer(run_dir, config, has_arrived=lambda: True):
+    """The points of `expected(8)`, some from a scorer: during the run, out of order, and after."""
+
+    def is_late(record):
+        return record.get("set") == "c#" or (record.get("set"), record["step"]) == ("wiki", 2)
+
+    def score(*at):
+        folder.append([r for step in at for r in validation(step) if is_late(r)])
+
+    folder = ScoreFolder(run_dir)
+    folder.path.mkdir(parents=True)
+    log = resume(run_dir, config)
+    log.write([record for record in steps(0, 8) if not is_late(record)])
+    score(4)
+    eventually(has_arrived)
+    score(0)
+    folder.append([validation(4)[0] | {"loss": 99.0}])  # the trainer has this one too
+    log.close()
+    score(8, 2, 6)
+    params = {"optimizer": {"lr": 0.5}, "logging": config.model_dump(mode="json")}
+    for _ in range(2):
+        sync(run_dir, config, params)
 
 
 def eventually(condition, seconds=120):

@@ -18,6 +18,7 @@ from tests.trainer.tracking.records import (
     expected,
     resume,
     run_steered_branch,
+    run_with_a_scorer,
     run_with_two_resumes,
     steps,
     train,
@@ -66,6 +67,13 @@ def test_two_resumes_and_an_edited_recipe_make_one_run(tmp_path, start_server, c
     assert run.data.params["optimizer.lr"] == "0.5"
     assert run.data.tags["edited.optimizer.lr"] == "0.25"
     assert not caplog.messages
+
+
+def test_a_scorers_points_arrive_once_in_any_order(tmp_path, start_server):
+    with start_server() as url:
+        config = config_for(url, "scorer")
+        run_with_a_scorer(tmp_path, config, lambda: len(shown(url, "scorer")) == len(expected(8)))
+        assert shown(url, "scorer") == expected(8)
 
 
 def test_a_steered_branch_is_shown_once_and_only_a_copy_is_a_new_run(tmp_path, start_server):

@@ -19,6 +19,7 @@ from tests.trainer.tracking.records import (
     eventually,
     expected,
     run_steered_branch,
+    run_with_a_scorer,
     run_with_two_resumes,
     steps,
 )
@@ -85,6 +86,19 @@ def test_wandb_gets_one_run_with_each_point_once(tmp_path, caplog, capfd):
     assert {json.loads(u.value_json)["lr"] for u in updates if u.key == "optimizer"} == {0.5, 0.25}
     assert not caplog.messages
     assert capfd.readouterr() == ("", "")
+
+
+def test_wandb_gets_a_scorers_points_once_and_summarises_the_last_step(tmp_path):
+    run_with_a_scorer(tmp_path, WANDB)
+    assert wandb_points(tmp_path) == expected(8)
+    updates = [item for record in wandb_records(tmp_path) for item in record.summary.update]
+    summary = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in updates}
+    assert (summary["step"], summary["validation/wiki/loss"]) == (8, 1.5)
+
+
+def test_comet_gets_a_scorers_points_once(tmp_path):
+    run_with_a_scorer(tmp_path, COMET)
+    assert comet_archives(tmp_path)[0] == expected(8)
 
 
 def test_a_killed_trainer_loses_nothing_that_it_had_recorded(tmp_path):

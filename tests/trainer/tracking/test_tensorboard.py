@@ -1,9 +1,11 @@
 import math
 import re
+from unittest import mock
 
 import pytest
 
 from heldout.trainer.tracking.config import LoggingConfig
+from heldout.trainer.tracking.log import sync
 from tests.trainer.tracking.records import (
     KEYS,
     STEERED_BRANCH,
@@ -11,6 +13,7 @@ from tests.trainer.tracking.records import (
     expected,
     resume,
     run_steered_branch,
+    run_with_a_scorer,
     steps,
     train,
 )
@@ -56,6 +59,31 @@ def test_points_arrive_while_the_run_goes_on_and_keep_a_non_finite_loss(tmp_path
     eventually(lambda: len(losses()) == 2)
     log.close()
     assert [(event.step, str(event.value)) for event in losses()] == [(1, "inf"), (2, "nan")]
+
+
+def test_a_scorers_points_are_put_in_order_while_the_run_goes_on_and_after(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    tag, seen = f"validation/{KEYS['c#']}/loss", []
+
+    def has_arrived():
+        files = list(tmp_path.glob("tensorboard/*"))
+        return files and tag.encode() in files[0].read_bytes()
+
+    def note_the_live_order(*arguments):
+        seen.append(
+            [
+                event.step
+                for event in EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars(tag)
+            ]
+        )
+        sync(*arguments)
+
+    with mock.patch("tests.trainer.tracking.records.sync", note_the_live_order):
+        run_with_a_scorer(tmp_path, LoggingConfig(), has_arrived)
+    assert seen[0] == [0, 4]
+    with serving(free_port(), "tensorboard.main", "--logdir", tmp_path / "tensorboard") as url:
+        assert eventually(lambda: shown(url)) == expected(8)
 
 
 def test_shares_budgets_and_marks_are_shown_and_overlaid(tmp_path):
