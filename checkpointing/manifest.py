@@ -13,7 +13,9 @@ from pydantic import TypeAdapter
 
 from .errors import CheckpointError
 
-if TYPE_CHECKING:  # it imports torch, which a command need not wait for to find or hold a checkpoint
+if (
+    TYPE_CHECKING
+):  # it imports torch, which a command need not wait for to find or hold a checkpoint
     from .rank_group import RankGroup
 
 FORMAT_VERSION = 1

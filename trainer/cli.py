@@ -23,7 +23,7 @@ from ..checkpointing.folders import step_folder
 from ..checkpointing.hold import Hold
 from .errors import USER_ERRORS, LoneRankError, RunError
 from .recipe.of_comparison import comparison_request
-from .recipe.of_run import recipe_of_run, recipe_to_score
+from .recipe.of_run import recipe_of_run, recipe_to_score, split_arguments
 from .recipe.recipe import Recipe
 from .tracking.following import require_run
 
@@ -84,12 +84,8 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a checkpoint or a pretrained model. Changes no run."""
-    overrides = list(arguments or ())
-    has_recipe = overrides and ("=" not in overrides[0] or Path(overrides[0]).is_file())
-    if has_recipe:
-        recipe = Recipe.load(overrides[0], overrides[1:])
-    else:
-        recipe = recipe_of_run(checkpoint, overrides)
+    path, overrides = split_arguments(arguments or ())
+    recipe = Recipe.load(path, overrides) if path else recipe_of_run(checkpoint, overrides)
     with Hold(checkpoint or Path()):
         from .commands.evaluate import evaluate
 

@@ -15,12 +15,12 @@ from ..recipe.of_comparison import ComparisonRequest
 from ..report.compare_page import write_comparison
 from ..setup.compare import compare_models
 from ..setup.session import connect
+from ..tracking.cells import VERDICT_STYLES, change_with_margin, printable
 from ..tracking.console import Console
 from ..tracking.record import Record
 from .json_output import record_printer
 
 _UNITS = {"nats_per_token": "nats/token", "bits_per_byte": "bits/byte"}
-_STYLES = {"better": "green", "worse": "bold red", "unclear": "dim"}
 _NAMES_IN_A_NOTE = 5
 
 
@@ -54,7 +54,8 @@ def _show(console: Console, names: tuple[str, str], records: Sequence[Record]) -
         f"{verdicts.total():,} set{'s' * (verdicts.total() > 1)}."
     )
     console.say(
-        "Each interval is a plain 95% one. The verdicts are corrected for the number of sets.",
+        "Each interval is a plain 95% one. The verdicts are corrected for skew and the number of "
+        "sets.",
         "dim",
     )
     noted = defaultdict(list)
@@ -64,7 +65,7 @@ def _show(console: Console, names: tuple[str, str], records: Sequence[Record]) -
     for note, sets in noted.items():
         more = len(sets) - _NAMES_IN_A_NOTE
         shown = ", ".join(sets[:_NAMES_IN_A_NOTE]) + (f" and {more:,} more" if more > 0 else "")
-        console.say(f"{shown}: {note}")
+        console.say(printable(f"{shown}: {note}"))
 
 
 def _table(records: Sequence[Record]) -> Table:
@@ -76,23 +77,15 @@ def _table(records: Sequence[Record]) -> Table:
         )
     for record in records:
         if not record["documents"]:
-            table.add_row(Text(record["set"]), *"----", Text("skipped", "dim"), "0")
+            table.add_row(Text(printable(record["set"])), *"----", Text("skipped", "dim"), "0")
             continue
         table.add_row(
-            Text(record["set"]),
+            Text(printable(record["set"])),
             _UNITS[record["unit"]],
             f"{record['a']:.4f}",
             f"{record['b']:.4f}",
-            _difference(record),
-            Text(record["verdict"], _STYLES[record["verdict"]]),
+            change_with_margin(record, "difference"),
+            Text(record["verdict"], VERDICT_STYLES[record["verdict"]]),
             f"{record['documents']:,}",
         )
     return table
-
-
-def _difference(record: Record) -> str:
-    difference, high = record["difference"], record["difference_high"]
-    # A tiny difference is in scientific notation, so that a verdict never stands beside 0.0000.
-    spec = ".1e" if 0 < abs(difference) < 5e-5 else ".4f"
-    margin = "" if high is None else f" ±{high - difference:{spec}}"
-    return f"{difference:+{spec}}{margin}"

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from os.path import isfile
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from ...data.config import Source
 from ..errors import RunError
 from ..model.config import ModelConfig
 from .messages import explain
+from .of_run import split_arguments
 from .recipe import Recipe
 from .yaml_text import apply_overrides
 
@@ -56,9 +56,7 @@ class ComparisonRequest:
 def comparison_request(a: str, b: str, arguments: Sequence[str]) -> ComparisonRequest:
     """`arguments` are `[RECIPE] [KEY=VALUE]...`. With no RECIPE, the sets are those of the runs."""
     models = _named_model("A", a), _named_model("B", b)
-    # Unlike `Path.is_file`, this does not raise for an override that is too long to be a name.
-    has_recipe = arguments and ("=" not in arguments[0] or isfile(arguments[0]))  # noqa: PTH113
-    recipe, overrides = (Path(arguments[0]), arguments[1:]) if has_recipe else (None, arguments)
+    recipe, overrides = split_arguments(arguments)
     if recipe and recipe.is_dir():
         raise RunError(f"{recipe} is a folder, not a recipe; two models are compared at a time")
     of_model = [o for o in overrides if o.startswith(("model.", "model="))]

@@ -1,12 +1,22 @@
 """Loads the recipe that a run was saved with, adapted so that any machine can score the run."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
+from os.path import isfile
 from pathlib import Path
 
 from ...checkpointing.folders import committed
 from ..errors import RunError
 from .recipe import Recipe
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[Path | None, list[str]]:
+    """Splits `[RECIPE] [KEY=VALUE]...` into the recipe, if there is one, and the overrides."""
+    # Unlike `Path.is_file`, this does not raise for an override that is too long to be a name.
+    if arguments and ("=" not in arguments[0] or isfile(arguments[0])):  # noqa: PTH113
+        return Path(arguments[0]), list(arguments[1:])
+    return None, list(arguments)
 
 
 def recipe_of_run(checkpoint: Path | None, overrides: list[str]) -> Recipe:

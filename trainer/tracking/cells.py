@@ -1,6 +1,8 @@
 """Formats the names and numbers that the terminal's tables share."""
 
-from .record import Record
+from .record import Record, Verdict
+
+VERDICT_STYLES: dict[Verdict, str] = {"better": "green", "worse": "bold red", "unclear": "dim"}
 
 
 def printable(text: str) -> str:
@@ -14,8 +16,8 @@ def number(value: float | None, spec: str) -> str:
     return f"{value:.2e}" if spec.endswith("f") and abs(value) >= 1e6 else format(value, spec)
 
 
-def change_with_margin(record: Record) -> str:
-    delta, low, high = (record.get(field) for field in ("delta", "delta_low", "delta_high"))
+def change_with_margin(record: Record, field: str = "delta") -> str:
+    delta, low, high = (record.get(f"{field}{end}") for end in ("", "_low", "_high"))
     if delta is None or low is None or high is None:
         return number(delta, "+.4f")
     # Show a tiny change in scientific notation, so that a verdict never stands beside 0.0000.

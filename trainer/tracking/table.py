@@ -7,11 +7,10 @@ from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
-from .cells import change_with_margin, number, printable
+from .cells import VERDICT_STYLES, change_with_margin, number, printable
 from .record import Record, Verdict, within_budget
 from .verdicts import Change, judge
 
-_STYLES: dict[Verdict, str] = {"better": "green", "worse": "bold red", "unclear": "dim"}
 _GAP = 2
 _NARROWEST_NAME = 8
 
@@ -58,7 +57,7 @@ def verdict_summary(changes: Sequence[Change | None]) -> str | None:
     if not (tested := [entry for entry in changes if entry and entry.testable]):
         return None
     counts = Counter(judge([entry for entry in changes if entry]))
-    words = ", ".join(f"{counts[word]:,} {word}" for word in _STYLES if counts[word])
+    words = ", ".join(f"{counts[word]:,} {word}" for word in VERDICT_STYLES if counts[word])
     among = f"for {len(tested):,} comparisons and " if len(tested) > 1 else ""
     return f"{words}. Verdicts are corrected {among}for skew; each ± is a plain 95% interval."
 
@@ -77,4 +76,4 @@ def _budget(record: Record) -> Text:
 
 
 def _verdict(record: Record, verdict: Verdict) -> Text:
-    return Text("-") if record.get("delta") is None else Text(verdict, _STYLES[verdict])
+    return Text("-") if record.get("delta") is None else Text(verdict, VERDICT_STYLES[verdict])

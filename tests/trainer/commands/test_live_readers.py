@@ -67,3 +67,9 @@ def test_export_writes_the_checkpoint_that_it_began_on(run, monkeypatch, tmp_pat
 def test_an_option_that_is_given_two_values_is_refused(capsys, arguments, message):
     assert heldout(*arguments) == 1
     assert message in capsys.readouterr().err
+
+
+def test_an_override_too_long_to_be_a_files_name_is_not_taken_for_a_recipe(run, capfd):
+    groups = ", ".join(f"group{number}: [a]" for number in range(30))
+    assert heldout("eval", f"validation.groups={{{groups}}}", "--checkpoint", run["run_dir"]) == 0
+    assert "group29" in capfd.readouterr().out
