@@ -65,7 +65,9 @@ def find_baseline(
     def lacking() -> set[str]:
         names = _to_score(job, start, lineage, sets, scores)
         if names:  # only then, as a scorer's sets may be very large
-            scores.update(matched([s for s in sets if s.name in names], scorers_scores(origin)))
+            files = [s for s in sets if s.name in names and isinstance(s, FileSet)]
+            found = matched(files, scorers_scores(origin))
+            scores.update({s.name: found[s.name] for s in files if is_whole(found.get(s.name), s)})
         return names - scores.keys()
 
     names = world.from_first(lacking)
@@ -142,6 +144,15 @@ def matched(sets: Sequence[AnySet], stored: Iterable[ScoredSet]) -> dict[str, Sc
     return {name: replace(scored, name=name) for name, scored in found.items() if scored}
 
 
+def is_whole(scored: ScoredSet | None, entry: FileSet) -> bool:
+    """Returns whether `scored` has every document of the set, and not a window of them."""
+    return scored is not None and len(scored.scores) == (entry.rows.corpus.targets > 0).sum()
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
+
+
 def _to_score(
     job: Job,
     start: StartingPoint,
@@ -180,8 +191,8 @@ def _say_gone(error: WeightsGone, sets: Sequence[AnySet], lineage: Lineage) -> N
     where = f"the origin ({given})" if given else "step 0"
 
     def problem(names: Sequence[str]) -> str:
-        listed = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
-        return f"{listed}: no baseline, as {where} has no scores, and its weights are gone: {error}"
+        cause = f"{where} has no scores, and its weights are gone: {error}"
+        return f"{listed(names)}: no baseline, as {cause}"
 
     if needed := [
         entry.name

@@ -26,7 +26,7 @@ from ..parallel.plan import ParallelPlan
 from ..recipe.recipe import Recipe
 from ..state import TrainState
 from ..training.blending import Blending
-from ..validation.decisions import Decisions
+from ..validation.decisions import Decisions, without_deferred_groups
 from ..validation.sets import AnySet, FileSet
 from ..validation.steering import Protection, Steering
 from .released import Precedent
@@ -146,7 +146,7 @@ class Job:
             raise RunError(f"validation: two sets are named {repeated[0]}")
         config, schedules = self.recipe.validation, {s.name: s.schedule for s in sets}
         if self.train_plan:
-            config = config.without_deferred_groups()
+            config = without_deferred_groups(config, list(schedules))
         if not watching:
             return Decisions(
                 config.model_copy(update={"early_stopping": None}), None, schedules, {}

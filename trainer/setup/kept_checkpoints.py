@@ -40,7 +40,7 @@ class KeptCheckpoints:
         for step in steps:
             self._holds.pop(step, None)
 
-    def close(self) -> None:
+    def release_and_prune(self) -> None:
         """Releases them all, and prunes those that the trainer's latest save had to leave."""
         self._holds = {}
         saves = self.saves()

@@ -57,15 +57,16 @@ def open_log(run_dir: Path, parts: Parts, start: StartingPoint, stack: ExitStack
         scores.discard_after(-1 if start.branches else last_step)
         if start.branches:
             inherit_history(start.run_dir, run_dir, last_step)
+        scores.make_way_for({entry.name: entry.fingerprint for entry in parts.sets})
         documents.discard_after(last_step)
         parts.baseline.lineage.run_dirs = list(dict.fromkeys([*names_of_run(run_dir), run_dir]))
         parts.baseline.store(run_dir)
-    with replacing(run_dir / "recipe.yaml") as file:
-        file.write(recipe.to_yaml().encode())
-    if not resumed and any(record["kind"] == "train" for record in read_records(run_dir)):
-        log.warning("%s has records but no checkpoint, so the run starts again", run_dir)
-    keep = _record_filter(resumed) if resumed else lambda record: False
-    run_log = RunLog(run_dir, recipe.logging, params=recipe.resolved(), keep=keep)
+        with replacing(run_dir / "recipe.yaml") as file:
+            file.write(recipe.to_yaml().encode())
+        if not resumed and any(record["kind"] == "train" for record in read_records(run_dir)):
+            log.warning("%s has records but no checkpoint, so the run starts again", run_dir)
+        keep = _record_filter(resumed) if resumed else lambda record: False
+        run_log = RunLog(run_dir, recipe.logging, params=recipe.resolved(), keep=keep)
     stack.push(lambda kind, error, trace: run_log.close(failed=error is not None))
     documents.add_excerpts(map(excerpts_of, job.file_sets))
     return run_log

@@ -14,7 +14,7 @@ from ..tracking.lineage import Origin
 from ..tracking.record import Record
 from ..validation.backlog import in_chunks
 from ..validation.sets import FileSet, Score
-from .baseline import WeightsGone
+from .baseline import WeightsGone, listed
 from .job import Job, UserParts
 from .origin_scorer import OriginScorer
 from .score_book import Due, ScoreBook
@@ -34,7 +34,7 @@ class RunScorer:
     book: ScoreBook
     interrupted: Callable[[], bool]
     on_records: Callable[[Sequence[Record]], None]
-    opened: Checkpoint  # the last to be verified, which reads every byte
+    opened: Checkpoint  # the one that was opened last, kept because opening verifies every byte
 
     def __post_init__(self) -> None:
         self._world = self.session.world
@@ -61,6 +61,7 @@ class RunScorer:
             else:
                 self._score_step_zero(due)
             release(due.step)
+        self._store(self.book.store_missing_changes)
 
     def _score_step_zero(self, due: Due) -> None:
         scores = self._score_origin(self.book.lineage.step_zero, due.names)
@@ -75,8 +76,7 @@ class RunScorer:
         try:
             return score(origin.also_of(self.book.run_dir), self._sets(names))[1]
         except WeightsGone as error:
-            listed = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
-            log.warning("%s cannot be scored on the model that came first: %s", listed, error)
+            log.warning("%s cannot be scored on the run's first weights: %s", listed(names), error)
             return {}
 
     def _score_checkpoint(self, due: Due, path: Path) -> None:

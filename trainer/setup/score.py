@@ -8,7 +8,9 @@ from pathlib import Path
 
 from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
 from ...checkpointing.lock import lock_holder, lock_scoring
+from ..devices import release_memory
 from ..errors import RunError
+from ..model.saved import MODEL_FOLDER
 from ..recipe.recipe import Recipe
 from ..report.page import write_report
 from ..state import TrainState
@@ -16,7 +18,7 @@ from ..tracking import following
 from ..tracking.config import LoggingConfig
 from ..tracking.lineage import Lineage
 from ..tracking.log import CLOSING_SECONDS, sync
-from ..tracking.record import Record
+from ..tracking.record import Record, metrics_path
 from ..tracking.scores import scores_folder
 from ..tracking.status import read_status
 from ..training.config import TrainingConfig
@@ -54,7 +56,7 @@ def score_run(
         stop = Stop(TrainingConfig(), lambda state: None, world, 0, session.started)
         kept, watcher = KeptCheckpoints(run_dir), following.RunWatcher(run_dir, follow=follow)
         if world.rank == 0:
-            stack.callback(kept.close)
+            stack.callback(kept.release_and_prune)
 
         def show(records: Sequence[Record]) -> None:
             made.extend(records)
@@ -74,6 +76,7 @@ def score_run(
                     recipe, lineage = world.from_first(lambda: (load_recipe(), lineage_of(run_dir)))
                     if scorer is None or built_for != (recipe, origins_of(lineage)):
                         scorer, built_for = None, (recipe, origins_of(lineage))
+                        release_memory()  # of any model that was built for an earlier recipe
                         job, book, newest = _plan(run_dir, recipe, lineage, user, session)
                         scorer = RunScorer(job, user, session, book, stop.interrupted, show, newest)
                     scorer.catch_up(checkpoints, finished, kept.release)
@@ -93,16 +96,13 @@ def score_run(
 def _plan(
     run_dir: Path, recipe: Recipe, lineage: Lineage, user: UserParts, session: Session
 ) -> tuple[Job, ScoreBook, Checkpoint]:
-    """Checks the recipe against the run's newest checkpoint, and tokenises the sets."""
-    world, config = session.world, recipe.validation
-    if not (config.sets or config.test or recipe.held_out()):
-        raise RunError("the run has no set to score; add one, as in validation.sets.NAME=FILE")
-    if config.baseline_from not in (None, lineage.baseline_from):
-        raise RunError(
-            "validation.baseline_from: a run has one baseline, which only training can change; "
-            "`heldout compare` pairs it with any other model"
-        )
+    """Checks the recipe against the run, and tokenises the sets."""
+    world = session.world
+    stored = world.from_first(lambda: _stored_recipe(run_dir))
+    _check_overrides(recipe, stored)
     newest = open_checkpoint(run_dir, world.host)
+    if user.model is None and not (newest.path / MODEL_FOLDER / "config.json").exists():
+        raise RunError(f"{run_dir} trained your own module; score it with Trainer(...).score()")
     start = StartingPoint(TrainState(), newest, is_new_run=False, run_dir=run_dir)
 
     def plan() -> Job:
@@ -113,21 +113,42 @@ def _plan(
 
     job = world.first_then_others("preparing the data and the model's files", plan)
     world.agree("the validation sets", {s.name: s.fingerprint for s in job.file_sets})
-    runs_own = world.from_first(lambda: list(_stored_recipe(run_dir).validation.sets.values()))
-    newest.release()  # it is among the held ones, or else was saved since and is among the next
-    return job, ScoreBook(run_dir, job, lineage, runs_own), newest
+    newest.release()  # `KeptCheckpoints` holds those that have work to be done
+    return job, ScoreBook(run_dir, job, lineage, stored), newest
+
+
+def _check_overrides(recipe: Recipe, stored: Recipe) -> None:
+    config, trained = recipe.validation, stored.data.train or {}
+    if not (config.sets or config.test or recipe.held_out()):
+        raise RunError("the run has no set to score; add one, as in validation.sets.NAME=FILE")
+    if config.baseline_from not in (None, stored.validation.baseline_from):
+        raise RunError(
+            "validation.baseline_from: a run has one baseline, which only training can change; "
+            "`heldout compare` pairs it with any other model"
+        )
+    for name, source in (recipe.data.train or {}).items():
+        if source.holdout and not (name in trained and trained[name].holdout == source.holdout):
+            raise RunError(
+                f"{recipe.training_key(name)}.holdout: the run did not hold these documents out, "
+                "so it may have trained on them"
+            )
+    if (precision := recipe.training.precision) != stored.training.precision:
+        log.warning(
+            "training.precision is %s, and the run's is %s, so its scores may round differently",
+            *(precision, stored.training.precision),
+        )
 
 
 def _publish(run_dir: Path, config: LoggingConfig) -> None:
     """Writes the report, and updates the dashboards unless a live trainer does."""
-    if not (scores_folder(run_dir) / "metrics.jsonl").exists():
+    if not metrics_path(scores_folder(run_dir)).exists():
         return
     log.info("Report: %s", write_report([run_dir], writer="score"))
     if not config.dashboards:
         return
     deadline = time.monotonic() + CLOSING_SECONDS
     while (state := read_status(run_dir).state) != "alive" and time.monotonic() < deadline:
-        if not _is_locked(run_dir):  # a trainer that has ended is still closing its dashboards
+        if not _has_a_holder(run_dir):  # a trainer that has ended is still closing its dashboards
             break
         time.sleep(following.POLL_SECONDS)
     if state == "alive":
@@ -139,7 +160,7 @@ def _publish(run_dir: Path, config: LoggingConfig) -> None:
         log.warning("%s. The scores are stored; `heldout sync %s` sends them", error, run_dir)
 
 
-def _is_locked(run_dir: Path) -> bool:
+def _has_a_holder(run_dir: Path) -> bool:
     try:
         return lock_holder(run_dir) is not None
     except OSError:

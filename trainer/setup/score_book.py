@@ -3,22 +3,24 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 from ...checkpointing.checkpoint import Checkpoint
 from ..errors import RunError
+from ..recipe.recipe import Recipe
 from ..state import TrainState
 from ..tracking.lineage import Lineage
 from ..tracking.record import Record, read_records
 from ..tracking.scores import read_scores
 from ..validation.backlog import Backlog
-from ..validation.config import SetOptions, ValidationSet
+from ..validation.config import ValidationSet
 from ..validation.documents import RunDocuments, ScoredSet, baseline_kind
-from ..validation.records import set_record
+from ..validation.records import paired_with, set_record
 from ..validation.rounds import excerpts_of, with_origins, with_results
 from ..validation.score_folder import ScoreFolder
 from ..validation.sets import FileSet, Score
-from .baseline import matched
+from .baseline import is_whole, matched
 from .job import Job
 from .origins import lineage_of, scorers_scores, stored_scores
 
@@ -40,12 +42,11 @@ def origins_of(lineage: Lineage) -> tuple[str, str]:
 
 
 class ScoreBook:
-    def __init__(
-        self, run_dir: Path, job: Job, lineage: Lineage, runs_own: Sequence[SetOptions]
-    ) -> None:
-        """`runs_own` has the sets of the run's stored recipe, as opposed to the overrides'."""
+    def __init__(self, run_dir: Path, job: Job, lineage: Lineage, stored: Recipe) -> None:
+        """`stored` is the run's own recipe, without the overrides that the job's has."""
         self.run_dir, self.lineage, self.folder = run_dir, lineage, ScoreFolder(run_dir)
-        self._job, self._runs_own = job, runs_own
+        self._job, self._stored = job, stored
+        self._sets: list[FileSet] = []  # those of the job that fit the run
         self._backlog = Backlog([], [])
         self._groups: dict[str, list[FileSet]] = {}
         self._baseline: dict[str, ScoredSet] = {}
@@ -53,12 +54,16 @@ class ScoreBook:
         self._tried_zero: set[str] = set()
         self._tried_origin: set[str] = set()
         self._excerpted: set[str] = set()
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def plan(self, checkpoints: Mapping[int, Path], finished: bool) -> tuple[list[Due], list[str]]:
         """Returns the work, oldest step first, and the sets to score on the origin before it."""
-        self._backlog = backlog = Backlog(read_records(self.run_dir), read_scores(self.run_dir))
-        sets, test = self._usable_sets(), self._job.test_set
+        self._backlog = backlog = self._read_backlog()
+        self._sets = sets = [s for s in self._job.sets if self._fits_the_run("validation", s)]
+        test = self._job.test_set
+        test = test if test and self._fits_the_run("test", test) else None
+        for name in backlog.replaced(sets):
+            self._warn_once(f"{name} has changed, so its new scores replace its earlier ones")
         self._groups = backlog.group_members(self._job.recipe.validation, sets)
         work = []
         for step, path in checkpoints.items():
@@ -102,15 +107,32 @@ class ScoreBook:
         """Stores the averages that the stored records now allow."""
         if not self._groups:
             return []
-        config = self._job.recipe.validation
-        records = [
-            record
-            for name, members in self._groups.items()
-            for record in self._backlog.group_records(name, members, config.groups[name].average)
-        ]
+        groups = self._job.recipe.validation.groups
         with self.folder.changing():
+            backlog = self._read_backlog()  # again, as a resume may have dropped some records
+            records = [
+                record
+                for name, members in self._groups.items()
+                for record in backlog.group_records(name, members, groups[name].average)
+            ]
             self._append(records)
         return records
+
+    def store_missing_changes(self) -> list[Record]:
+        """Adds the change to each record that was made before its set had a baseline."""
+        sets = [entry for entry in self._sets if entry.name in self._baseline]
+        if not self._backlog.unpaired(sets):
+            return []
+        records, documents_at = [], cache(partial(self.folder.documents.read, "validation"))
+        with self.folder.changing():
+            for record in self._read_backlog().unpaired(sets) if self._is_same_run() else ():
+                if scored := documents_at(record["step"]).get(record["set"]):
+                    records.append(
+                        paired_with(record, scored.scores, self._baseline[scored.name].scores)
+                    )
+            records = [record for record in records if record["delta"] is not None]
+            self._append(records)
+        return records and records + self.store_groups()
 
     def store_baseline(self, scores: Mapping[str, Score]) -> None:
         scored = with_results(self._job.sets, scores, 0)
@@ -136,20 +158,21 @@ class ScoreBook:
     def _is_same_run(self) -> bool:
         return origins_of(lineage_of(self.run_dir)) == origins_of(self.lineage)
 
-    def _usable_sets(self) -> list[FileSet]:
-        """Leaves out the sets whose scores would join the trainer's curve of other contents."""
-        usable = []
-        for entry in self._job.sets:
-            if not self._backlog.clashes(entry):
-                usable.append(entry)
-                continue
-            problem = f"the run scored other contents as {entry.name}"
-            if isinstance(entry.options, ValidationSet) and entry.options not in self._runs_own:
-                raise RunError(f"validation.sets.{entry.name}: {problem}; choose another name")
-            self._warn_once(f"{entry.name} is left out, as {problem}; add it under another name")
-        for name in self._backlog.replaced(usable):
-            self._warn_once(f"{name} has changed, so its new scores replace its earlier ones")
-        return usable
+    def _read_backlog(self) -> Backlog:
+        return Backlog(read_records(self.run_dir), read_scores(self.run_dir))
+
+    def _fits_the_run(self, kind: str, entry: FileSet) -> bool:
+        """Returns False for a set whose scores would join the trainer's curve of other samples."""
+        if not self._backlog.clashes(kind, entry):
+            return True
+        problem = f"the run scored other samples as {entry.name}"
+        stored, now = self._stored.validation, self._job.recipe.validation
+        if kind == "test" and now.test != stored.test:
+            raise RunError(f"validation.test: {problem}; add this one to validation.sets")
+        if isinstance(entry.options, ValidationSet) and entry.options not in stored.sets.values():
+            raise RunError(f"validation.sets.{entry.name}: {problem}; choose another name")
+        self._warn_once(f"{entry.name} is left out, as {problem}; add it under another name")
+        return False
 
     def _lacking_step_zero(self, sets: Sequence[FileSet]) -> list[str]:
         lacking = [s for s in self._backlog.due(sets, 0, False) if s.name not in self._tried_zero]
@@ -162,15 +185,22 @@ class ScoreBook:
         return [entry.name for entry in lacking]
 
     def _without_baseline(self, sets: Sequence[FileSet], work: Sequence[Due]) -> list[str]:
-        """Reads the stored baselines of the sets in `work`, and returns the sets that lack one."""
-        names = {name for due in work for name in due.names} - self._tried_origin
+        """Reads the stored baselines of the sets that need one, and returns those that lack one."""
+        names = {name for due in work for name in due.names}
+        names |= {record["set"] for record in self._backlog.unpaired(sets)}
+        names -= self._tried_origin
         self._tried_origin |= names
         if work and work[0].step == 0 and not self.lineage.baseline:
             names -= set(work[0].names)
         if not (wanted := [entry for entry in sets if entry.name in names]):
             return []
         origin = self.lineage.origin.also_of(self.run_dir)
-        found = matched(wanted, [*scorers_scores(origin), *stored_scores(origin)])
+        found, changed = matched(wanted, scorers_scores(origin)), self._backlog.replaced(wanted)
+        for entry in wanted:  # the baseline of a window serves no other window
+            is_same_window = entry.schedule.limit and entry.name not in changed
+            if not (is_same_window or is_whole(found.get(entry.name), entry)):
+                found.pop(entry.name, None)
+        found |= matched(wanted, stored_scores(origin))
         self._baseline |= found
         # The report looks for a baseline only in this run's folder, and by the set's name.
         here = RunDocuments(self.run_dir).baseline().values()
@@ -180,6 +210,6 @@ class ScoreBook:
         return [entry.name for entry in wanted if has_origin and entry.name not in found]
 
     def _warn_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
+        if message not in self._warned:
+            self._warned.add(message)
             log.warning(message)

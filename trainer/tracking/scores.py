@@ -23,14 +23,13 @@ def key_of(record: Record) -> Key:
 def read_scores(run_dir: Path) -> list[Record]:
     """Returns the scorer's records that still hold, in order of step.
 
-    Its file only grows. Once a set is scored on other contents, its earlier records are left out.
+    A later record replaces an earlier one of the same step and set. Once a set is scored on other
+    contents, all its earlier records are left out.
     """
     records = read_records(scores_folder(run_dir))
     contents = {(r["kind"], r["set"]): r.get("fingerprint") for r in records}
-    latest = {
-        key_of(r): r for r in records if r.get("fingerprint") == contents[r["kind"], r["set"]]
-    }
-    return _by_step(latest.values())
+    latest = {key_of(record): record for record in records}.values()
+    return _by_step(r for r in latest if r.get("fingerprint") == contents[r["kind"], r["set"]])
 
 
 def read_history(run_dir: Path) -> list[Record]:

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ..errors import RunError
-from ..tracking.record import Record
+from ..tracking.record import SCORE_KINDS, Record
+from ..tracking.scores import key_of
 from .config import ValidationConfig
 from .decisions import members_of
 from .records import group_fields, header
@@ -15,35 +16,46 @@ from .sets import FileSet
 class Backlog:
     def __init__(self, trained: Iterable[Record], scored: Iterable[Record]) -> None:
         """Takes the trainer's records and the scorer's."""
-        self._trained = {_key(record): record for record in trained if _is_score(record)}
-        self._scored = {_key(record): record for record in scored}
+        self._trained = {key_of(r): r for r in trained if r["kind"] in SCORE_KINDS}
+        self._scored = {key_of(record): record for record in scored}
         self._trainers_latest = {(kind, name): r for (kind, _, name), r in self._trained.items()}
 
     def add(self, records: Iterable[Record]) -> None:
-        self._scored |= {_key(record): record for record in records}
+        self._scored |= {key_of(record): record for record in records}
 
-    def clashes(self, entry: FileSet) -> bool:
-        """Returns whether the trainer last scored other contents under this set's name."""
-        latest = self._trainers_latest.get(("validation", entry.name))
-        return latest is not None and latest["fingerprint"] != entry.fingerprint
+    def clashes(self, kind: str, entry: FileSet) -> bool:
+        """Returns whether the trainer last scored other samples under this set's name."""
+        latest = self._trainers_latest.get((kind, entry.name))
+        return latest is not None and not _is_of(latest, entry)
 
     def replaced(self, sets: Iterable[FileSet]) -> list[str]:
-        """Returns the sets that the scorer last scored with other contents."""
-        before = {r["set"]: r["fingerprint"] for r in self._scored.values() if r["kind"] != "group"}
-        return [s.name for s in sets if before.get(s.name, s.fingerprint) != s.fingerprint]
+        """Returns the sets that the scorer last scored on other samples."""
+        last = {r["set"]: r for r in self._scored.values() if r["kind"] == "validation"}
+        return [s.name for s in sets if s.name in last and not _is_of(last[s.name], s)]
 
     def lacks(self, kind: str, step: int, entry: FileSet) -> bool:
-        return self._lacks((kind, step, entry.name), entry.fingerprint)
+        own = self._scored.get(key := (kind, step, entry.name))
+        return key not in self._trained and not (own and _is_of(own, entry))
+
+    def unpaired(self, sets: Iterable[FileSet]) -> list[Record]:
+        """Returns the scorer's records of `sets` that were made without a baseline."""
+        contents = {entry.name: entry.fingerprint for entry in sets}
+        return [
+            record
+            for key, record in self._scored.items()
+            if record["kind"] == "validation" and key not in self._trained
+            if record["delta"] is None and record["fingerprint"] == contents.get(record["set"])
+        ]
 
     def due(self, sets: Iterable[FileSet], step: int, is_last: bool) -> list[FileSet]:
         """Returns the sets to score on the weights of `step`.
 
-        One that the trainer does not score is thinned out by an `eval_interval` of its own.
+        One that the trainer does not score keeps to its own `eval_interval`, if it has one.
         """
 
         def is_wanted(entry: FileSet) -> bool:
-            thins = ("validation", entry.name) not in self._trainers_latest and not is_last
-            return not (thins and step % (entry.options.eval_interval or 1))
+            is_trainers = ("validation", entry.name) in self._trainers_latest
+            return is_last or is_trainers or step % (entry.options.eval_interval or 1) == 0
 
         return [s for s in sets if is_wanted(s) and self.lacks("validation", step, s)]
 
@@ -56,12 +68,14 @@ class Backlog:
         two averages. They differ if an added set matches a pattern, or one is a user's loader.
         """
         by_name = {entry.name: entry for entry in sets}
-        trainers = [name for kind, name in self._trainers_latest if kind == "validation"]
+        trainers = [str(name) for kind, name in self._trainers_latest if kind == "validation"]
+        names = list(dict.fromkeys([*by_name, *trainers]))
         groups = {}
         for group in config.groups:
-            is_trainers = ("group", group) in self._trainers_latest
+            has_curve = ("group", group) in self._trainers_latest
+            is_trainers = has_curve and not config.deferred_behind(group)
             try:
-                members = members_of(group, config, list(dict.fromkeys([*by_name, *trainers])))
+                members = members_of(group, config.groups[group].sets, names)
             except RunError:
                 if not is_trainers:
                     raise
@@ -71,25 +85,28 @@ class Backlog:
         return groups
 
     def group_records(self, group: str, members: Sequence[FileSet], average: str) -> list[Record]:
-        """Returns the group's record for each step that has its members' and lacks its own."""
+        """Returns the group's record for each step where it is missing, or out of date."""
         contents = {entry.name: entry.fingerprint for entry in members}
         described = repr((average, sorted(contents.items())))
         fingerprint = hashlib.sha256(described.encode()).hexdigest()[:16]
         rounds: dict[int, dict[str, Record]] = defaultdict(dict)
-        for (kind, step, name), record in (self._scored | self._trained).items():
-            if kind == "validation" and record["fingerprint"] == contents.get(name):
-                rounds[step][name] = record
-        return [
-            header("group", group, step, found[members[0].name]["consumed_train_samples"])
-            | group_fields([found[name] for name in contents], average)
-            | {"fingerprint": fingerprint}
-            for step, found in sorted(rounds.items())
-            if len(found) == len(contents) and self._lacks(("group", step, group), fingerprint)
-        ]
-
-    def _lacks(self, key: tuple[str, int, str], fingerprint: str) -> bool:
-        own = self._scored.get(key)
-        return key not in self._trained and not (own and own["fingerprint"] == fingerprint)
+        for record in (self._scored | self._trained).values():
+            if record["kind"] == "validation" and record["fingerprint"] == contents.get(
+                record["set"]
+            ):
+                rounds[record["step"]][record["set"]] = record
+        records = []
+        for step, found in sorted(rounds.items()):
+            if len(found) == len(contents) and (key := ("group", step, group)) not in self._trained:
+                record = header(
+                    "group", group, step, found[members[0].name]["consumed_train_samples"]
+                )
+                record |= group_fields([found[name] for name in contents], average)
+                record["fingerprint"] = fingerprint
+                # As text, so that a loss of NaN equals itself.
+                if repr(record) != repr(self._scored.get(key)):
+                    records.append(record)
+        return records
 
 
 def in_chunks(sets: Sequence[FileSet], rows_per_pass: int) -> list[list[FileSet]]:
@@ -110,9 +127,7 @@ def in_chunks(sets: Sequence[FileSet], rows_per_pass: int) -> list[list[FileSet]
     return chunks
 
 
-def _is_score(record: Record) -> bool:
-    return record["kind"] in ("validation", "group", "test")
-
-
-def _key(record: Record) -> tuple[str, int, str]:
-    return record["kind"], record["step"], record["set"]
+def _is_of(record: Record, entry: FileSet) -> bool:
+    """Returns whether a record is of the set's present contents, and of as many samples."""
+    samples = entry.schedule.samples(len(entry.rows))
+    return (record["fingerprint"], record["samples"]) == (entry.fingerprint, samples)

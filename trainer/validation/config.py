@@ -212,23 +212,19 @@ class ValidationConfig(Section):
         return [name for name, source in self.sets.items() if source.deferred]
 
     def deferred_behind(self, name: str) -> str | None:
-        """Returns a deferred set that the set or group `name` needs, if there is one.
+        """Returns a deferred set that the set or group `name` needs, if there is one."""
+        patterns = self.groups[name].sets if name in self.groups else (name,)
+        return next(filter(None, map(self.deferred_match, patterns)), None)
+
+    def deferred_match(self, pattern: str) -> str | None:
+        """Returns a deferred set that a name or a pattern matches, if there is one.
 
         The parts of a `split_by` set are not known until it is read, so any that could match count.
         """
-        patterns = self.groups[name].sets if name in self.groups else (name,)
-        for deferred in self.deferred:
-            is_split = bool(self.sets[deferred].split_by)
-            for pattern in patterns:
-                if pattern in self.sets and pattern != deferred:
-                    continue
-                if deferred == pattern or _may_match(pattern, deferred, is_split):
-                    return deferred
-        return None
-
-    def without_deferred_groups(self) -> Self:
-        groups = {name: g for name, g in self.groups.items() if not self.deferred_behind(name)}
-        return self.model_copy(update={"groups": groups})
+        if pattern in self.sets:
+            return pattern if self.sets[pattern].deferred else None
+        split = {name: bool(self.sets[name].split_by) for name in self.deferred}
+        return next((name for name in split if _may_match(pattern, name, split[name])), None)
 
     def idle_options(self, set_count: int) -> str | None:
         """Returns a warning about options that have no effect, or None if there are none.

@@ -8,7 +8,7 @@ history that these rules need is kept in `TrainState`, so it survives a resume.
 import hashlib
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from ..errors import RunError, did_you_mean
@@ -34,7 +34,10 @@ class Decisions:
             raise RunError("validation.skip_train leaves nothing to do; name validation.sets")
         if warning := config.idle_options(len(schedules)):
             log.warning(warning)
-        self.members = {name: members_of(name, config, list(schedules)) for name in config.groups}
+        self.members = {
+            name: members_of(name, group.sets, list(schedules))
+            for name, group in config.groups.items()
+        }
         known = {name: [name] for name in schedules} | self.members
         watched = {f"validation.sets.{name}.max_regression": name for name in budgets}
         if keep_best:
@@ -153,17 +156,25 @@ class Decisions:
         return hashlib.sha256(repr((group and group.average, windows)).encode()).hexdigest()[:16]
 
 
-def members_of(group: str, config: ValidationConfig, names: list[str]) -> list[str]:
+def members_of(group: str, patterns: Iterable[str], names: list[str]) -> list[str]:
     """Returns the sets, among `names`, that a group averages."""
     if group in names:
         raise RunError(f"validation.groups.{group}: a set has that name; rename the group")
     members: dict[str, None] = {}
-    for pattern in config.groups[group].sets:
+    for pattern in patterns:
         found = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
         if not found:
             raise RunError(f"validation.groups.{group}: {_no_such(pattern, names)}")
         members |= dict.fromkeys(found)
     return list(members)
+
+
+def without_deferred_groups(config: ValidationConfig, names: list[str]) -> ValidationConfig:
+    """Removes the groups that need a deferred set, after checking that their other sets exist."""
+    groups = dict(config.groups)
+    for name in filter(config.deferred_behind, config.groups):
+        members_of(name, [p for p in groups.pop(name).sets if not config.deferred_match(p)], names)
+    return config.model_copy(update={"groups": groups})
 
 
 def _no_such(name: str, names: list[str]) -> str:

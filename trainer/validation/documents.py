@@ -138,7 +138,8 @@ class RunDocuments:
         """Returns the scores that the run's changes are measured from."""
         lineage, trained = Lineage.read(self._run_dir), self.trained.baseline()
         scored = self.scorers_scores_of(lineage.origin, lineage)
-        # The trainer also keeps an earlier stage's sets, whose names may have been used again.
+        # The trainer's baseline keeps an earlier stage's sets too. If this run never scored one of
+        # those, and the scorer has other contents under its name, the scorer's are the ones meant.
         clashes = {
             n for n in scored if trained.get(n, scored[n]).fingerprint != scored[n].fingerprint
         }

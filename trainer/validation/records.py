@@ -28,6 +28,14 @@ def set_record(
     return header(kind, entry.name, state.step, state.consumed_train_samples) | fields
 
 
+def paired_with(record: Record, scores: DocumentScores, baseline: DocumentScores) -> Record:
+    """Returns a set's record with the change that it would have had with `baseline`."""
+    paired = differences(scores, baseline)
+    return (
+        record | _change(estimate(paired) if paired else None) | {"paired_documents": len(paired)}
+    )
+
+
 def header(kind: str, name: str, step: int, train_samples: int) -> Record:
     return {"kind": kind, "step": step, "set": name, "consumed_train_samples": train_samples}
 
@@ -78,13 +86,19 @@ def group_fields(members: Sequence[Record], average: str) -> Record:
 
 def _estimates(loss: Estimate, delta: Estimate | None) -> dict[str, Any]:
     loss_low, loss_high = loss.interval() or (None, None)
-    delta_low, delta_high = (delta and delta.interval()) or (None, None)
     return {
         "loss": loss.mean,
         "perplexity": math.inf if loss.mean > 709 else math.exp(loss.mean),  # exp would overflow
         "stderr": loss.stderr,
         "loss_low": loss_low,
         "loss_high": loss_high,
+        **_change(delta),
+    }
+
+
+def _change(delta: Estimate | None) -> dict[str, Any]:
+    delta_low, delta_high = (delta and delta.interval()) or (None, None)
+    return {
         "delta": delta and delta.mean,
         "delta_stderr": delta and delta.stderr,
         "delta_low": delta_low,

@@ -5,8 +5,9 @@ Each does so inside `changing`, so that neither acts on what the other is about 
 """
 
 import json
+import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from ..tracking.scores import scores_folder
 from .documents import DocumentStore
 
 _LONGEST_WAIT_SECONDS = 60
+
+log = logging.getLogger(__name__)
 
 
 class ScoreFolder:
@@ -44,15 +47,36 @@ class ScoreFolder:
             os.fsync(file.fileno())
 
     def discard_after(self, step: int) -> None:
-        if any(record["step"] > step for _, record in read_lines(self.path)):
-            self._take_records(self, step)
+        self._discard(lambda record: record["step"] > step)
         self.documents.discard_after(step)
+
+    def make_way_for(self, fingerprints: Mapping[str, str]) -> None:
+        """Drops the records of other contents than the trainer now scores under the same names."""
+
+        def is_other(record: Record) -> bool:
+            now = fingerprints.get(record["set"]) if record["kind"] == "validation" else None
+            return now not in (None, record["fingerprint"])
+
+        if names := dict.fromkeys(record["set"] for record in self._discard(is_other)):
+            log.warning(
+                "%s: `heldout score` scored other contents under this name, so its scores are "
+                "dropped; run it again to score the new ones",
+                ", ".join(names),
+            )
 
     def copy_from(self, other: "ScoreFolder", last_step: int) -> None:
         if metrics_path(other.path).exists():
+            # Read first, so that a live scorer adds no record whose documents are not copied.
+            lines = [line for line, record in read_lines(other.path) if record["step"] <= last_step]
             self.documents.copy_from(other.documents, last_step)
-            self._take_records(other, last_step)
+            self._rewrite(lines)
 
-    def _take_records(self, source: "ScoreFolder", last_step: int) -> None:
+    def _discard(self, is_void: Callable[[Record], bool]) -> list[Record]:
+        lines = list(read_lines(self.path))
+        if void := [record for _, record in lines if is_void(record)]:
+            self._rewrite([line for line, record in lines if not is_void(record)])
+        return void
+
+    def _rewrite(self, lines: Sequence[bytes]) -> None:
         with replacing(metrics_path(self.path)) as file:
-            file.writelines(line for line, r in read_lines(source.path) if r["step"] <= last_step)
+            file.writelines(lines)

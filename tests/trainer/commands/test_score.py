@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 from heldout.checkpointing.lock import lock_scoring
 from heldout.trainer import Recipe, Trainer
@@ -250,6 +251,89 @@ def test_new_contents_replace_an_added_sets_scores(runs, capsys):
     assert {s: r["documents"] for s, r in history(values, "late").items()} == {0: 4, 4: 4}
 
 
+def test_a_window_that_was_scored_is_nobodys_baseline_for_the_whole_set(tmp_path):
+    whole, values = pair(tmp_path, training={"exit_interval": 2})
+    train(whole), train(values)
+    sets = whole["validation"]["sets"]
+    window = sets | {"late": sets["late"] | {"eval_iters": 1, "eval_window": "fixed"}}
+    quick = score(changed(values, validation={"sets": window, "eval_global_batch_size": 8}))
+    assert 0 < quick[-1]["paired_documents"] < 9
+    resumed = changed(whole, run_dir=values["run_dir"])
+    assert train(resumed)["late"]["paired_documents"] == 9
+    assert places(score(resumed)) == [(0, "late"), (2, "late")]
+    deltas = [
+        [record["delta"] for record in history(run, "late").values()] for run in (values, whole)
+    ]
+    assert deltas[0] == pytest.approx(deltas[1], abs=1e-5)
+
+
+def test_scores_made_while_the_origin_was_away_get_their_changes_later(tmp_path):
+    first = tiny(tmp_path / "first")
+    train(first)
+    origin, groups = checkpoint(first, 4), {"all": ["*"]}
+    whole, _ = pair(tmp_path, validation={"baseline_from": str(origin), "groups": groups})
+    values = with_deferred(whole, tmp_path / "deferred")
+    train(values)
+    away = origin.rename(tmp_path / "away")
+    assert {record["delta"] for record in score(values)} == {None}
+    away.rename(origin)
+    with mock.patch("heldout.trainer.setup.run_scorer.WeightScorer", None):  # nothing is rescored
+        assert len(score(values)) == 6
+    assert_as_if_there(values, whole)
+    assert_as_if_there(values, whole, "all")
+    assert score(values) == []
+
+
+def test_a_group_goes_on_when_a_resume_defers_a_new_member(tmp_path):
+    changes = {"validation": {"groups": {"all": ["*"]}}, "training": {"exit_interval": 2}}
+    whole, values = pair(tmp_path, **changes)
+    train(whole), train(values)
+    train(resumed := with_deferred(whole, values["run_dir"]))
+    score(resumed)
+    assert history(values, "all")[4]["loss"] == pytest.approx(history(whole, "all")[4]["loss"])
+
+
+def test_a_mistake_in_a_deferred_group_stops_training_from_starting(tmp_path):
+    whole, _ = pair(tmp_path)
+    values = with_deferred(whole, tmp_path / "deferred")
+    with pytest.raises(RunError, match='no set matches "typo"'):
+        train(changed(values, validation={"groups": {"g": ["late", "typo"]}}))
+
+
+def test_a_name_that_the_trainer_takes_for_other_contents_loses_its_scores(tmp_path, capsys):
+    whole, values = pair(tmp_path, training={"exit_interval": 2})
+    train(values)
+    heldout("score", values["run_dir"], f"validation.sets.late={values['data']['train']}")
+    train(changed(whole, run_dir=values["run_dir"]))
+    assert "late: `heldout score` scored other contents" in capsys.readouterr().out
+    assert list(history(values, "late")) == [4]
+
+
+def test_another_test_set_is_refused(tmp_path, capsys):
+    values = tiny(tmp_path, validation={"test": write_texts(tmp_path / "t.jsonl", texts(5, 3))})
+    train(values)
+    assert heldout("score", values["run_dir"], f"validation.test={values['data']['train']}") == 1
+    assert "validation.test: the run scored other samples" in capsys.readouterr().err
+
+
+def test_your_own_module_is_scored_from_python(tmp_path, capsys):
+    def trainer(values):
+        torch.manual_seed(0)
+        module = torch.nn.Sequential(torch.nn.Embedding(259, 8), torch.nn.Linear(8, 259))
+        return Trainer(Recipe.model_validate(changed(values, model=...)), model=module)
+
+    whole, _ = pair(tmp_path, checkpoint={"keep_every": 2})
+    shutil.rmtree(whole["run_dir"])
+    values = with_deferred(whole, tmp_path / "deferred")
+    trainer(whole).train(), trainer(values).train()
+    assert heldout("score", values["run_dir"]) == 1
+    assert "Trainer(...).score()" in capsys.readouterr().err
+    trainer(values).score()
+    assert_as_if_there(values, whole)
+    trainer(changed(values, run_dir=tmp_path / "other", checkpoint=...)).train()
+    assert "needs your module's first weights" in capsys.readouterr().out
+
+
 def test_a_trainers_set_whose_file_has_changed_is_left_out(runs, capsys):
     whole, values = runs
     write_texts(values["validation"]["sets"]["a"], texts(4, seed="other"))
@@ -264,7 +348,9 @@ def test_a_trainers_set_whose_file_has_changed_is_left_out(runs, capsys):
         ("data.seq_len=8", "data.seq_len (was 16, now 8)"),
         ("run_dir=elsewhere", "run_dir: the scores go into the run"),
         ("validation.baseline_from=gpt2", "only training can change"),
-        ("validation.sets.a={late}", "validation.sets.a: the run scored other contents"),
+        ("validation.sets.a={late}", "validation.sets.a: the run scored other samples"),
+        ("validation.sets.a.eval_iters=1", "validation.sets.a: the run scored other samples"),
+        ("data.train={{path: {late}, holdout: 2}}", "did not hold these documents out"),
         ("validation.sets.c=missing.jsonl", "no file matches"),
         ("validation.groups.g=[typo]", 'no set matches "typo"'),
         ("validation.sets=null", "no set to score"),

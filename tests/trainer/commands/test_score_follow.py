@@ -146,3 +146,13 @@ def test_a_follower_of_two_ranks(runs, monkeypatch):
     ranks.join()
     assert [places(records) for records in made] == [[(0, "late"), (2, "late"), (4, "late")]] * 2
     assert_as_if_there(values, whole)
+
+
+def test_a_follower_of_a_finished_run_waits_for_it_to_be_made_longer(runs):
+    _, _, values = runs
+    train(values)
+    with follower(values) as process:
+        scored(values, 4)()
+        train(changed(values, training={"train_iters": 6}))
+        assert process.wait(120) == 0
+    assert list(history(values, "late")) == [0, 4, 6]
