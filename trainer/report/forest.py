@@ -60,6 +60,9 @@ class Forest:
         self.has_budgets = signed and bool(budgeted)
         budgeted.sort(key=lambda s: all(bar.within_budget is not False for bar in self.rows[s]))
         ends.update(budgeted[: FEATURED // 2])  # those over their budgets first
+        for verdict in ("better", "worse"):  # a reader looks for the few that a headline counts
+            called = [s for s in sets if any(bar.judgement == verdict for bar in self.rows[s])]
+            ends.update(called if len(called) <= FEATURED // 2 else ())
         self.featured = [s for s in self.rows if s in ends or s[0] != "validation"]
         # The first set of each stretch of rows that start hidden, and the stretch's length.
         stretches = (

@@ -10,6 +10,7 @@ from pathlib import Path
 from ..tracking.lineage import Lineage
 from ..tracking.record import Record, require_metrics
 from ..tracking.scores import read_history
+from ..tracking.status_file import RunStatus
 from ..validation.documents import RunDocuments, ScoredSet
 from .shares import ShareHistory
 
@@ -40,6 +41,10 @@ class Run:
         self.steering = [record for record in decisions if record["kind"] == "steering"]
         self.steered = {("validation", record["set"]) for record in self.steering}
         self.stage_starts = sorted({r["step"] for r in decisions if r["kind"] == "blend"} - {0})
+        deferred = status.deferred if (status := RunStatus.read(run_dir)) else []
+        scored = [f"{name}/" for kind, name in self.series if kind == "validation"]
+        # A set with `split_by` is scored as NAME/VALUE.
+        self.awaited = [d for d in deferred if not any(s.startswith(f"{d}/") for s in scored)]
 
     def latest(self, series: Series) -> Record | None:
         return self.series[series][-1] if series in self.series else None

@@ -64,8 +64,9 @@ def find_baseline(
 
     def lacking() -> set[str]:
         names = _to_score(job, start, lineage, sets, scores)
-        if names:  # only then, as a scorer's sets may be very large
-            files = [s for s in sets if s.name in names and isinstance(s, FileSet)]
+        # A trainer reads these only in place of scoring, as a scorer's sets may be very large.
+        unmatched = names if job.train_plan else {entry.name for entry in sets} - scores.keys()
+        if files := [s for s in sets if s.name in unmatched and isinstance(s, FileSet)]:
             found = matched(files, scorers_scores(origin))
             scores.update({s.name: found[s.name] for s in files if is_whole(found.get(s.name), s)})
         return names - scores.keys()

@@ -24,6 +24,7 @@ from ..state import TrainState
 from ..training.blending import Blending
 from ..training.length import steps_of_run
 from ..validation.sets import Opener, file_sets, held_out_set, open_test_set
+from .deferred import announce_deferred
 from .guards import check_same_run
 from .job import Job, StartingPoint, UserParts, run_identity
 from .released import Precedent, recover_blend
@@ -86,7 +87,7 @@ def plan_job(
         for warning in in_steps.idle_training_options():
             log.warning(warning)
         if validation.deferred and not with_deferred:
-            _say_deferred(recipe, user)
+            announce_deferred(recipe, user)
     generation = None
     if train_plan or start.weights:
         scored = [entry.rows.corpus for entry in (*sets, test_set) if entry]
@@ -123,21 +124,6 @@ def model_spec_of(
         rope_per_window=precedent.rope_per_window,
     )
     return from_recipe(section, context)
-
-
-def _say_deferred(recipe: Recipe, user: UserParts) -> None:
-    validation, checkpoint = recipe.validation, recipe.checkpoint
-    log.info("Left to `heldout score`: %s", ", ".join(validation.deferred))
-    if validation.eval_at_step_zero and not checkpoint.keep_every:
-        advice = "set checkpoint.keep_every, which keeps step 0"
-        if user.model is not None:
-            log.warning("A deferred set's baseline needs your module's first weights; %s", advice)
-        elif checkpoint.finetune_from:
-            log.warning(
-                "A deferred set's baseline needs the checkpoint that this run starts from; keep "
-                "that until the set is scored, or %s",
-                advice,
-            )
 
 
 def _training_corpora(recipe: Recipe, opener: Opener, training: bool) -> dict[str, Corpus]:

@@ -1,6 +1,7 @@
 """Scores a run's kept weights on the sets that they lack, and stores the results in the run."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,7 @@ class RunScorer:
         self._world = self.session.world
         self._mesh = Mesh(self._world, self.job.layout)
         self._scorer: WeightScorer | None = None
+        self._unshown: list[Record] = []
 
     def catch_up(
         self, checkpoints: Mapping[int, Path], finished: bool, release: Callable[..., None]
@@ -55,13 +57,15 @@ class RunScorer:
             self._world.from_first(lambda: self.book.store_baseline(scores))
         for due in work:
             if self.interrupted():
-                return
+                break
             if due.path:
                 self._score_checkpoint(due, due.path)
             else:
                 self._score_step_zero(due)
             release(due.step)
+            self._show()
         self._store(self.book.store_missing_changes)
+        self._show()
 
     def _score_step_zero(self, due: Due) -> None:
         scores = self._score_origin(self.book.lineage.step_zero, due.names)
@@ -111,7 +115,18 @@ class RunScorer:
         self._store(lambda: self.book.store(kind, state, scores, self.opened))
 
     def _store(self, store: Callable[[], list[Record]]) -> None:
-        self.on_records(self._world.from_first(store))
+        records = self._world.from_first(store)
+        self._unshown += records
+        self.on_records(records)
+
+    def _show(self) -> None:
+        """Prints one table for each step, since a table's verdicts are corrected together."""
+        tables = defaultdict(list)
+        for record in self._unshown:
+            tables[record["step"], record["kind"] == "test"].append(record)
+        for _, records in sorted(tables.items()):
+            self.session.console.round(records)
+        self._unshown = []
 
     def _sets(self, names: Sequence[str]) -> list[FileSet]:
         wanted = set(names)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from ..errors import RunError
 from ..model.saved import MODEL_FOLDER
 from ..recipe.recipe import Recipe
 from ..report.page import write_report
+from ..saving.config import CheckpointConfig
 from ..state import TrainState
 from ..tracking import following
 from ..tracking.config import LoggingConfig
@@ -23,6 +24,7 @@ from ..tracking.scores import scores_folder
 from ..tracking.status import read_status
 from ..training.config import TrainingConfig
 from ..training.stopping import Stop
+from .baseline import listed
 from .guards import check_same_scoring
 from .job import Job, StartingPoint, UserParts
 from .kept_checkpoints import KeptCheckpoints
@@ -48,7 +50,7 @@ def score_run(
 
     `load_recipe` is called again whenever there is a new checkpoint, as a resume may edit it.
     """
-    recipe, made = load_recipe(), list[Record]()
+    recipe, made = load_recipe(), 0
     with ExitStack() as stack:
         session = connect(recipe, stack, stderr=stderr)
         world = session.world
@@ -58,13 +60,13 @@ def score_run(
         if world.rank == 0:
             stack.callback(kept.release_and_prune)
 
-        def show(records: Sequence[Record]) -> None:
-            made.extend(records)
-            for step in dict.fromkeys(record["step"] for record in records):
-                session.console.round([record for record in records if record["step"] == step])
+        def emit(records: Sequence[Record]) -> None:
+            nonlocal made
+            made += len(records)
             on_records(records)
 
         scorer, built_for, seen, is_over = None, None, None, False
+        newest_step: int | None = None
         with stop.on_signals():
             while not (is_over or stop.interrupted()):
                 # The status is read first, so that a finished run's last checkpoint is listed.
@@ -78,10 +80,13 @@ def score_run(
                         scorer, built_for = None, (recipe, origins_of(lineage))
                         release_memory()  # of any model that was built for an earlier recipe
                         job, book, newest = _plan(run_dir, recipe, lineage, user, session)
-                        scorer = RunScorer(job, user, session, book, stop.interrupted, show, newest)
+                        scorer = RunScorer(job, user, session, book, stop.interrupted, emit, newest)
+                    _warn_of_missed(recipe.checkpoint, newest_step, checkpoints)
+                    newest_step = max(checkpoints, default=newest_step)
                     scorer.catch_up(checkpoints, finished, kept.release)
                 elif not is_over:
                     time.sleep(following.POLL_SECONDS)
+        world.from_first(lambda: following.require_run(run_dir, follow=False))  # it may have moved
         if stop.paused_for:
             log.info("Stopping for %s. The same command scores the rest.", stop.paused_for)
         elif scorer is None:
@@ -115,6 +120,19 @@ def _plan(
     world.agree("the validation sets", {s.name: s.fingerprint for s in job.file_sets})
     newest.release()  # `KeptCheckpoints` holds those that have work to be done
     return job, ScoreBook(run_dir, job, lineage, stored), newest
+
+
+def _warn_of_missed(config: CheckpointConfig, after: int | None, found: Collection[int]) -> None:
+    """Names the checkpoints that were saved after step `after`, and pruned before being found."""
+    if after is None or not (found and (every := config.save_interval)):
+        return
+    saved = range(after + every - after % every, max(found), every)
+    if missed := [str(step) for step in saved if step not in found]:
+        log.warning(
+            "These steps were pruned before the scorer reached them: %s. To miss none, give it "
+            "more devices or raise checkpoint.keep_last",
+            listed(missed),
+        )
 
 
 def _check_overrides(recipe: Recipe, stored: Recipe) -> None:

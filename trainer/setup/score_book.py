@@ -64,7 +64,9 @@ class ScoreBook:
         test = test if test and self._fits_the_run("test", test) else None
         for name in backlog.replaced(sets):
             self._warn_once(f"{name} has changed, so its new scores replace its earlier ones")
-        self._groups = backlog.group_members(self._job.recipe.validation, sets)
+        self._groups = backlog.group_members(
+            self._job.recipe.validation, self._stored.validation, sets
+        )
         work = []
         for step, path in checkpoints.items():
             is_last = finished and step == max(checkpoints)

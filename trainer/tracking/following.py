@@ -1,5 +1,7 @@
 """Tells `heldout score --follow` when a run has begun, and when it is over."""
 
+import os
+import sys
 import time
 from pathlib import Path
 
@@ -15,7 +17,7 @@ RESTART_SECONDS = 20.0  # for a trainer that is not running to be started again
 
 def require_run(run_dir: Path, *, follow: bool) -> None:
     """Raises unless `run_dir` holds a run. With `follow`, first waits for one that is starting."""
-    deadline = time.monotonic() + START_SECONDS
+    deadline, has_said = time.monotonic() + START_SECONDS, False
     while not (metrics_path(run_dir).is_file() and (run_dir / "recipe.yaml").is_file()):
         if (run_dir / MANIFEST).exists():
             raise RunError(
@@ -26,6 +28,9 @@ def require_run(run_dir: Path, *, follow: bool) -> None:
             raise RunError(f"{run_dir} is still starting; add --follow to wait for it")
         if not (follow and (is_starting or time.monotonic() < deadline)):
             raise RunError(f"{run_dir}: no metrics.jsonl or recipe.yaml; is this a run_dir?")
+        if not has_said and int(os.environ.get("RANK", 0)) == 0:
+            print(f"Waiting for a run to begin in {run_dir}", file=sys.stderr, flush=True)
+        has_said = True
         time.sleep(POLL_SECONDS)
 
 

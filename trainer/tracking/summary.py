@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...checkpointing import folders
+from ...checkpointing.manifest import MANIFEST
 from ..errors import RunError
 from .latest import last_records, latest_added_scores, latest_scores, scores_at
 from .record import Record, change, within_budget
@@ -38,6 +39,8 @@ def summarise(run_dir: Path) -> Record:
 def _not_a_run(path: Path) -> str:
     if not path.is_dir():
         return f"{path}: {'not a' if path.exists() else 'no such'} folder; give a run's run_dir"
+    if (path / MANIFEST).exists():
+        return f"{path} is one checkpoint; give its run's folder"
     return f"{path}: no run has begun here (no status.json, metrics.jsonl or checkpoint)"
 
 

@@ -60,22 +60,26 @@ class Backlog:
         return [s for s in sets if is_wanted(s) and self.lacks("validation", step, s)]
 
     def group_members(
-        self, config: ValidationConfig, sets: Sequence[FileSet]
+        self, config: ValidationConfig, stored: ValidationConfig, sets: Sequence[FileSet]
     ) -> dict[str, list[FileSet]]:
         """Returns the members of each group that can be averaged from `sets`.
 
-        A group of the trainer's is left out unless its members are the same, or its curve would mix
-        two averages. They differ if an added set matches a pattern, or one is a user's loader.
+        A group's curve must not mix two averages. So one that is in the run's `stored` recipe takes
+        no added set, and one of the trainer's is left out unless its members are the same.
         """
         by_name = {entry.name: entry for entry in sets}
         trainers = [str(name) for kind, name in self._trainers_latest if kind == "validation"]
         names = list(dict.fromkeys([*by_name, *trainers]))
+        added = [source for name, source in config.sets.items() if name not in stored.sets]
+        extra = {s.name for s in sets if any(s.options is source for source in added)}
         groups = {}
         for group in config.groups:
             has_curve = ("group", group) in self._trainers_latest
             is_trainers = has_curve and not config.deferred_behind(group)
             try:
-                members = members_of(group, config.groups[group].sets, names)
+                is_stored = config.groups[group] == stored.groups.get(group)
+                among = [name for name in names if not (is_stored and name in extra)]
+                members = members_of(group, config.groups[group].sets, among)
             except RunError:
                 if not is_trainers:
                     raise

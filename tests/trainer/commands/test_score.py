@@ -10,7 +10,7 @@ import torch
 from heldout.checkpointing.lock import lock_scoring
 from heldout.trainer import Recipe, Trainer
 from heldout.trainer.errors import RunError
-from heldout.trainer.setup import planning, weight_scorer
+from heldout.trainer.setup import planning, run_scorer, weight_scorer
 from heldout.trainer.setup.origin_scorer import OriginScorer
 from heldout.trainer.setup.score_book import ScoreBook
 from heldout.trainer.tracking.scores import read_scores
@@ -89,7 +89,7 @@ def test_a_deferred_set_changes_no_training_and_is_scored_later(tmp_path, late, 
     whole, without = pair(tmp_path, late, **changes)
     deferred = with_deferred(whole, tmp_path / "deferred")
     path = Path(whole["validation"]["sets"]["late"]["path"])
-    hidden = path.rename(tmp_path / "elsewhere")  # training does not so much as look for it
+    hidden = path.rename(tmp_path / "elsewhere")
     train(without), train(deferred)
     assert curves(deferred) == curves(without)
     hidden.rename(path)
@@ -127,12 +127,41 @@ def test_a_group_with_a_deferred_member_is_left_to_the_scorer(tmp_path):
     assert_as_if_there(deferred, whole, "all")
 
 
-def test_an_added_set_does_not_join_a_group_that_the_trainer_averaged(tmp_path):
+@pytest.mark.parametrize("deferring", [False, True])
+def test_an_added_set_joins_only_an_added_group(tmp_path, deferring):
     changes = {"validation": {"groups": {"all": ["*"]}}, "checkpoint": KEPT | {"save_interval": 1}}
     whole, values = pair(tmp_path, **changes)
+    values = with_deferred(whole, values["run_dir"]) if deferring else values
     train(values)
-    assert heldout("score", values["run_dir"], adding(whole)) == 0
-    assert list(history(values, "all")) == [0, 2, 4]
+    added = adding(whole, "extra"), "validation.groups.new=['*']"
+    assert heldout("score", values["run_dir"], *added) == 0
+    for group, documents in (("all", 10 + 9 * deferring), ("new", 19 + 9 * deferring)):
+        assert [record["documents"] for record in history(values, group).values()] == [
+            documents
+        ] * 5
+
+
+def test_a_checkpoints_sets_share_a_table_though_they_are_stored_in_turn(runs, capsys):
+    whole, values = runs
+    capsys.readouterr()
+    with mock.patch.object(run_scorer, "in_chunks", lambda sets, rows: [[s] for s in sets]):
+        assert heldout("score", values["run_dir"], adding(whole), adding(whole, "again")) == 0
+    out = capsys.readouterr().out
+    assert (out.count("Validation at step"), out.count("corrected for 2 comparisons")) == (3, 2)
+
+
+def test_a_deferred_set_that_awaits_its_files_or_its_scores_is_named(tmp_path, capsys):
+    whole, _ = pair(tmp_path)
+    values = with_deferred(whole, tmp_path / "deferred")
+    hidden = (tmp_path / "late.jsonl").rename(tmp_path / "elsewhere")
+    train(values)
+    assert "warning: validation.sets.late: no file matches" in capsys.readouterr().out
+    report = Path(values["run_dir"], "report.html")
+    assert "not yet scored by <code>heldout score</code>: <bdi>late" in report.read_text()
+    hidden.rename(tmp_path / "late.jsonl")
+    score(values)
+    assert "not yet scored" not in report.read_text()
+    assert evaluate(values)["late"]["delta"] == pytest.approx(history(whole, "late")[4]["delta"])
 
 
 def test_a_test_set_is_scored_at_the_end_of_a_finished_run_only(tmp_path):

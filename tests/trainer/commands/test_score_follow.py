@@ -117,9 +117,27 @@ def test_a_checkpoint_that_awaits_its_score_is_pruned_only_afterwards(runs, monk
         return store(book, kind, state, *rest)
 
     monkeypatch.setattr(ScoreBook, "store", trainer_goes_on_meanwhile)
+    monkeypatch.setattr(following, "RESTART_SECONDS", 0)
     assert places(score(values, follow=True)) == [(0, "late"), (2, "late"), (4, "late")]
     assert (seen, kept(values)) == ([[2, 4]], [4])
     assert_as_if_there(values, whole)
+
+
+def test_a_follower_that_falls_behind_names_what_it_missed(runs, monkeypatch, capsys):
+    _, _, values = runs
+    values = changed(values, training={"train_iters": 8})
+    train(changed(values, training={"exit_interval": 2}))
+    store = ScoreBook.store
+
+    def trainer_finishes_meanwhile(book, kind, state, *rest):
+        if state.step == 2:
+            train(values)
+        return store(book, kind, state, *rest)
+
+    monkeypatch.setattr(ScoreBook, "store", trainer_finishes_meanwhile)
+    monkeypatch.setattr(following, "RESTART_SECONDS", 0)
+    assert [record["step"] for record in score(values, follow=True)] == [0, 2, 8]
+    assert "before the scorer reached them: 4, 6" in capsys.readouterr().out
 
 
 def test_a_follower_ends_when_a_failed_run_is_not_restarted(runs, monkeypatch):
