@@ -30,7 +30,7 @@ def test_the_first_run_works_from_its_recipe_to_its_export(tmp_path, monkeypatch
     Path("mine.yaml").write_text(offline(blocks(DOCS / "first-run.md", "yaml")[0]))
     page = offline((DOCS / "first-run.md").read_text("utf-8"))
     commands = re.findall(r"(?:^|\| `)heldout ([^`\n]+)", page, re.M)
-    assert len(commands) == 8
+    assert len(commands) == 11
     for command in commands:
         assert heldout(*shlex.split(command)) == 0, command
     assert "slower" in Path("runs/mine/report.html").read_text("utf-8")

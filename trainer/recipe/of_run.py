@@ -43,6 +43,11 @@ def recipe_of_run(checkpoint: Path | None, overrides: list[str]) -> Recipe:
     return Recipe.load(folder / "recipe.yaml", [*safe, *_layout_free_overrides(folder), *overrides])
 
 
+def stored_recipe(run_dir: Path) -> Recipe:
+    """Returns the recipe of a run's latest start, as it is. Only read it: it may name code."""
+    return Recipe.load(run_dir / "recipe.yaml")
+
+
 def recipe_to_score(run_dir: Path, overrides: list[str]) -> Recipe:
     """Returns the recipe for `heldout score`."""
     if any(override.partition("=")[0].strip() == "run_dir" for override in overrides):

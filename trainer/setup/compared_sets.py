@@ -133,7 +133,7 @@ class _SetOpener:
                 corpus = whole
             elif set(own.path) & set(source.path):
                 as_that_run = replace(self, precedent=model.job.precedent)
-                corpus = as_that_run._open(run.training_key(name), own, model)
+                corpus = as_that_run.open_for(run.training_key(name), own, model)
             else:
                 continue
             own_keys = corpus.index["key"]
@@ -150,9 +150,9 @@ class _SetOpener:
             raise DataError(f"{key}: {error}") from None
         if is_tokenised:
             return self._token_corpora(key, source)
-        a = self._open(key, source, self.models[0])
+        a = self.open_for(key, source, self.models[0])
         try:
-            return a, self._open(key, source, self.models[1])
+            return a, self.open_for(key, source, self.models[1])
         except DataError as error:  # A could read it, so the fault is not in the files alone
             raise DataError(f"for {self.models[1].named}, {error}") from None
 
@@ -172,7 +172,7 @@ class _SetOpener:
             return f"it is pre-tokenised, and id {token} is not the same token for both models"
         return replace(corpus, tokenizer=a), replace(corpus, tokenizer=b)
 
-    def _open(self, key: str, source: Source, model: ComparedModel) -> Corpus:
+    def open_for(self, key: str, source: Source, model: ComparedModel) -> Corpus:
         return self._read(key, source, model.tokenizer, model.vocab_size)
 
     def _read(self, key: str, source: Source, tokenizer: Tokenizer, vocab_size: int) -> Corpus:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...checkpointing.checkpoint import Checkpoint
 from ..errors import RunError
+from ..recipe.recipe import Recipe
 from ..recipe.yaml_text import read_recipe
 from ..saving.saver import read_run
 from ..training.schedule import learning_rate
@@ -58,6 +59,29 @@ def check_same_run(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
         raise RunError(
             f"{checkpoint.path} cannot be continued, because this would change its past: "
             f"{_described(past)}. Restore what changed. {_NEW_RUN}"
+        )
+
+
+def check_score_overrides(recipe: Recipe, stored: Recipe) -> None:
+    """Raises if `heldout score` has nothing to do, or would mislead, with this recipe."""
+    config, trained = recipe.validation, stored.data.train or {}
+    if not (config.sets or config.test or recipe.held_out()):
+        raise RunError("the run has no set to score; add one, as in validation.sets.NAME=FILE")
+    if config.baseline_from not in (None, stored.validation.baseline_from):
+        raise RunError(
+            "validation.baseline_from: a run has one baseline, which only training can change; "
+            "`heldout compare` pairs it with any other model"
+        )
+    for name, source in (recipe.data.train or {}).items():
+        if source.holdout and not (name in trained and trained[name].holdout == source.holdout):
+            raise RunError(
+                f"{recipe.training_key(name)}.holdout: the run did not hold these documents out, "
+                "so it may have trained on them"
+            )
+    if (precision := recipe.training.precision) != stored.training.precision:
+        log.warning(
+            "training.precision is %s, and the run's is %s, so its scores may round differently",
+            *(precision, stored.training.precision),
         )
 
 

@@ -7,31 +7,29 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
-from ...checkpointing.lock import lock_holder, lock_scoring
+from ...checkpointing.lock import lock_scoring
 from ..devices import release_memory
 from ..errors import RunError
 from ..model.saved import MODEL_FOLDER
+from ..recipe.of_run import stored_recipe
 from ..recipe.recipe import Recipe
-from ..report.page import write_report
 from ..saving.config import CheckpointConfig
 from ..state import TrainState
 from ..tracking import following
-from ..tracking.config import LoggingConfig
 from ..tracking.lineage import Lineage
-from ..tracking.log import CLOSING_SECONDS, sync
-from ..tracking.record import Record, metrics_path
+from ..tracking.record import Record
 from ..tracking.scores import scores_folder
-from ..tracking.status import read_status
 from ..training.config import TrainingConfig
 from ..training.stopping import Stop
 from .baseline import listed
-from .guards import check_same_scoring
+from .guards import check_same_scoring, check_score_overrides
 from .job import Job, StartingPoint, UserParts
 from .kept_checkpoints import KeptCheckpoints
 from .origins import lineage_of
 from .planning import plan_job
 from .run_scorer import RunScorer
 from .score_book import ScoreBook, origins_of
+from .score_outputs import publish
 from .session import Session, connect
 
 log = logging.getLogger(__name__)
@@ -95,7 +93,7 @@ def score_run(
             log.info("Every kept checkpoint of %s has its scores already.", run_dir)
         with world.together("writing the report and the dashboards"):
             if world.rank == 0 and not stop.paused_for:
-                _publish(run_dir, recipe.logging)
+                publish(run_dir, recipe.logging)
 
 
 def _plan(
@@ -103,8 +101,8 @@ def _plan(
 ) -> tuple[Job, ScoreBook, Checkpoint]:
     """Checks the recipe against the run, and tokenises the sets."""
     world = session.world
-    stored = world.from_first(lambda: _stored_recipe(run_dir))
-    _check_overrides(recipe, stored)
+    stored = world.from_first(lambda: stored_recipe(run_dir))
+    check_score_overrides(recipe, stored)
     newest = open_checkpoint(run_dir, world.host)
     if user.model is None and not (newest.path / MODEL_FOLDER / "config.json").exists():
         raise RunError(f"{run_dir} trained your own module; score it with Trainer(...).score()")
@@ -133,57 +131,3 @@ def _warn_of_missed(config: CheckpointConfig, after: int | None, found: Collecti
             "more devices or raise checkpoint.keep_last",
             listed(missed),
         )
-
-
-def _check_overrides(recipe: Recipe, stored: Recipe) -> None:
-    config, trained = recipe.validation, stored.data.train or {}
-    if not (config.sets or config.test or recipe.held_out()):
-        raise RunError("the run has no set to score; add one, as in validation.sets.NAME=FILE")
-    if config.baseline_from not in (None, stored.validation.baseline_from):
-        raise RunError(
-            "validation.baseline_from: a run has one baseline, which only training can change; "
-            "`heldout compare` pairs it with any other model"
-        )
-    for name, source in (recipe.data.train or {}).items():
-        if source.holdout and not (name in trained and trained[name].holdout == source.holdout):
-            raise RunError(
-                f"{recipe.training_key(name)}.holdout: the run did not hold these documents out, "
-                "so it may have trained on them"
-            )
-    if (precision := recipe.training.precision) != stored.training.precision:
-        log.warning(
-            "training.precision is %s, and the run's is %s, so its scores may round differently",
-            *(precision, stored.training.precision),
-        )
-
-
-def _publish(run_dir: Path, config: LoggingConfig) -> None:
-    """Writes the report, and updates the dashboards unless a live trainer does."""
-    if not metrics_path(scores_folder(run_dir)).exists():
-        return
-    log.info("Report: %s", write_report([run_dir], writer="score"))
-    if not config.dashboards:
-        return
-    deadline = time.monotonic() + CLOSING_SECONDS
-    while (state := read_status(run_dir).state) != "alive" and time.monotonic() < deadline:
-        if not _has_a_holder(run_dir):  # a trainer that has ended is still closing its dashboards
-            break
-        time.sleep(following.POLL_SECONDS)
-    if state == "alive":
-        return
-    try:
-        params = _stored_recipe(run_dir).resolved()
-        sync(run_dir, config, params, failed=state == "failed", seconds=2 * CLOSING_SECONDS)
-    except RunError as error:
-        log.warning("%s. The scores are stored; `heldout sync %s` sends them", error, run_dir)
-
-
-def _has_a_holder(run_dir: Path) -> bool:
-    try:
-        return lock_holder(run_dir) is not None
-    except OSError:
-        return False
-
-
-def _stored_recipe(run_dir: Path) -> Recipe:
-    return Recipe.load(run_dir / "recipe.yaml")

@@ -58,7 +58,10 @@ class ScoreBook:
 
     def plan(self, checkpoints: Mapping[int, Path], finished: bool) -> tuple[list[Due], list[str]]:
         """Returns the work, oldest step first, and the sets to score on the origin before it."""
-        self._backlog = backlog = self._read_backlog()
+        backlog = self._read_backlog()
+        if self._backlog.scored() - backlog.scored():  # a restart may have dropped baselines too
+            self._tried_zero, self._tried_origin = set(), set()
+        self._backlog = backlog
         self._sets = sets = [s for s in self._job.sets if self._fits_the_run("validation", s)]
         test = self._job.test_set
         test = test if test and self._fits_the_run("test", test) else None

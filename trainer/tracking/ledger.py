@@ -54,8 +54,8 @@ class Ledger:
 
     def save(self) -> None:
         state = {"run_id": self.run_id, "recipe": self._recipe, "last_steps": self.last_steps}
-        state |= {"late_steps": self.late_steps, "home": _identity(self._path.parent)}
-        with replacing(self._path) as file:
+        with replacing(self._path) as file:  # which makes the folder
+            state |= {"late_steps": self.late_steps, "home": _identity(self._path.parent)}
             file.write(json.dumps(state).encode())
 
 

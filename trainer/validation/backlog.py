@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from ..errors import RunError
 from ..tracking.record import SCORE_KINDS, Record
-from ..tracking.scores import key_of
+from ..tracking.scores import Key, key_of
 from .config import ValidationConfig
 from .decisions import members_of
 from .records import group_fields, header
@@ -22,6 +22,9 @@ class Backlog:
 
     def add(self, records: Iterable[Record]) -> None:
         self._scored |= {key_of(record): record for record in records}
+
+    def scored(self) -> set[Key]:
+        return set(self._scored)
 
     def clashes(self, kind: str, entry: FileSet) -> bool:
         """Returns whether the trainer last scored other samples under this set's name."""

@@ -1,5 +1,6 @@
 """`heldout score --follow`, in a process of its own beside a trainer."""
 
+import shutil
 import signal
 import subprocess
 import sys
@@ -138,6 +139,23 @@ def test_a_follower_that_falls_behind_names_what_it_missed(runs, monkeypatch, ca
     monkeypatch.setattr(following, "RESTART_SECONDS", 0)
     assert [record["step"] for record in score(values, follow=True)] == [0, 2, 8]
     assert "before the scorer reached them: 4, 6" in capsys.readouterr().out
+
+
+def test_a_follower_scores_step_zero_again_when_the_run_starts_again(runs, monkeypatch):
+    whole, _, values = runs
+    train(changed(values, training={"exit_interval": 2}))
+    store = ScoreBook.store
+
+    def restarted_meanwhile(book, kind, state, *rest):
+        if state.step == 2:
+            shutil.rmtree(Path(values["run_dir"], "checkpoints"))
+            train(values)
+        return store(book, kind, state, *rest)
+
+    monkeypatch.setattr(ScoreBook, "store", restarted_meanwhile)
+    monkeypatch.setattr(following, "RESTART_SECONDS", 0)
+    score(values, follow=True)
+    assert_as_if_there(values, whole, steps=[0, 4])
 
 
 def test_a_follower_ends_when_a_failed_run_is_not_restarted(runs, monkeypatch):
