@@ -28,14 +28,19 @@ class _Tokens(NamedTuple):
     roles: NDArray[Any]
 
 
+def keys_among(keys: NDArray[np.uint64], others: NDArray[np.uint64]) -> NDArray[np.bool_]:
+    # Sorted, because the lookup table of older NumPy versions overflows on 64-bit hashes.
+    return np.isin(keys, others, kind="sort")
+
+
 def shared_documents(a: Corpus, b: Corpus) -> tuple[Ints, Ints]:
     """Returns the indices in `a` and in `b` of the documents that both have, in the same order.
 
     A tokenizer skips a document that gives it no tokens, so an index alone does not identify one.
     Two chat templates may keep different parts of a reply, and such a document is not shared.
     """
-    here = np.flatnonzero(np.isin(a.index["key"], b.index["key"]))
-    there = np.flatnonzero(np.isin(b.index["key"], a.index["key"]))
+    here = np.flatnonzero(keys_among(a.index["key"], b.index["key"]))
+    there = np.flatnonzero(keys_among(b.index["key"], a.index["key"]))
     same_text = a.utf8_bytes[here] == b.utf8_bytes[there]
     return here[same_text], there[same_text]
 

@@ -13,7 +13,7 @@ from ...data.errors import DataError
 from ...data.holdout import Mask, held_out_documents
 from ...data.reading.files import holds_tokens
 from ...data.tokens.corpus import Corpus
-from ...data.tokens.pairing import disputed_ids, first_marked_id
+from ...data.tokens.pairing import disputed_ids, first_marked_id, keys_among
 from ...data.tokens.tokenizer import Tokenizer
 from ..errors import RunError
 from ..recipe.of_comparison import ComparisonRequest
@@ -117,7 +117,7 @@ class _SetOpener:
             if seen.any():
                 notes.append(f"only the documents that {model.named.letter} held out too")
                 keys = keys[~seen]
-        a, b = (c.subset(np.flatnonzero(np.isin(c.index["key"], keys)), c.label) for c in both)
+        a, b = (c.subset(np.flatnonzero(keys_among(c.index["key"], keys)), c.label) for c in both)
         return pair(name, a, b, notes)
 
     def _trained_on(
@@ -139,7 +139,7 @@ class _SetOpener:
             own_keys = corpus.index["key"]
             if own.holdout:
                 own_keys = own_keys[~held_out_documents(corpus, own.holdout, run.seed)]
-            seen |= np.isin(keys, own_keys)
+            seen |= keys_among(keys, own_keys)
         return seen
 
     def _corpora(self, key: str, source: Source) -> tuple[Corpus, Corpus] | str:

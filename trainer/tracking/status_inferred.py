@@ -23,7 +23,8 @@ _QUIET_SECONDS = 1800.0  # a log is written far less regularly than a heartbeat
 def infer_status(run_dir: Path, trainer: str | None, locks_work: bool) -> RunStatus:
     """`trainer` describes the job that holds the run's lock, if one is known to."""
     if trainer is not None:
-        return _with_progress(run_dir).changed("alive", None)
+        reason = None if metrics_path(run_dir).exists() else "starting"
+        return _with_progress(run_dir).changed("alive", reason)
     left_behind = _text(run_dir / ".lock")  # a job that ends by itself empties this file
     status = _with_progress(run_dir)
     if status.state != "finished" and (holder := re.match(r"process \d+ on (\S+)", left_behind)):

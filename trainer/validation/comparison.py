@@ -15,6 +15,7 @@ from ...data.tokens.corpus import Corpus, Ints
 from ...data.tokens.pairing import (
     TokenAgreement,
     altered_documents,
+    keys_among,
     shared_documents,
     text_targets,
     token_agreement,
@@ -114,7 +115,7 @@ def compare_scores(
 def _left_out(a: Corpus, b: Corpus, here: Ints, there: Ints) -> str | None:
     """Says how many documents are not among the shared ones, and where the first is."""
     only_a, only_b = (np.setdiff1d(np.arange(len(c)), kept) for c, kept in ((a, here), (b, there)))
-    only_b = only_b[~np.isin(b.index["key"][only_b], a.index["key"])]  # count each one once
+    only_b = only_b[~keys_among(b.index["key"][only_b], a.index["key"])]  # count each one once
     if not (count := len(only_a) + len(only_b)):
         return None
     (file,), (line,) = a.origins(only_a[:1]) if len(only_a) else b.origins(only_b[:1])
