@@ -66,3 +66,8 @@ class SavedModel(BaseModel):
 
     def write(self, checkpoint: Path) -> None:
         (checkpoint / _FILE).write_text(self.model_dump_json(indent=2), encoding="utf-8")
+
+
+def is_own_module(checkpoint: Path) -> bool:
+    """Returns whether a checkpoint is of a user's own module, which has no config to build from."""
+    return not (checkpoint / MODEL_FOLDER / "config.json").exists()

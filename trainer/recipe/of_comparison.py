@@ -1,20 +1,15 @@
 """Works out what `heldout compare` is to score, from its arguments and its runs' recipes."""
 
-import copy
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from ...data.config import Source
 from ..errors import RunError
 from ..model.config import ModelConfig
-from .messages import explain
 from .of_run import split_arguments
-from .recipe import Recipe
-from .yaml_text import apply_overrides
+from .recipe import Recipe, checked
 
 # These change how a model is loaded, and not which model it is.
 _MODEL_KEYS = ("trust_remote_code", "implementation", "max_position_embeddings")
@@ -66,7 +61,7 @@ def comparison_request(a: str, b: str, arguments: Sequence[str]) -> ComparisonRe
     if recipe or not runs:
         recipes = {None: Recipe.load(recipe, ["model={}", *overrides])}
     else:
-        recipes = {letter: _checked(_sets_of(letter, runs), overrides) for letter in runs}
+        recipes = {letter: checked(Recipe, _sets_of(letter, runs), overrides) for letter in runs}
     if not any(r.validation.sets or r.validation.test or r.held_out() for r in recipes.values()):
         raise RunError(
             "validation.sets: name at least one set to compare on, in a RECIPE or as "
@@ -136,15 +131,6 @@ def _files(source: Source) -> dict[str, Any]:
     return source.model_dump(mode="json", include=keys, exclude_none=True)
 
 
-def _checked(values: dict[str, Any], overrides: Sequence[str]) -> Recipe:
-    values = copy.deepcopy(values)
-    apply_overrides(values, overrides)
-    try:
-        return Recipe.model_validate(values)
-    except ValidationError as error:
-        raise RunError(explain(error, Recipe)) from None
-
-
 def _model_options(overrides: Sequence[str]) -> ModelConfig:
     for key in (override.partition("=")[0] for override in overrides):
         if key.removeprefix("model.") not in _MODEL_KEYS:
@@ -153,4 +139,5 @@ def _model_options(overrides: Sequence[str]) -> ModelConfig:
                 f"{', '.join(_MODEL_KEYS)} can be set"
             )
     # Some of these keys are valid only beside `from_pretrained`, which each model then replaces.
-    return _checked({"model": {"from_pretrained": "A"}, "data": {"seq_len": 1}}, overrides).model
+    values = {"model": {"from_pretrained": "A"}, "data": {"seq_len": 1}}
+    return checked(Recipe, values, overrides).model

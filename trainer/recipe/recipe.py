@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pydantic import ConfigDict, ValidationError, model_validator
 
@@ -26,6 +26,9 @@ _NEEDED_TO_TRAIN = {
     "training.train_iters": "the number of updates, or else training.epochs or train_tokens",
     "training.global_batch_size": "the samples in one update",
 }
+
+
+R = TypeVar("R", bound="Recipe")
 
 
 class Recipe(Section):
@@ -67,11 +70,7 @@ class Recipe(Section):
         values = read_recipe(Path(path)) if path else {}
         if path:
             follow_the_folder(Path(path), values)
-        apply_overrides(values, overrides)
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            raise RunError(explain(error, cls)) from None
+        return checked(cls, values, overrides)
 
     def check_for_training(self, *, own_loader: bool = False) -> None:
         """Raises `RunError` if the recipe lacks a key that training needs but scoring does not."""
@@ -214,3 +213,12 @@ class Recipe(Section):
 
     def to_yaml(self) -> str:
         return as_yaml(self.resolved())
+
+
+def checked(kind: type[R], values: dict[str, Any], overrides: Iterable[str]) -> R:
+    """Applies `overrides` to `values`, in place, and raises `RunError` naming each bad key."""
+    apply_overrides(values, overrides)
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise RunError(explain(error, kind)) from None

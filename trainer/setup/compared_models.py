@@ -8,7 +8,7 @@ from ...data.reading.hub import fetch
 from ...data.tokens.tokenizer import Tokenizer
 from ..devices import release_memory
 from ..errors import USER_ERRORS, RunError
-from ..model.saved import MODEL_FOLDER
+from ..model.saved import is_own_module
 from ..parallel.world import World
 from ..recipe.of_comparison import ComparisonRequest, NamedModel
 from ..saving.config import CheckpointConfig
@@ -85,7 +85,7 @@ def _plan(
     named: NamedModel, weights: Checkpoint | None, request: ComparisonRequest, world_size: int
 ) -> Job:
     """A checkpoint is described by its own files, so any adapter in it is merged into its base."""
-    if weights and not (weights.path / MODEL_FOLDER / "config.json").exists():
+    if weights and is_own_module(weights.path):
         raise RunError(
             "it trained a module from Python, which only that code can build; score it with "
             "Trainer.evaluate"

@@ -15,11 +15,11 @@ from ...data.reading.files import holds_tokens
 from ...data.tokens.corpus import Corpus
 from ...data.tokens.pairing import disputed_ids, first_marked_id, keys_among
 from ...data.tokens.tokenizer import Tokenizer
-from ..errors import RunError
 from ..recipe.of_comparison import ComparisonRequest
 from ..recipe.recipe import Recipe
 from ..state import TrainState
 from ..validation.comparison import PairedSet, SkippedSet, pair
+from ..validation.sets import check_distinct
 from .compared_models import ComparedModel
 from .released import Precedent
 
@@ -34,8 +34,7 @@ def open_sets(request: ComparisonRequest, models: Models) -> list[PairedSet | Sk
     found: dict[Hashable, tuple[PairedSet | SkippedSet, str | None]] = {}
     for letter, recipe in request.recipes.items():
         sets = list(_sets_of(recipe, letter, models))
-        if repeated := [name for name, n in Counter(s.name for s in sets).items() if n > 1]:
-            raise RunError(f"validation: two sets are named {repeated[0]}")
+        check_distinct(entry.name for entry in sets)
         for entry in sets:
             found.setdefault((entry.name, _content(entry)), (entry, letter))
     uses = Counter(entry.name for entry, _ in found.values())

@@ -1,6 +1,5 @@
 """Defines `Job`, a recipe resolved for a number of ranks, and what it is planned from."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +26,7 @@ from ..recipe.recipe import Recipe
 from ..state import TrainState
 from ..training.blending import Blending
 from ..validation.decisions import Decisions, without_deferred_groups
-from ..validation.sets import AnySet, FileSet
+from ..validation.sets import AnySet, FileSet, check_distinct
 from ..validation.steering import Protection, Steering
 from .released import Precedent
 
@@ -142,8 +141,7 @@ class Job:
         Without `watching`, it leaves out `keep_best`, early stopping and the forgetting budgets, so
         the sets that those rules name need not be among `sets`.
         """
-        if repeated := [name for name, n in Counter(s.name for s in sets).items() if n > 1]:
-            raise RunError(f"validation: two sets are named {repeated[0]}")
+        check_distinct(entry.name for entry in sets)
         config, schedules = self.recipe.validation, {s.name: s.schedule for s in sets}
         if self.train_plan:
             config = without_deferred_groups(config, list(schedules))

@@ -9,7 +9,7 @@ from ...data.reading.revisions import Revisions
 from ..devices import release_memory
 from ..errors import USER_ERRORS
 from ..model.config import ModelConfig
-from ..model.saved import MODEL_FOLDER
+from ..model.saved import is_own_module
 from ..parallel.layout import choose_layout
 from ..parallel.mesh import Mesh
 from ..saving.config import CheckpointConfig
@@ -82,11 +82,7 @@ class OriginScorer:
         recipe, user = self.job.recipe, UserParts()
         values, tokenizer = ({}, None) if is_step_zero else (origin.model, origin.tokenizer)
         model = ModelConfig.model_validate(values or {})
-        if (
-            weights
-            and self.user.model
-            and not (weights.path / MODEL_FOLDER / "config.json").exists()
-        ):
+        if weights and self.user.model and is_own_module(weights.path):
             model, tokenizer, user = recipe.model, recipe.data.tokenizer, self.user
         # Whether a model's own code may run is for this recipe to say, not for a stored one.
         trusted = {"trust_remote_code": recipe.model.trust_remote_code}

@@ -63,6 +63,7 @@ class RunScorer:
             else:
                 self._score_step_zero(due)
             release(due.step)
+            self._store(self.book.store_groups)
             self._show()
         self._store(self.book.store_missing_changes)
         self._show()

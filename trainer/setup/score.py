@@ -10,7 +10,7 @@ from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
 from ...checkpointing.lock import lock_scoring
 from ..devices import release_memory
 from ..errors import RunError
-from ..model.saved import MODEL_FOLDER
+from ..model.saved import is_own_module
 from ..recipe.of_run import stored_recipe
 from ..recipe.recipe import Recipe
 from ..saving.config import CheckpointConfig
@@ -104,7 +104,7 @@ def _plan(
     stored = world.from_first(lambda: stored_recipe(run_dir))
     check_score_overrides(recipe, stored)
     newest = open_checkpoint(run_dir, world.host)
-    if user.model is None and not (newest.path / MODEL_FOLDER / "config.json").exists():
+    if user.model is None and is_own_module(newest.path):
         raise RunError(f"{run_dir} trained your own module; score it with Trainer(...).score()")
     start = StartingPoint(TrainState(), newest, is_new_run=False, run_dir=run_dir)
 

@@ -84,7 +84,7 @@ class ScoreBook:
     def store(
         self, kind: str, state: TrainState, scores: Mapping[str, Score], weights: Checkpoint | None
     ) -> list[Record]:
-        """Stores the scores of `weights`. Returns their records, and those of groups now whole."""
+        """Stores the scores of `weights`. Returns their records."""
         sets = [self._job.test_set] if kind == "test" and self._job.test_set else self._job.sets
         if not (scored := with_results(sets, scores, state.step)):
             return []
@@ -106,7 +106,7 @@ class ScoreBook:
                 return []
             self.folder.documents.add(kind, state.step, documents)
             self._append(records)
-        return records + self.store_groups()
+        return records
 
     def store_groups(self) -> list[Record]:
         """Stores the averages that the stored records now allow."""

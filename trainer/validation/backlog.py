@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..errors import RunError
 from ..tracking.record import SCORE_KINDS, Record
@@ -46,8 +46,8 @@ class Backlog:
         return [
             record
             for key, record in self._scored.items()
-            if record["kind"] == "validation" and key not in self._trained
-            if record["delta"] is None and record["fingerprint"] == contents.get(record["set"])
+            if _has_contents(record, contents) and record["delta"] is None
+            if key not in self._trained
         ]
 
     def due(self, sets: Iterable[FileSet], step: int, is_last: bool) -> list[FileSet]:
@@ -98,9 +98,7 @@ class Backlog:
         fingerprint = hashlib.sha256(described.encode()).hexdigest()[:16]
         rounds: dict[int, dict[str, Record]] = defaultdict(dict)
         for record in (self._scored | self._trained).values():
-            if record["kind"] == "validation" and record["fingerprint"] == contents.get(
-                record["set"]
-            ):
+            if _has_contents(record, contents):
                 rounds[record["step"]][record["set"]] = record
         records = []
         for step, found in sorted(rounds.items()):
@@ -132,6 +130,13 @@ def in_chunks(sets: Sequence[FileSet], rows_per_pass: int) -> list[list[FileSet]
         chunks[-1].append(entry)
         rows += size
     return chunks
+
+
+def _has_contents(record: Record, contents: Mapping[str, str]) -> bool:
+    """Returns whether a record is of one of the sets in `contents`, with the fingerprint there."""
+    if record["kind"] != "validation":
+        return False
+    return bool(record["fingerprint"] == contents.get(record["set"]))
 
 
 def _is_of(record: Record, entry: FileSet) -> bool:

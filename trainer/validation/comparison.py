@@ -49,7 +49,7 @@ class PairedSet:
 
     def scores(self, score: Score) -> DocumentScores:
         """Returns one model's loss on each document, and the document's size, in `unit`."""
-        nats = score.whole.nats if self.with_closing else score.text_nats_by_document
+        nats = score.whole.nats if self.with_closing else score.text_nats
         loss = nats / math.log(2) if self.unit == "bits_per_byte" else nats
         return DocumentScores(score.whole.document, loss, self.sizes[score.whole.document])
 

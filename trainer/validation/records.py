@@ -49,7 +49,8 @@ def set_fields(entry: AnySet, score: Score, baseline: DocumentScores | None) -> 
     whole = estimate(score.whole) or Estimate(math.nan, None, 0)
     loss = Estimate(score.nats / score.targets, whole.stderr, whole.degrees_of_freedom)
     paired = differences(score.whole, baseline) if baseline else None
-    bits = score.text_nats / math.log(2) / score.utf8_bytes if score.utf8_bytes else None
+    text_nats = float(score.text_nats.sum())
+    bits = text_nats / math.log(2) / score.utf8_bytes if score.utf8_bytes else None
     rows = entry.rows if isinstance(entry, FileSet) else None
     return {
         **_estimates(loss, estimate(paired) if paired else None),

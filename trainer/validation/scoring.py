@@ -212,9 +212,8 @@ def _file_score(entry: FileSet, totals: Tensor, samples: int) -> Score:
         int(targets.sum()),
         int(np.count_nonzero(targets)),
         DocumentScores(whole, nats[whole], corpus.targets[whole]),
-        float(text_nats[whole].sum()),
+        text_nats[whole],
         int(corpus.utf8_bytes[whole].sum()),
-        text_nats_by_document=text_nats[whole],
     )
 
 

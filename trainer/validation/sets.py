@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,13 +55,11 @@ class Score:
     targets: int = 0
     documents: int = 0  # how many had at least one target scored
     whole: DocumentScores = NO_SCORES  # the documents that had all their targets scored
-    # For bits per byte: the loss of those documents without their closing tokens, and their size.
-    text_nats: float = 0.0
+    # For bits per byte: each such document's loss without its closing tokens, and their total size.
+    text_nats: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
     utf8_bytes: int = 0
     seconds: float = 0.0
     aux: dict[str, float] = field(default_factory=dict)
-    # `text_nats` for each document in `whole`. It is empty for a loader, which has no text.
-    text_nats_by_document: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
 
 
 def file_sets(
@@ -96,6 +95,11 @@ def file_sets(
             for key, part in parts.items()
         ]
     return sets
+
+
+def check_distinct(names: Iterable[str]) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise RunError(f"validation: two sets are named {repeated[0]}")
 
 
 def held_out_set(
