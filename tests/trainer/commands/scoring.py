@@ -30,6 +30,14 @@ def with_deferred(whole, run_dir):
     return changed(whole, run_dir=str(run_dir), validation={"sets": sets})
 
 
+def adding(whole, name="late"):
+    return f"validation.sets.{name}={whole['validation']['sets']['late']['path']}"
+
+
+def checkpoint(values, step):
+    return Path(values["run_dir"], "checkpoints", f"step-{step:08d}")
+
+
 def score(values, **options):
     return Trainer(Recipe.model_validate(values)).score(**options)
 

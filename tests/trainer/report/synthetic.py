@@ -20,6 +20,11 @@ def drifting(change, *, documents=30, seed=0, steps=(0, 25, 50, 75, 100)):
     return {step: start + moves * math.sqrt(step / (steps[-1] or 1)) for step in steps}
 
 
+def shifted(changes):
+    """Three documents with a mean loss of 3, all moved by the change at each step."""
+    return {step: [2 + change, 3 + change, 4 + change] for step, change in changes.items()}
+
+
 def write_run(run_dir, sets, *, train_steps=100, tokenizer="bytes", content="", text=None):
     """`sets` maps each name to its documents' losses at each step."""
     run_dir.mkdir(parents=True)
