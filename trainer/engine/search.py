@@ -44,8 +44,16 @@ def is_out_of_memory(error: BaseException | None) -> bool:
             return True
         if isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY):
             return True
+        if _is_failed_call(error):
+            return True
         error = error.__cause__
     return False
+
+
+def _is_failed_call(error: BaseException) -> bool:
+    """Python 3.11 raises this in place of `MemoryError` when it cannot grow its call stack."""
+    is_unexplained = str(error) == "error return without exception set"
+    return sys.version_info < (3, 12) and isinstance(error, SystemError) and is_unexplained
 
 
 def shrink_by(factor: float) -> BackoffPolicy:

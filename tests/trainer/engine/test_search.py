@@ -1,3 +1,5 @@
+import resource
+import sys
 import weakref
 
 import pytest
@@ -6,6 +8,8 @@ import torch
 from heldout.trainer import RunError, find_batch_size
 from heldout.trainer.engine.config import BatchConfig
 from heldout.trainer.engine.search import is_out_of_memory, policy_of
+from tests.memory import data_bytes, limit_to
+from tests.ranks import run_ranks
 
 
 def fits_up_to(limit, tried=None):
@@ -84,6 +88,26 @@ def test_a_real_allocation_failure_is_recognised_even_when_wrapped():
     assert not is_out_of_memory(wrapper)
     wrapper.__cause__ = raised.value
     assert is_out_of_memory(wrapper)
+
+
+def _error_from_calling_until_memory_ends():
+    def call():
+        call()
+
+    sys.setrecursionlimit(10**7)
+    limit_to(data_bytes() + 2**22)
+    try:
+        call()
+    except Exception as error:
+        limit_to(resource.RLIM_INFINITY)
+        return error
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits memory as Linux counts it")
+def test_running_out_in_a_function_call_is_recognised():
+    [error] = run_ranks(1, _error_from_calling_until_memory_ends)
+    assert is_out_of_memory(error)
+    assert not is_out_of_memory(SystemError("bad argument to internal function"))
 
 
 @pytest.mark.parametrize("source", ["CUDA error", "CUDA driver error", "Triton Error [CUDA]"])
