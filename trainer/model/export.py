@@ -18,7 +18,7 @@ from .decoder import Decoder
 from .export_adapter import write_adapter
 from .names import hugging_face_name
 from .pretrained import GENERATION_CONFIG, INDEX, read_config
-from .saved import MODEL_FOLDER, Generation
+from .saved import MODEL_FOLDER, Generation, is_own_module
 from .spec import saved_tokenizer
 from .transformers_model import (
     USES_TRANSFORMERS,
@@ -59,7 +59,7 @@ def export_checkpoint(
         if options.adapter:
             (partial / "config.json").unlink()  # transformers would look for a whole model
             write_adapter(merged, dtype, partial)
-        elif not (described / "config.json").exists():
+        elif is_own_module(checkpoint.path):
             _write_own_model(merged, dtype, partial)
         elif read_config(str(described)).get(USES_TRANSFORMERS):
             _write_transformers_model(merged, dtype, partial, options.weights.trust_remote_code)

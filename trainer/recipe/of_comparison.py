@@ -8,7 +8,7 @@ from typing import Any
 from ...data.config import Source
 from ..errors import RunError
 from ..model.config import ModelConfig
-from .of_run import split_arguments
+from .of_run import split_arguments, stored_recipe
 from .recipe import Recipe, checked
 
 # These change how a model is loaded, and not which model it is.
@@ -87,7 +87,7 @@ def _named_model(letter: str, name: str) -> NamedModel:
             "recipe.yaml"
         )
     try:
-        return NamedModel(letter, name, Recipe.load(folder / "recipe.yaml"))
+        return NamedModel(letter, name, stored_recipe(folder))
     except RunError as error:
         raise RunError(f"{model}: {error}") from None
 

@@ -28,7 +28,7 @@ from ..errors import RunError
 from ..model.generation import after_training, of_pretrained
 from ..model.longrope import original_context
 from ..model.pretrained import read_config, text_part
-from ..model.saved import MODEL_FOLDER, Generation
+from ..model.saved import MODEL_FOLDER, Generation, is_own_module
 from ..model.spec import ModelSpec, saved_tokenizer
 from ..recipe.yaml_text import read_recipe
 from ..saving.saver import read_run
@@ -134,9 +134,9 @@ def generation_of_released(checkpoint: Checkpoint) -> Generation | None:
 
     The training data is not read, as it may be gone or take hours. A made-up exchange stands in.
     """
-    folder = checkpoint.path / MODEL_FOLDER
-    if not (folder / "config.json").exists():
+    if is_own_module(checkpoint.path):
         return None
+    folder = checkpoint.path / MODEL_FOLDER
     recipe, tokenizer = read_recipe(checkpoint.path / "recipe.yaml"), saved_tokenizer(folder)
     config = text_part(read_config(str(folder)))
     before = of_pretrained(recipe["model"].get("from_pretrained"), config)
