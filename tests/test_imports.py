@@ -22,6 +22,8 @@ ORDER = {
         ["recipe", "loop", "report"],  # so no part can see the whole recipe
         ["saving"],
         ["training", "validation"],
+        ["tasks"],
+        ["inference"],
         ["engine"],
         ["model"],
         ["parallel"],

@@ -1,7 +1,7 @@
 """Reads `metrics.jsonl`, the file that holds all of a run's metrics.
 
-Each line is a JSON object, called a record. Its `kind` is "train", "validation", "group", "test",
-"blend" or "steering". The file has at most one record for each (kind, step, set).
+Each line is a JSON object, called a record. Its `kind` is "train", "validation", "task", "sample",
+"group", "test", "blend" or "steering". The file has at most one record for each (kind, step, set).
 """
 
 import json
@@ -13,7 +13,9 @@ from ..errors import RunError
 
 Record = dict[str, Any]
 Verdict = Literal["better", "worse", "unclear"]
-SCORE_KINDS = ("validation", "group", "test")  # the records that give a loss on held-out data
+SET_KINDS = ("validation", "task")  # a round's score of one set
+ROUND_KINDS = (*SET_KINDS, "sample")  # those, and a round's answers to the sample prompts
+SCORE_KINDS = (*SET_KINDS, "group", "test")  # the records that give a number on held-out data
 
 
 def metrics_path(run_dir: Path) -> Path:

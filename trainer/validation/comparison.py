@@ -22,6 +22,7 @@ from ...data.tokens.pairing import (
 )
 from ..tracking.record import Record
 from ..tracking.verdicts import Change, judge
+from .documents import ScoredSet
 from .sets import Score
 from .statistics import NO_SCORES, DocumentScores, differences, estimate
 
@@ -34,6 +35,8 @@ class ComparedSet:
     # B minus A for each paired document. In bits per byte, `nats` holds bits and `targets` bytes.
     changes: DocumentScores
     describe: Callable[[int], tuple[str | None, int | None, str]]  # its file, line and excerpt
+    # For a task's metric: each question's value and answer, from A and from B.
+    answers: tuple[ScoredSet, ScoredSet] | None = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ excerpt of each document's text.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -28,6 +29,10 @@ SCORES = pa.schema(
         "targets": pa.int64(),
         "file": pa.string(),
         "line": pa.int64(),
+        # A task's question has these in place of `nats` and `targets`. Older files lack them.
+        "value": pa.float64(),
+        "answer": pa.string(),
+        "expected": pa.string(),
     }
 )
 EXCERPTS = pa.schema({"fingerprint": pa.string(), "document": pa.int64(), "text": pa.string()})
@@ -41,6 +46,9 @@ class ScoredSet:
     scores: DocumentScores
     files: Sequence[str | None]
     lines: Sequence[int | None]
+    # For a task's questions or a sample: what the model chose or wrote, and what would be right.
+    answers: Sequence[str | None] | None = None
+    expected: Sequence[str | None] | None = None
 
 
 class DocumentStore:
@@ -62,14 +70,7 @@ class DocumentStore:
         for run in pc.value_counts(table["set"]).to_pylist():  # a set's rows are adjacent
             rows = table.slice(start, run["counts"])
             start += run["counts"]
-            scores = DocumentScores(*(rows[c].to_numpy() for c in ("document", "nats", "targets")))
-            sets[run["values"]] = ScoredSet(
-                run["values"],
-                rows["fingerprint"][0].as_py(),
-                scores,
-                rows["file"].to_pylist(),
-                rows["line"].to_pylist(),
-            )
+            sets[run["values"]] = _from_rows(rows)
         return sets
 
     def baseline(self) -> dict[str, ScoredSet]:
@@ -184,6 +185,28 @@ def _read(path: Path) -> pa.Table:
 
 def _as_batch(scored: ScoredSet) -> pa.RecordBatch:
     scores, count = scored.scores, len(scored.scores)
-    labels = [[scored.name] * count, [scored.fingerprint] * count]
-    values = [scores.document, scores.nats, scores.targets, scored.files, scored.lines]
-    return pa.record_batch([*labels, *values], schema=SCORES)
+    columns: dict[str, Any] = {
+        "set": [scored.name] * count,
+        "fingerprint": [scored.fingerprint] * count,
+        "document": scores.document,
+        "file": scored.files,
+        "line": scored.lines,
+    }
+    if scored.answers is None:
+        columns |= {"nats": scores.nats, "targets": scores.targets}
+    else:
+        columns |= {"value": scores.nats, "answer": scored.answers, "expected": scored.expected}
+    arrays = [columns.get(column.name, pa.nulls(count, column.type)) for column in SCORES]
+    return pa.record_batch(arrays, schema=SCORES)
+
+
+def _from_rows(rows: pa.Table) -> ScoredSet:
+    name, fingerprint = rows["set"][0].as_py(), rows["fingerprint"][0].as_py()
+    documents = rows["document"].to_numpy()
+    places = rows["file"].to_pylist(), rows["line"].to_pylist()
+    if not rows["nats"].null_count:
+        scores = DocumentScores(documents, rows["nats"].to_numpy(), rows["targets"].to_numpy())
+        return ScoredSet(name, fingerprint, scores, *places)
+    scores = DocumentScores.of_values(rows["value"].to_numpy(), documents)
+    texts = rows["answer"].to_pylist(), rows["expected"].to_pylist()
+    return ScoredSet(name, fingerprint, scores, *places, *texts)

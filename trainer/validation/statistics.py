@@ -8,19 +8,30 @@ hard the document is, so the change usually has a much smaller error than the lo
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtrit
 
 
 @dataclass(frozen=True, eq=False)
 class DocumentScores:
-    """The id, summed loss and target count of each document that a round scored whole."""
+    """The id, summed loss and target count of each document that a round scored whole.
+
+    A task's question is a document of one target, whose metric stands in place of the loss. The
+    same formulas then give the plain mean over questions, and its standard error.
+    """
 
     document: NDArray[np.int64]
     nats: NDArray[np.float64]
     targets: NDArray[np.int64]
+
+    @classmethod
+    def of_values(cls, values: ArrayLike, documents: NDArray[np.int64] | None = None) -> Self:
+        each = np.asarray(values, np.float64)
+        ids = np.arange(len(each)) if documents is None else documents
+        return cls(ids, each, np.ones(len(each), np.int64))
 
     def __len__(self) -> int:
         return len(self.document)
