@@ -32,6 +32,12 @@ class Device(ABC):
     # How many logits the chunked loss holds at once. Smaller chunks save memory but cost time,
     # because each one reads and writes the output weight's whole gradient.
     logits_per_chunk: ClassVar[int]
+    # Past this many tokens, a forward pass without gradients gets no faster for each token.
+    tokens_per_pass: ClassVar[int]
+    # For attention over a prefix tree. Larger blocks take fewer kernels, but mask more scores.
+    queries_per_block: ClassVar[int]
+    # Whether SDPA's fused kernel takes a mask together with fewer key heads than query heads.
+    groups_masked_queries: ClassVar[bool]
 
     @property
     @abstractmethod

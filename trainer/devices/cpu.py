@@ -29,6 +29,9 @@ class Cpu(Device):
     defaults = Defaults("fp32", compile=False, async_save=False)
     collective_backend = "gloo"
     logits_per_chunk = 3 * 2**23
+    tokens_per_pass = 1024
+    queries_per_block = 64
+    groups_masked_queries = True
 
     def attention_kernel(self, dtype: torch.dtype, head_dim: int) -> AttentionKernel:
         return "blocks"

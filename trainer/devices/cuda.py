@@ -47,6 +47,9 @@ def flash_attention_takes(dtype: torch.dtype, head_dim: int) -> bool:
 class Cuda(Device):
     collective_backend = "nccl"
     logits_per_chunk = 2**29
+    tokens_per_pass = 32_768
+    queries_per_block = 1024
+    groups_masked_queries = False
 
     @property
     def name(self) -> str:

@@ -15,14 +15,15 @@ from torch import Tensor
 
 from ...data.rows.batch import Batch, LocalBatch
 from ..errors import RunError
-from ..model.interface import takes_document_bounds
+from ..model.interface import can_cache, takes_document_bounds
+from ..model.kv_cache import CachedAttention
 from ..parallel.blocks import Execution
 from ..parallel.pipeline import Pipeline
-from ..parallel.sharding import ShardedModel
+from ..parallel.sharding import ShardedModel, local_shard
 from ..state import TrainState
 from .batch_plan import BatchPlan
 from .gate import Gate
-from .micro_batch import MicroBatch
+from .micro_batch import MicroBatch, Readout
 from .optimizer import AdamW
 from .tally import Tally
 
@@ -30,6 +31,8 @@ PACKED_PIPELINE = (
     "under PP, a model that takes no `positions` cannot keep packed documents apart; "
     "take them and mask attention, or set data.mask_documents: false"
 )
+# The most of a device's free memory that generation may fill with weights that are ready to use.
+READY_WEIGHTS_SHARE = 1 / 3
 
 
 class Engine:
@@ -141,7 +144,7 @@ class Engine:
 
     @contextmanager
     def scoring(self) -> Iterator[None]:
-        """The context in which to call `score`: eval mode, with no gradients.
+        """The context in which to call `score` and `infer`: eval mode, with no gradients.
 
         Afterwards it restores the RNG, the sharding and the modes, so training is not affected.
         """
@@ -149,22 +152,62 @@ class Engine:
         modes = [(m, m.training) for stage in self.model.stages for m in stage.modules()]
         for stage in self.model.stages:
             stage.eval()
-        with torch.no_grad():  # not inference_mode, which breaks FSDP2
+        try:
+            with torch.no_grad():  # not inference_mode, which breaks FSDP2
+                yield
+        finally:
+            self.mesh.device.set_rng_state(rng_state)
+            for module, training in modes:
+                module.training = training
+            for unit in self.model.fsdp_units:
+                unit.reshard()  # FSDP2 leaves the root unsharded after a no-grad forward
+
+    @contextmanager
+    def weights_kept_ready(self) -> Iterator[None]:
+        """Gathers and casts the weights once for many small passes, if every rank has room to.
+
+        Use it inside `scoring`. Every rank must call this.
+        """
+        device, layout = self.mesh.device, self.mesh.layout
+        held = sum(local_shard(tensor).nbytes for tensor in self.tensors().values())
+        values = sum(parameter.numel() for parameter in self.model.parameters.values())
+        needed = values * self.model.stages[0].dtype.itemsize / layout.tp
+        too_large = device.capacity > 0 and needed > READY_WEIGHTS_SHARE * (device.capacity - held)
+        if self.mesh.world.highest(int(too_large)):
             yield
-        self.mesh.device.set_rng_state(rng_state)
-        for unit in self.model.fsdp_units:
-            unit.reshard()  # FSDP2 leaves the root unsharded after a no-grad forward
-        for module, training in modes:
-            module.training = training
+            return
+        # Autocast keeps the weights that it has cast until its outermost context ends.
+        with self.model.kept_gathered(), torch.autocast(device.location.type, enabled=False):
+            yield
 
     def score(self, local_batch: LocalBatch, plan: BatchPlan) -> list[MicroBatch]:
         micro_batches = self._micro_batches(local_batch, plan)
         for micro_batch in micro_batches:
-            if self._pipeline:
-                self._pipeline.score(micro_batch)
-            else:
-                self.model.stages[0].run(micro_batch)
+            self._forward(micro_batch)
         return micro_batches
+
+    def can_cache(self, length: int) -> bool:
+        """Whether `infer` takes a `CachedAttention` for sequences of up to `length` tokens."""
+        return can_cache(self.model.stages[0].model, length)
+
+    def infer(
+        self, batch: Batch, cached: CachedAttention | None, readout: Readout
+    ) -> Tensor | None:
+        """Runs one forward pass of any shape, and returns what `readout` makes of its output.
+
+        A rank without the last stage gets None. Every rank must call this equally often.
+        """
+        tp = self.mesh.layout.tp
+        batch = batch.padded(len(batch), math.ceil(batch.width / tp) * tp)
+        micro_batch = MicroBatch.of(batch, [0] * len(batch), self.mesh.device, None)
+        micro_batch.cached, micro_batch.readout = cached, readout
+        output = self._forward(micro_batch)
+        return output if self.model.stages[-1].last else None
+
+    def _forward(self, micro_batch: MicroBatch) -> Tensor:
+        if self._pipeline:
+            return self._pipeline.score(micro_batch)
+        return self.model.stages[0].run(micro_batch)
 
     def rehearse(self, local_batch: LocalBatch, plan: BatchPlan, training: bool) -> None:
         """Uses the memory that `accumulate` or `score` would, but needs no other pipeline rank."""

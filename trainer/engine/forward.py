@@ -1,4 +1,4 @@
-"""The one forward pass that training and validation both run, on every layout."""
+"""The one forward pass that training, validation and inference all run, on every layout."""
 
 from typing import Any
 
@@ -15,7 +15,8 @@ from .micro_batch import MicroBatch
 class ModelWithLoss(Stage):
     """Runs one stage of the model and, on the last stage, the loss.
 
-    Each target's nats and the sums of any auxiliary losses are stored on the `MicroBatch`.
+    Each target's nats and the sums of any auxiliary losses are stored on the `MicroBatch`. If
+    that has a `readout`, the last stage returns its result, and there are no losses.
     """
 
     def __init__(self, model: nn.Module, last: bool, dtype: torch.dtype, kernels: Kernels) -> None:
@@ -26,10 +27,14 @@ class ModelWithLoss(Stage):
     def forward(self, x: Tensor) -> Tensor:
         micro_batch: MicroBatch = self.queue.popleft()
         batch = micro_batch.batch
-        arguments = {name: micro_batch.argument(name) for name in self.arguments}
+        arguments: dict[str, Any] = {name: micro_batch.argument(name) for name in self.arguments}
+        if micro_batch.cached is not None:
+            arguments["cached"] = micro_batch.cached
         with torch.autocast(x.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             result = self.model(x, **arguments)
         output, aux = split_output(result)
+        if self.last and micro_batch.readout:
+            return micro_batch.readout(output)
         if self.last:
             output, nats = cross_entropy(output, batch.targets, self.kernels)
             if micro_batch.repack is not None:

@@ -9,7 +9,7 @@ that returns plain logits gets PyTorch's ordinary cross-entropy.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -62,6 +62,31 @@ class Kernels:
         return Kernels(*map(torch.compile, vars(self).values()))
 
 
+class VocabularySlice(NamedTuple):
+    """This rank's part of a `Projection`, as plain tensors. Without TP it is the whole."""
+
+    hidden: Tensor  # of every token
+    weight: Tensor  # the rows from `first_token` on
+    first_token: int
+    widest: int  # the most rows that any rank has
+    group: dist.ProcessGroup | None  # the ranks that have the other slices
+
+
+def vocabulary_slice(projection: Projection) -> VocabularySlice:
+    """Every TP rank must call this."""
+    hidden, weight = projection
+    if not isinstance(weight, DTensor):
+        return VocabularySlice(hidden, weight, 0, len(weight), None)
+    mesh = weight.device_mesh
+    assert weight.placements[0].is_shard(0), "TP must divide a Projection's weight by row"
+    if not isinstance(hidden, DTensor):  # without sequence parallelism, each rank has it whole
+        hidden = DTensor.from_local(hidden, mesh, [Replicate()], run_check=False)
+    widest = math.ceil(len(weight) / mesh.size())  # the last slices may be narrower, or empty
+    hidden = hidden.redistribute(mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+    first_token = widest * mesh.get_local_rank()
+    return VocabularySlice(hidden, weight.to_local(), first_token, widest, mesh.get_group())
+
+
 def cross_entropy(
     output: Tensor | Projection, targets: Tensor, kernels: Kernels
 ) -> tuple[Tensor, Tensor]:
@@ -73,20 +98,9 @@ def cross_entropy(
         )
         return nats.sum(), nats.detach().view_as(targets)
 
-    hidden, weight = output
     # A target past the vocabulary would match no logit, and get a wrong but plausible loss.
-    assert_on_device(targets.max() < len(weight), "a target is past the model's vocabulary")
-    group, first_token, widest = None, 0, len(weight)
-    if isinstance(weight, DTensor):  # each TP rank holds a slice of the vocabulary
-        mesh = weight.device_mesh
-        assert weight.placements[0].is_shard(0), "TP must divide a Projection's weight by row"
-        if not isinstance(hidden, DTensor):  # without sequence parallelism, each rank has it whole
-            hidden = DTensor.from_local(hidden, mesh, [Replicate()], run_check=False)
-        group = mesh.get_group()
-        widest = math.ceil(len(weight) / mesh.size())  # the last slices may be narrower, or empty
-        first_token = widest * mesh.get_local_rank()
-        hidden = hidden.redistribute(mesh, [Replicate()]).to_local(grad_placements=[Partial()])
-        weight = weight.to_local()
+    assert_on_device(targets.max() < len(output.weight), "a target is past the model's vocabulary")
+    hidden, weight, first_token, widest, group = vocabulary_slice(output)
     # Each chunk has a collective, so their count must not depend on this rank's own slice.
     chunks = math.ceil(targets.numel() * widest / devices.of(hidden.device).logits_per_chunk)
     with torch.autocast(hidden.device.type, enabled=False):

@@ -1,6 +1,6 @@
 """A micro-batch: the rows of one forward pass, and the losses that are computed for them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -8,6 +8,10 @@ from torch import Tensor
 
 from ...data.rows.batch import Batch
 from ..devices import Device
+from ..model.interface import Projection
+from ..model.kv_cache import CachedAttention
+
+Readout = Callable[[Tensor | Projection], Tensor]
 
 
 @dataclass
@@ -21,6 +25,8 @@ class MicroBatch:
     repack: Tensor | None = None  # from `Batch.unpacked`: where each original target was moved to
     nats: Tensor | None = None  # [rows, width]: each target's loss, set only on the last stage
     aux: dict[str, Tensor] = field(default_factory=dict)  # auxiliary losses, summed over targets
+    cached: CachedAttention | None = None  # for inference: takes the place of the model's attention
+    readout: Readout | None = None  # for inference: takes the place of the loss
 
     @classmethod
     def of(

@@ -3,7 +3,8 @@
 A row may pack several documents, and its positions restart at 0 with each one. A token must not
 attend to an earlier document. FlashAttention's variable-length kernel ensures that from the
 documents' offsets, with no mask. Where that kernel cannot run, SDPA gets a `seq_len` × `seq_len`
-mask for each row, which is built from the positions.
+mask for each row, which is built from the positions. Inference brings an attention of its own,
+from `kv_cache.py`.
 """
 
 import inspect
@@ -12,13 +13,15 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
 from .. import devices
 from ..devices.base import AttentionKernel
 from ..torch_internals import mark_length_as_varying
 from .architecture import Rope
+from .kv_cache import CachedAttention
+from .masked_attention import AttentionOptions, additive_mask
 
 _VARLEN_GROUPS_QUERIES = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in 2.11
 
@@ -46,6 +49,7 @@ class AttentionMetadata(NamedTuple):
     mask: Tensor | None  # [rows, 1, seq_len, seq_len] for SDPA
     launches: list[Launch]  # for the variable-length kernel
     window: int | None
+    cached: CachedAttention | None = None  # if given, it takes the place of the kernel
 
 
 def attention_metadata(
@@ -55,10 +59,13 @@ def attention_metadata(
     head_dim: int,
     window: int | None,
     dtype: torch.dtype,
+    cached: CachedAttention | None = None,
 ) -> AttentionMetadata:
     device, exact = devices.of(positions.device), torch.promote_types(dtype, torch.float32)
     angles = positions[..., None, None] * _frequencies(rope, head_dim, exact, positions.device)
     kernel = device.attention_kernel(dtype, head_dim)
+    if cached is not None:
+        return AttentionMetadata(angles.cos(), angles.sin(), kernel, None, [], window, cached)
     if kernel == "varlen":
         launches = _launches(host_offsets, device)
         return AttentionMetadata(angles.cos(), angles.sin(), kernel, None, launches, window)
@@ -79,12 +86,21 @@ def _launches(host_offsets: Tensor, device: devices.Device) -> list[Launch]:
     return launches
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, metadata: AttentionMetadata) -> Tensor:
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    metadata: AttentionMetadata,
+    layer: nn.Module | None = None,
+) -> Tensor:
     """Applies rotary positions, then causal attention within each document.
 
     The tensors are `[rows, seq_len, heads, head_dim]`. `key` and `value` may have fewer heads.
+    A KV cache keeps them under `layer`.
     """
     query, key = _rotate(query, metadata), _rotate(key, metadata)
+    if metadata.cached is not None:
+        return metadata.cached.attend(layer, query, key, value, AttentionOptions(metadata.window))
     if metadata.kernel == "varlen":
         return _attend_varlen(query, key, value, metadata.launches, metadata.window)
     assert metadata.mask is not None
@@ -152,8 +168,7 @@ def _mask(positions: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
     distance = index[:, None] - index
     reach = positions.clamp(max=window - 1) if window else positions
     visible = (distance >= 0) & (distance <= reach[:, None, :, None])
-    # Additive, because SDPA would convert a boolean mask again in every layer.
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf)
+    return additive_mask(visible, dtype)
 
 
 def _rotate(x: Tensor, metadata: AttentionMetadata) -> Tensor:

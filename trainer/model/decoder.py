@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from .architecture import Architecture
 from .attention import AttentionMetadata, attend, attention_metadata
-from .interface import Projection
+from .interface import CachingModel, Projection
+from .kv_cache import CachedAttention
 
 
 class RMSNorm(nn.Module):
@@ -43,7 +44,7 @@ class Attention(nn.Module):
         query = self.q_norm(self.q_proj(x).unflatten(-1, heads))
         key = self.k_norm(self.k_proj(x).unflatten(-1, heads))
         value = self.v_proj(x).unflatten(-1, heads)
-        output: Tensor = self.o_proj(attend(query, key, value, metadata).flatten(2))
+        output: Tensor = self.o_proj(attend(query, key, value, metadata, self).flatten(2))
         return output
 
 
@@ -73,7 +74,7 @@ class Block(nn.Module):
         return output
 
 
-class Decoder(nn.Module):
+class Decoder(CachingModel):
     """The whole decoder, or one pipeline stage of it.
 
     A stage holds only its own layers, and the other parts that it lacks are None. Layers keep their
@@ -92,7 +93,16 @@ class Decoder(nn.Module):
         self.norm: RMSNorm | None = RMSNorm(arch.hidden_size, arch.norm_eps)
         self.lm_head: nn.Linear | None = head
 
-    def forward(self, x: Tensor, positions: Tensor, host_offsets: Tensor) -> Tensor | Projection:
+    def can_cache(self, length: int) -> bool:
+        return True
+
+    def forward(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        host_offsets: Tensor,
+        cached: CachedAttention | None = None,
+    ) -> Tensor | Projection:
         arch, device = self.arch, x.device.type
         if self.embed_tokens is not None:
             x = self.embed_tokens(x)
@@ -100,7 +110,7 @@ class Decoder(nn.Module):
             x = x.to(torch.get_autocast_dtype(device))
         window = arch.sliding_window
         metadata = attention_metadata(
-            positions, host_offsets, arch.rope, arch.head_dim, window, x.dtype
+            positions, host_offsets, arch.rope, arch.head_dim, window, x.dtype, cached
         )
         for block in self.layers.values():
             x = block(x, metadata)

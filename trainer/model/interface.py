@@ -1,6 +1,7 @@
 """What every model is given and must return, be it native, from transformers or a user's own."""
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,21 @@ class Projection(NamedTuple):
 
     hidden: Tensor  # [rows, seq_len, hidden_size]
     weight: Tensor  # [vocabulary, hidden_size]
+
+
+class CachingModel(nn.Module, ABC):
+    """A model whose `forward` takes `cached`, a `CachedAttention` to use in place of its own.
+
+    Given that, it returns a `Projection`, or else the logits of only the tokens `cached.wanted`.
+    """
+
+    @abstractmethod
+    def can_cache(self, length: int) -> bool:
+        """Whether `cached` gives the right result for sequences of up to `length` tokens."""
+
+
+def can_cache(model: nn.Module, length: int) -> bool:
+    return isinstance(model, CachingModel) and model.can_cache(length)
 
 
 def batch_arguments(model: nn.Module) -> set[str]:

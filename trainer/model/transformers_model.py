@@ -16,8 +16,11 @@ from torch import Tensor, nn
 from ...data.reading.hub import split_revision
 from ..errors import RunError
 from .architecture import Widths
+from .interface import CachingModel
+from .kv_cache import CachedAttention
 from .longrope import LongRopePerWindow
 from .overrides import overridden, with_rope_parameters
+from .transformers_cache import cached_logits, longest_cached
 
 # This key in a checkpoint's config.json marks a transformers model, even one of a native family.
 USES_TRANSFORMERS = "heldout_uses_transformers"
@@ -26,17 +29,26 @@ USES_TRANSFORMERS = "heldout_uses_transformers"
 ISOLATING = {"gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3"}
 
 
-class TransformersModel(nn.Module):
+class TransformersModel(CachingModel):
     def __init__(self, lm: nn.Module) -> None:
         super().__init__()
         self.lm = lm
         self.long_ropes: list[LongRopePerWindow] = []
 
+    def can_cache(self, length: int) -> bool:
+        return length <= longest_cached(self.lm.config)
+
     def forward(
-        self, inputs: Tensor, window_lengths: Tensor | None = None, **options: Tensor
+        self,
+        inputs: Tensor,
+        window_lengths: Tensor | None = None,
+        cached: CachedAttention | None = None,
+        **options: Tensor,
     ) -> Tensor:
         for rope in self.long_ropes:
-            rope.window_lengths = window_lengths
+            rope.window_lengths = window_lengths if cached is None else None
+        if cached is not None:
+            return cached_logits(self.lm, inputs, cached)
         logits: Tensor = self.lm(input_ids=inputs, use_cache=False, **options).logits
         return logits
 
@@ -45,9 +57,13 @@ class IsolatingTransformersModel(TransformersModel):
     """A transformers model that uses `positions` to keep packed documents apart."""
 
     def forward(  # type: ignore[override]
-        self, inputs: Tensor, positions: Tensor, window_lengths: Tensor | None = None
+        self,
+        inputs: Tensor,
+        positions: Tensor,
+        window_lengths: Tensor | None = None,
+        cached: CachedAttention | None = None,
     ) -> Tensor:
-        return super().forward(inputs, window_lengths, position_ids=positions)
+        return super().forward(inputs, window_lengths, cached, position_ids=positions)
 
 
 def load_transformers_config(

@@ -56,6 +56,13 @@ class Mesh:
     def leads_replica(self) -> bool:
         return self.pipeline_rank == 0 and self.tp_rank == 0
 
+    def from_last_stage(self, values: torch.Tensor) -> torch.Tensor:
+        """Gives all ranks of this replica the host tensor that its last stage has on TP rank 0."""
+        if self.replica_host:
+            source = (self.layout.pp - 1) * self.layout.tp
+            dist.broadcast(values, group=self.replica_host, group_src=source)
+        return values
+
     def _connect(self, groups: list[dist.ProcessGroup]) -> None:
         """Uses each process group once, in each way that a run will, to make NCCL allocate.
 

@@ -37,10 +37,11 @@ class Pipeline:
             *arguments, target=torch.empty(len(micro_batches)), return_outputs=False
         )
 
-    def score(self, micro_batch: HasBatch) -> None:
+    def score(self, micro_batch: HasBatch) -> Tensor:
         """Runs one micro-batch forward, sending its activations from each stage to the next.
 
-        Unlike a torch schedule, this accepts any shape and keeps no outputs.
+        Unlike a torch schedule, this accepts any shape and keeps no outputs. It returns that of
+        this rank's latest stage.
         """
         group, ranks = self._mesh.pipeline, self._mesh.layout.pp
         for index, stage in self._stages.items():
@@ -51,6 +52,7 @@ class Pipeline:
             output = stage.run(micro_batch, x)
             if not stage.last:
                 dist.send(output, group=group, group_dst=(index + 1) % ranks)
+        return output
 
     def rehearse(self, micro_batches: Sequence[HasBatch]) -> None:
         """Uses as much memory as `train` would, without communicating with any other rank.

@@ -5,7 +5,8 @@ recomputation, compilation and FSDP, in that order.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 
 import torch
@@ -19,6 +20,7 @@ from ...checkpointing.index import local_blocks
 from ..errors import RunError
 from .blocks import Execution, wrap_forward
 from .copying import copy_model
+from .layout import Layout
 from .mesh import Mesh
 from .plan import ParallelPlan
 from .stage import Stage
@@ -78,6 +80,22 @@ class ShardedModel:
             for name, tensor in stage.model.state_dict().items()
             if name not in self._base
         }
+
+    @contextmanager
+    def kept_gathered(self) -> Iterator[None]:
+        """Inside, FSDP gathers each block's weights once, and not for every forward pass.
+
+        The caller must reshard them afterwards.
+        """
+        blocks = [unit for unit in self.fsdp_units if not isinstance(unit, Stage)]
+        blocks = blocks if _reshards_blocks(self.mesh.layout) else []
+        try:
+            for unit in blocks:
+                unit.set_reshard_after_forward(False, recurse=False)
+            yield
+        finally:
+            for unit in blocks:
+                unit.set_reshard_after_forward(True, recurse=False)
 
     @torch.no_grad()
     def zero(self) -> None:
@@ -214,6 +232,11 @@ def _tie(model: nn.Module, ties: list[tuple[str, str]]) -> None:
         setattr(model.get_submodule(owner), attribute, model.get_parameter(source))
 
 
+def _reshards_blocks(layout: Layout) -> bool:
+    # Resharding after forward would make a pipeline gather the weights for each micro-batch.
+    return layout.pp == 1 and layout.dp_shard > 1
+
+
 def _apply_fsdp(stage: Stage, blocks: list[nn.Module], mesh: Mesh, dtype: torch.dtype) -> None:
     """Makes each block, and then the stage as the root, an FSDP unit.
 
@@ -223,9 +246,8 @@ def _apply_fsdp(stage: Stage, blocks: list[nn.Module], mesh: Mesh, dtype: torch.
     precision = MixedPrecisionPolicy()
     if dtype == torch.bfloat16:
         precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    # Resharding after forward would make a pipeline gather the weights for each micro-batch. The
-    # root stays gathered too, because the backward pass needs it first.
-    reshard = mesh.layout.pp == 1 and mesh.layout.dp_shard > 1
+    # The root stays gathered after forward, because the backward pass needs it first.
+    reshard = _reshards_blocks(mesh.layout)
     for module in (*blocks, stage):
         unit = fully_shard(
             module,

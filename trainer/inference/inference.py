@@ -1,0 +1,89 @@
+"""Answers requests on the engine's own model, under any layout.
+
+The requests are divided among the replicas, which then run forward passes in step, because FSDP
+needs every rank in each of them. A replica that has finished runs filler until all have. A pass
+holds at most as many tokens as a validation micro-batch, and so does the KV cache.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from ..engine.backoff import Backoff
+from ..engine.engine import Engine
+from .answer import Decode
+from .generation import GenerationWork
+from .likelihoods import LikelihoodWork
+from .logits import read_logits
+from .packing import RowPacker
+from .requests import Continuation, Likelihood, Prompt
+
+Progress = Callable[[int, int], None]  # is given how many requests are answered, and of how many
+
+
+class ReplicaWork(Protocol):
+    @property
+    def done(self) -> int:
+        """How many requests this replica has answered."""
+
+    @property
+    def finished(self) -> bool: ...
+
+    def step(self, budget: int) -> None:
+        """Runs one forward pass of at most `budget` tokens. If it fails, it can be run again."""
+
+
+class Inference:
+    """Every rank must call each method with the same requests, and gets all results in their order.
+
+    If `interrupted`, which must agree on all ranks, says to stop, every rank gets None.
+    """
+
+    def __init__(self, engine: Engine, backoff: Backoff, interrupted: Callable[[], bool]) -> None:
+        self._engine, self._backoff, self._interrupted = engine, backoff, interrupted
+
+    def likelihoods(
+        self, continuations: Sequence[Continuation], progress: Progress
+    ) -> list[Likelihood] | None:
+        if not continuations:
+            return []
+        work = LikelihoodWork(self._engine, continuations)
+        with self._engine.scoring():
+            complete = self._run(work, len(continuations), progress)
+        return work.results() if complete else None
+
+    def generate(
+        self, prompts: Sequence[Prompt], decode: Decode, progress: Progress
+    ) -> list[list[int]] | None:
+        """Returns each prompt's new tokens, with the one that ended them."""
+        if not prompts:
+            return []
+        work = GenerationWork(self._engine, prompts, decode)
+        with self._engine.scoring(), self._engine.weights_kept_ready():
+            complete = self._run(work, len(prompts), progress)
+        return work.results() if complete else None
+
+    def _run(self, work: ReplicaWork, total: int, progress: Progress) -> bool:
+        """Returns whether every replica finished before an interruption."""
+        mesh, seq_len, reported = self._engine.mesh, self._engine.seq_len, 0
+        # Every pass has another shape, which would make compiled blocks compile again.
+        with torch.compiler.set_stance("force_eager"):
+            while True:
+                mine = torch.zeros(mesh.layout.replicas, dtype=torch.int64)
+                mine[mesh.replica] = work.done
+                of_each_replica = mesh.world.exchange.post(mine)  # sent along with the stop flag
+                interrupted, done = self._interrupted(), int(of_each_replica().sum())
+                if done > reported:
+                    progress(reported := done, total)
+                if done == total or interrupted:
+                    return done == total
+                if work.finished:
+                    self._run_filler()
+                else:
+                    self._backoff.run(lambda plan: work.step(plan.micro_batch_size * seq_len))
+
+    def _run_filler(self) -> None:
+        packed = RowPacker(self._engine.mesh.device).pack([np.zeros(1, np.int32)])
+        read_logits(self._engine, packed, packed.places[0], lambda logits, _: logits.values[:, 0])

@@ -1,0 +1,67 @@
+"""Runs a transformers model on a `CachedAttention`, through transformers' `AttentionInterface`."""
+
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from .kv_cache import CachedAttention
+from .masked_attention import AttentionOptions
+
+# Families in which tokens meet only in the attention function, which is told all that shapes its
+# scores. Any other may have sinks, biases or a recurrent state, and runs whole sequences instead.
+CACHING = {
+    *("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral"),
+    *("mixtral", "olmo2", "olmo3", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
+}
+_IMPLEMENTATION = "heldout_cached"
+
+
+def longest_cached(config: Any) -> float:
+    """Returns the length of the longest sequence that the model can run with a cache."""
+    # A model with its own code (`auto_map`) may claim any family's name.
+    if config.model_type not in CACHING or getattr(config, "auto_map", None):
+        return 0
+    # Past these lengths, a token's keys depend on how long its sequence gets.
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return int(rope["original_max_position_embeddings"])
+    return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else math.inf
+
+
+def cached_logits(lm: Any, inputs: Tensor, cached: CachedAttention) -> Tensor:
+    """Returns the logits of the tokens `cached.wanted`, as `[1, wanted, vocabulary]`."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(_IMPLEMENTATION, _attend)
+    # The public `set_attn_implementation` walks the whole model, too slowly to do for each token.
+    usual, lm.config._attn_implementation = lm.config._attn_implementation, _IMPLEMENTATION
+    try:
+        logits: Tensor = lm(
+            input_ids=inputs,
+            position_ids=cached.positions,
+            use_cache=False,
+            logits_to_keep=cached.wanted,
+            cached_attention=cached,
+        ).logits
+    finally:
+        lm.config._attn_implementation = usual
+    return logits
+
+
+def _attend(
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,  # transformers builds none for an implementation that it does not know
+    *,
+    cached_attention: CachedAttention,
+    sliding_window: int | None = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    options = AttentionOptions(sliding_window, scaling, softcap)
+    return cached_attention.attend(layer, query, key, value, options), None
