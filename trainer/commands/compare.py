@@ -1,7 +1,7 @@
 """`heldout compare`: say on which sets model B is better than model A, and by how much."""
 
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,13 +15,13 @@ from ..recipe.of_comparison import ComparisonRequest
 from ..report.compare_page import write_comparison
 from ..setup.compare import compare_models
 from ..setup.session import connect
-from ..tracking.cells import VERDICT_STYLES, change_with_margin, printable
+from ..tracking.cells import VERDICT_STYLES, change_with_margin, noted_sets, number, printable
 from ..tracking.console import Console
+from ..tracking.measure import LOSS, Measure, can_be_paired
 from ..tracking.record import Record
 from .json_output import record_printer
 
 _UNITS = {"nats_per_token": "nats/token", "bits_per_byte": "bits/byte"}
-_NAMES_IN_A_NOTE = 5
 
 
 def compare(request: ComparisonRequest, page: Path, as_json: bool) -> None:
@@ -48,7 +48,7 @@ def _check_page(page: Path) -> None:
 def _show(console: Console, names: tuple[str, str], records: Sequence[Record]) -> None:
     console.say(f"A: {names[0]}\nB: {names[1]}", "bold")
     console.table(_table(records))
-    verdicts = Counter(record["verdict"] for record in records if record["documents"])
+    verdicts = Counter(r["verdict"] for r in records if r["documents"] and can_be_paired(r))
     console.say(
         f"B is better on {verdicts['better']:,} and worse on {verdicts['worse']:,} of "
         f"{verdicts.total():,} set{'s' * (verdicts.total() > 1)}."
@@ -58,14 +58,8 @@ def _show(console: Console, names: tuple[str, str], records: Sequence[Record]) -
         "sets.",
         "dim",
     )
-    noted = defaultdict(list)
-    for record in records:
-        if "note" in record:
-            noted[record["note"]].append(record["set"])
-    for note, sets in noted.items():
-        more = len(sets) - _NAMES_IN_A_NOTE
-        shown = ", ".join(sets[:_NAMES_IN_A_NOTE]) + (f" and {more:,} more" if more > 0 else "")
-        console.say(printable(f"{shown}: {note}"))
+    for note in noted_sets(records):
+        console.say(note)
 
 
 def _table(records: Sequence[Record]) -> Table:
@@ -76,16 +70,24 @@ def _table(records: Sequence[Record]) -> Table:
             header, justify="left" if is_text else "right", overflow="fold", no_wrap=header != "set"
         )
     for record in records:
-        if not record["documents"]:
+        if record["difference"] is None:
             table.add_row(Text(printable(record["set"])), *"----", Text("skipped", "dim"), "0")
             continue
+        verdict = Text(record["verdict"], VERDICT_STYLES[record["verdict"]])
         table.add_row(
             Text(printable(record["set"])),
-            _UNITS[record["unit"]],
-            f"{record['a']:.4f}",
-            f"{record['b']:.4f}",
+            Text(printable(_unit(record))),
+            number(record["a"], ".4f"),
+            number(record["b"], ".4f"),
             change_with_margin(record, "difference"),
-            Text(record["verdict"], VERDICT_STYLES[record["verdict"]]),
+            verdict if can_be_paired(record) else "-",
             f"{record['documents']:,}",
         )
     return table
+
+
+def _unit(record: Record) -> str:
+    if (measure := Measure.of(record)) == LOSS:
+        return _UNITS[record["unit"]]
+    # The arrow points the better way. A filter's name is left to the set's, to keep the row short.
+    return f"{measure.unfiltered().name} {'↑' if measure.higher_is_better else '↓'}"

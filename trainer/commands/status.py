@@ -12,8 +12,8 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from ..tracking.cells import change_with_margin, number, printable
-from ..tracking.record import Record
+from ..tracking.cells import change_with_margin, noted_sets, number, printable
+from ..tracking.record import SET_KINDS, Record
 from ..tracking.summary import summarise
 
 _LABEL_WIDTH = 8
@@ -29,6 +29,8 @@ def status(run_dir: Path, as_json: bool) -> None:
         print(label.ljust(_LABEL_WIDTH) + ("\n" + " " * _LABEL_WIDTH).join(lines))
     if summary["sets"]:
         print("", *_table(summary["sets"]), sep="\n")
+    for note in noted_sets(summary["sets"]):
+        print(note)
 
 
 def _facts(summary: Record) -> dict[str, str]:
@@ -45,7 +47,8 @@ def _facts(summary: Record) -> dict[str, str]:
         facts["newest"] = newest["path"]
     if best := summary["best_checkpoint"]:
         folder = best["path"] or f"step {best['step']:,}, whose checkpoint is gone"
-        facts["best"] = f"{folder} ({best['set']}: {number(best['loss'], '.4f')})"
+        score = number(best.get("value", best["loss"]), ".4f")
+        facts["best"] = f"{folder} ({best['set']}: {score})"
     if checked := [entry for entry in summary["sets"] if entry["within_budget"] is not None]:
         over = [printable(entry["set"]) for entry in checked if not entry["within_budget"]]
         facts["budgets"] = f"{len(over)} of {len(checked)} over"
@@ -58,6 +61,7 @@ def _table(sets: list[dict[str, Any]]) -> list[str]:
         "set": [_name(entry) for entry in sets],
         "step": [number(entry["step"], ",") for entry in sets],
         "loss": [number(entry["loss"], ".4f") for entry in sets],
+        "value": [number(entry.get("value"), ".4f") for entry in sets],
         "change ± 95%": [change_with_margin(entry) for entry in sets],
         "budget": [_budget(entry) for entry in sets],
     }
@@ -72,7 +76,7 @@ def _table(sets: list[dict[str, Any]]) -> list[str]:
 
 
 def _name(entry: dict[str, Any]) -> str:
-    notes = [entry["kind"]] if entry["kind"] != "validation" else []
+    notes = [] if entry["kind"] in SET_KINDS else [entry["kind"]]
     notes += ["deferred"] * entry["deferred"] + ["no score yet"] * (entry["step"] is None)
     return printable(entry["set"]) + (f" ({', '.join(notes)})" if notes else "")
 

@@ -1,8 +1,12 @@
 """Formats the names and numbers that the terminal's tables share."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 from .record import Record, Verdict
 
 VERDICT_STYLES: dict[Verdict, str] = {"better": "green", "worse": "bold red", "unclear": "dim"}
+_NAMES_IN_A_NOTE = 5
 
 
 def printable(text: str) -> str:
@@ -23,3 +27,17 @@ def change_with_margin(record: Record, field: str = "delta") -> str:
     # Show a tiny change in scientific notation, so that a verdict never stands beside 0.0000.
     spec = ".1e" if 0 < abs(delta) < 5e-5 else ".4f"
     return f"{number(delta, '+' + spec)} ±{number((high - low) / 2, spec)}"
+
+
+def noted_sets(records: Iterable[Record]) -> list[str]:
+    """Returns a line for each different `note`, which names the first sets that have it."""
+    noted = defaultdict(list)
+    for record in records:
+        if record.get("note"):
+            noted[record["note"]].append(record["set"])
+    lines = []
+    for note, sets in noted.items():
+        more = len(sets) - _NAMES_IN_A_NOTE
+        shown = ", ".join(sets[:_NAMES_IN_A_NOTE]) + (f" and {more:,} more" if more > 0 else "")
+        lines.append(printable(f"{shown}: {note}"))
+    return lines

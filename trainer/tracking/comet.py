@@ -6,10 +6,11 @@ import comet_ml
 from comet_ml.config.config_api import get_config
 
 from ..errors import RunError
-from .keys import flat_params, points
+from .keys import flat_params, points, series
 from .ledger import Ledger
 from .mirror import MirrorSpec
 from .record import Record
+from .samples import as_plain_text
 from .tracker import folder, run_name
 
 
@@ -52,6 +53,9 @@ class CometTracker:
         for record in self._ledger.take_unsent(records):
             for key, x, value in points(record):
                 self._experiment.log_metric(key, value, step=x)
+            if record["kind"] == "sample":
+                about = {"key": series(record)}
+                self._experiment.log_text(as_plain_text(record), record["step"], about)
         if self._online and self._experiment.flush():
             self._ledger.save()
 

@@ -12,9 +12,9 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column, Table
 from rich.text import Text
 
-from .record import Record
-from .table import round_table, verdict_summary
-from .verdicts import Change
+from .record import SCORE_KINDS, Record
+from .samples import console_lines
+from .table import round_tables
 
 _QUIET_SECONDS = 30.0  # between a log file's lines about scoring or tokenising
 _UNLIMITED_WIDTH = 100_000
@@ -80,14 +80,18 @@ class Console:
         status = f"{done / 1e6:,.1f} MB at {done / 1e6 / seconds:.1f} MB/s"
         self._work("tokenising", label, done, total, status)
 
-    def round(self, records: Sequence[Record]) -> None:
+    def round(self, records: Sequence[Record], *, abridge: bool = True) -> None:
+        """Shows a round's results. `abridge` leaves out most subtasks of a task that has many."""
         self._end_work()
-        if self.enabled and records:
-            title = "Test" if records[0]["kind"] == "test" else "Validation"
-            self.say(f"{title} at step {records[0]['step']:,}", "bold")
-            self._out.print(round_table(records, self._out.width))
-            if summary := verdict_summary([Change.of(record) for record in records]):
-                self._out.print(Text(summary, "dim"))
+        if not (self.enabled and records):
+            return
+        title = "Test" if records[0]["kind"] == "test" else "Validation"
+        self.say(f"{title} at step {records[0]['step']:,}", "bold")
+        scores = [record for record in records if record["kind"] in SCORE_KINDS]
+        for part in round_tables(scores, self._out.width, abridge=abridge):
+            self._out.print(part)
+        for line in console_lines([record for record in records if record["kind"] == "sample"]):
+            self.say(line)
 
     def table(self, table: Table) -> None:
         if self.enabled:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ..state import TrainState
 from .console import Console
 from .log import RunLog
-from .record import SCORE_KINDS, Record
+from .record import RESULT_KINDS, ROUND_KINDS, Record
 from .status_writer import StatusWriter
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ class Journal:
     ) -> None:
         """`run_log` is None except on rank 0 of a job that records to a `run_dir`."""
         self._console, self._run_log, self._status = console, run_log, status
-        self.results: list[Record] = []  # the latest record of each set and each group
+        self.results: list[Record] = []  # the latest record of each set, group and sample prompt
 
     def write(self, records: Sequence[Record]) -> None:
         if records and self._run_log:
@@ -30,12 +30,12 @@ class Journal:
     def show_recorded(self, records: Sequence[Record], state: TrainState) -> None:
         """Shows the scores already recorded at the resumed step, which will not be scored again.
 
-        A validation set whose contents have changed since then is left out, with a warning.
+        A set whose contents have changed since then is left out, with a warning.
         """
-        scored = [r for r in records if r["step"] == state.step and r["kind"] in SCORE_KINDS]
+        scored = [r for r in records if r["step"] == state.step and r["kind"] in RESULT_KINDS]
         now = state.set_fingerprints
         stale = [
-            r for r in scored if r["kind"] == "validation" and r["fingerprint"] != now.get(r["set"])
+            r for r in scored if r["kind"] in ROUND_KINDS and r["fingerprint"] != now.get(r["set"])
         ]
         if changed := [record["set"] for record in stale if record["set"] in now]:
             log.warning(
@@ -46,8 +46,9 @@ class Journal:
         self._show([r for r in scored if r["kind"] == "test"])
 
     def _show(self, records: Sequence[Record]) -> None:
-        if scores := [record for record in records if record["kind"] in SCORE_KINDS]:
-            self._console.round(scores)
+        if scores := [record for record in records if record["kind"] in RESULT_KINDS]:
+            # Without a log, the console is the only place where the subtasks can be seen.
+            self._console.round(scores, abridge=self._run_log is not None)
             self.results = list({(r["kind"], r["set"]): r for r in self.results + scores}.values())
         for record in records:
             if record["kind"] == "train":

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from .record import SCORE_KINDS, Record, metrics_path
+from .record import RESULT_KINDS, Record, metrics_path
 from .scores import scores_folder
 
 Log = mmap.mmap | bytes
@@ -122,9 +122,9 @@ def _end_of_step(log: Log, step: int) -> int:
 
 
 def _identity(line: bytes) -> tuple[bytes, bytes, int] | None:
-    """Returns the kind, the set's name as JSON and the step, if the line is a score."""
+    """Returns the kind, the set's name as JSON and the step, if the line is a result."""
     kind, name, step = _KIND.search(line), _SET.search(line), _STEP.search(line)
-    if kind and name and step and kind[1].decode() in SCORE_KINDS:
+    if kind and name and step and kind[1].decode() in RESULT_KINDS:
         return kind[1], name[1], int(step[1])
     return None
 

@@ -1,6 +1,6 @@
 """Says what a set's number is and which way is better, so that no reader assumes a loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from .record import Record
@@ -31,6 +31,10 @@ class Measure:
             return {}
         return {"metric": self.name, "higher_is_better": self.higher_is_better}
 
+    def unfiltered(self) -> Self:
+        """Drops the filter from a name such as `exact_match,strict-match`, leaving its unit."""
+        return replace(self, name=self.name.partition(",")[0])
+
     def badness(self, amount: float) -> float:
         """Returns a value or a change with the sign at which lower is better."""
         return -amount if self.higher_is_better else amount
@@ -48,3 +52,18 @@ def regression(record: Record) -> float | None:
     """Returns how much worse than its baseline a set is, or None if it has no baseline."""
     delta = record.get("delta")
     return None if delta is None else Measure.of(record).badness(delta)
+
+
+def within_budget(record: Record) -> bool | None:
+    """Returns None without a budget or a baseline. A change of NaN is not within any budget."""
+    worse_by, budget = regression(record), record.get("max_regression")
+    return None if worse_by is None or budget is None else bool(worse_by <= budget)
+
+
+def can_be_paired(record: Record) -> bool:
+    """False for a metric that is no mean over questions, such as BLEU, as its `note` explains.
+
+    A comparison's note may be about something else, so that is told by its missing error too.
+    """
+    has_error = any(record.get(f"{of}_stderr") is not None for of in ("delta", "difference"))
+    return Measure.of(record) == LOSS or has_error or not record.get("note")

@@ -6,7 +6,9 @@ nor duplicates.
 
 import json
 import time
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 
 import mlflow
 from mlflow.entities import Metric, Param, Run, RunTag
@@ -18,8 +20,10 @@ from .config import without_credentials
 from .keys import flat_params, points, series
 from .late import is_late
 from .ledger import Ledger
+from .measure import Measure
 from .mirror import MirrorSpec
 from .record import Record
+from .samples import as_plain_text
 from .tracker import run_name
 
 _ID_TAG = "heldout.run_id"
@@ -38,6 +42,8 @@ class MlflowTracker:
         latest = run.data.to_proto().metrics
         self._last_x: dict[str, int] = {metric.key: metric.step for metric in latest}
         self._steps_had: dict[str, set[int]] = {}
+        self._files_had: dict[str, set[str]] = {}
+        self._samples: deque[Record] = deque()  # not stored yet
         self._client.update_run(self._run_id, status="RUNNING")
         self._log_params(spec, run)
 
@@ -67,16 +73,38 @@ class MlflowTracker:
             if x > self._last_x.get(key, -1) or self._fills_a_gap(record)
         ]
         self._client.log_batch(self._run_id, metrics, synchronous=True)
+        has_failed = bool(self._samples)
+        self._samples.extend(record for record in records if record["kind"] == "sample")
+        # Files go to an artifact store, which may be out of reach when the server is not. That
+        # must not hold up the metrics, so after a failure the samples wait for `close`.
+        if not has_failed:
+            with suppress(Exception):
+                self._store_samples()
 
     def close(self, *, failed: bool) -> None:
         self._client.set_terminated(self._run_id, "FAILED" if failed else "FINISHED")
+        try:
+            self._store_samples()
+        except Exception as error:  # each kind of store raises its own
+            raise RunError(f"the sample answers could not be stored: {error}") from error
+
+    def _store_samples(self) -> None:
+        while self._samples:
+            record = self._samples[0]
+            if (folder := series(record)) not in self._files_had:
+                listed = self._client.list_artifacts(self._run_id, folder)
+                self._files_had[folder] = {file.path for file in listed}
+            if (path := f"{folder}/step-{record['step']:08d}.txt") not in self._files_had[folder]:
+                self._client.log_text(self._run_id, as_plain_text(record), path)
+            self._samples.popleft()
 
     def _fills_a_gap(self, record: Record) -> bool:
         """Returns whether `record` is a late one whose step the server lacked on connecting."""
         if not is_late(record):
             return False
         if (name := series(record)) not in self._steps_had:
-            history = self._client.get_metric_history(self._run_id, f"{name}/loss")
+            key = f"{name}/{Measure.of(record).field}"
+            history = self._client.get_metric_history(self._run_id, key)
             self._steps_had[name] = {metric.step for metric in history}
         return record["step"] not in self._steps_had[name]
 

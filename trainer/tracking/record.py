@@ -16,6 +16,7 @@ Verdict = Literal["better", "worse", "unclear"]
 SET_KINDS = ("validation", "task")  # a round's score of one set
 ROUND_KINDS = (*SET_KINDS, "sample")  # those, and a round's answers to the sample prompts
 SCORE_KINDS = (*SET_KINDS, "group", "test")  # the records that give a number on held-out data
+RESULT_KINDS = (*SCORE_KINDS, "sample")  # all that scoring a model gives
 
 
 def metrics_path(run_dir: Path) -> Path:
@@ -61,9 +62,3 @@ def change(record: Record) -> float | None:
     """Returns the change from the baseline, or None if there is none or this is the baseline."""
     delta: float | None = record.get("delta")
     return None if record["step"] == 0 and delta == 0 else delta
-
-
-def within_budget(record: Record) -> bool | None:
-    """Returns None without a budget or a baseline. A change of NaN is not within any budget."""
-    delta, budget = record.get("delta"), record.get("max_regression")
-    return None if delta is None or budget is None else bool(delta <= budget)

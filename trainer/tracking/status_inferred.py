@@ -50,6 +50,13 @@ def newest_checkpoint(run_dir: Path) -> tuple[Path | None, dict[str, Any]]:
     return None, {}
 
 
+def task_names(run_dir: Path) -> list[str]:
+    """Returns the keys of `validation.tasks` in the run's stored recipe."""
+    section = re.search(r"(?m)^  tasks:\n((?: {4}.*\n|\n)+)", _text(run_dir / "recipe.yaml"))
+    tasks = _yaml(section[1]) if section else None
+    return [str(name) for name in tasks] if isinstance(tasks, dict) else []
+
+
 def _with_progress(run_dir: Path) -> RunStatus:
     """Compares the log, the newest checkpoint and the recipe, supposing that no job is running."""
     folder, saved = newest_checkpoint(run_dir)

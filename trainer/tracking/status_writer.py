@@ -14,7 +14,7 @@ from ...checkpointing.lock import lock_holder
 from ..errors import USER_ERRORS, LoneRankError
 from ..state import TrainState
 from .latest import latest_scores
-from .record import Record
+from .record import SET_KINDS, Record
 from .status_file import RunState, RunStatus, failure_of_another_rank, failure_path, status_path
 from .status_inferred import stopped_status
 
@@ -98,7 +98,7 @@ class StatusWriter:
     def logged(self, records: Sequence[Record]) -> None:
         with self._changing:
             for record in records:
-                if record["kind"] in ("validation", "group") and self._status.scored_at:
+                if record["kind"] in (*SET_KINDS, "group") and self._status.scored_at:
                     self._status.scored_at[record["set"]] = record["step"]
 
     def end(self, state: RunState, reason: str | None) -> None:

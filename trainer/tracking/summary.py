@@ -1,5 +1,6 @@
 """Gathers where a run stands into one record, from the end of its log and its newest checkpoint."""
 
+import re
 import statistics
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,14 @@ from ...checkpointing import folders
 from ...checkpointing.manifest import MANIFEST
 from ..errors import RunError
 from .latest import last_records, latest_added_scores, latest_scores, scores_at
-from .record import Record, change, within_budget
+from .measure import Measure, within_budget
+from .record import SCORE_KINDS, SET_KINDS, Record, change
 from .status import read_status
 from .status_file import RunStatus
-from .status_inferred import newest_checkpoint
+from .status_inferred import newest_checkpoint, task_names
 
 _TIMED_RECORDS = 50
+_SAMPLE = re.compile(r"samples/\d+")  # has a counter in the state, which stays at 0
 
 
 def summarise(run_dir: Path) -> Record:
@@ -67,14 +70,17 @@ def _best(run_dir: Path, saved: dict[str, Any]) -> dict[str, Any] | None:
         return None
     folder = folders.step_folder(run_dir / "checkpoints", best["step"])
     path = str(folder) if folder.is_dir() else None
-    return {"step": best["step"], "path": path, "set": best["name"], "loss": best["loss"]}
+    chosen = {"step": best["step"], "path": path, "set": best["name"]}
+    if best.get("metric"):  # the state's `loss` is then only what `keep_best` ranks by
+        return chosen | {"loss": None, "metric": best["metric"], "value": best["value"]}
+    return chosen | {"loss": best["loss"]}
 
 
 def _sets(run_dir: Path, status: RunStatus, saved: dict[str, Any]) -> list[dict[str, Any]]:
     """Returns the latest score of each set and group, and then the sets that have none yet."""
     if status.scored_at is None:
         counters = saved.get("consumed_valid_samples_per_set", {})
-        names = list(counters)
+        names = [name for name in counters if counters[name] or not _SAMPLE.fullmatch(name)]
         trained = latest_scores(run_dir, [name for name in names if counters[name]])
     else:
         names = list(status.scored_at)
@@ -86,6 +92,7 @@ def _sets(run_dir: Path, status: RunStatus, saved: dict[str, Any]) -> list[dict[
         key = record["kind"], record["set"]
         if key not in latest or record["step"] > latest[key]["step"]:
             latest[key] = record
+    latest = {key: record for key, record in latest.items() if record["kind"] in SCORE_KINDS}
 
     scored = {name for kind, name in latest if kind != "test"}
     split = {name[:at] for name in scored for at, char in enumerate(name) if char == "/"}
@@ -93,7 +100,10 @@ def _sets(run_dir: Path, status: RunStatus, saved: dict[str, Any]) -> list[dict[
     waiting += [name for name in status.deferred if name not in scored and name not in split]
     place = {name: index for index, name in enumerate(names)}
     records = sorted(latest.values(), key=lambda record: place.get(record["set"], len(place)))
-    records += [{"kind": "validation", "set": name, "step": None} for name in waiting]
+    tasks = tuple(f"{name}/" for name in task_names(run_dir)) if waiting else ()
+    for name in waiting:
+        kind = "task" if f"{name}/".startswith(tasks) else "validation"
+        records.append({"kind": kind, "set": name, "step": None})
     return [_against_budget(record, status) for record in records]
 
 
@@ -101,10 +111,12 @@ def _against_budget(record: Record, status: RunStatus) -> dict[str, Any]:
     name = record["set"]
     # The recipe's budget comes first, as a resume may have changed it since the record was logged.
     logged = None if name in (status.scored_at or ()) else record.get("max_regression")
-    budget = status.budgets.get(name, logged) if record["kind"] == "validation" else None
-    changed = change(record) is not None
+    budget = status.budgets.get(name, logged) if record["kind"] in SET_KINDS else None
+    changed, measure = change(record) is not None, Measure.of(record)
     return {
-        **{field: record.get(field) for field in ("kind", "set", "step", "loss")},
+        **{field: record.get(field) for field in ("kind", "set", "step", "loss", measure.field)},
+        **measure.labels(),
+        **({"note": record["note"]} if record.get("note") else {}),
         **{f: record.get(f) if changed else None for f in ("delta", "delta_low", "delta_high")},
         "max_regression": budget,
         "within_budget": within_budget(record | {"max_regression": budget}),

@@ -9,15 +9,18 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.plugins.custom_scalar import layout_pb2, metadata
+from tensorboard.plugins.text import metadata as text_metadata
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from .keys import BY_SAMPLES, points, series
 from .late import is_late
+from .measure import LOSS, Measure
 from .mirror import MirrorSpec
 from .record import Record
+from .samples import as_html
 from .tracker import OutOfOrder
 
 _OVERLAYS = {
@@ -39,19 +42,18 @@ class TensorboardTracker:
         # The file needs a new name, or a running server would go on reading from its old offset.
         path = folder / f"events.out.tfevents.{time.time():.6f}.heldout"
         self._writer = RecordWriter(path.open("wb"))
-        self._budgeted: set[str] = set()
+        self._limits: dict[str, str] = {}  # the field of each budget, by its set's key prefix
+        self._metrics: dict[str, set[str]] = {}  # the key prefixes of the tasks, by metric
         self._last_steps: dict[str, int] = {}
-        self._write([Event(file_version="brain.Event:2"), Event(summary=_layout(self._budgeted))])
+        self._write([Event(file_version="brain.Event:2"), Event(summary=self._layout())])
 
     @staticmethod
     def check(spec: MirrorSpec) -> None:
         """Does nothing, because TensorBoard needs no credentials."""
 
     def send(self, records: Sequence[Record]) -> None:
-        budgeted = {series(r) for r in records if r.get("max_regression") is not None}
-        if budgeted - self._budgeted:
-            self._budgeted |= budgeted
-            self._write([Event(summary=_layout(self._budgeted))])  # the latest layout is shown
+        if self._adds_charts(records):
+            self._write([Event(summary=self._layout())])  # the latest layout is shown
         for record in records:
             # The server would drop the series' points from this step on.
             if is_late(record) and record["step"] <= self._last_steps.get(series(record), -1):
@@ -60,10 +62,41 @@ class TensorboardTracker:
             summaries: dict[int, Summary] = {}
             for key, x, value in points(record):
                 summaries.setdefault(x, Summary()).value.add(tag=key, simple_value=value)
+            if record["kind"] == "sample":
+                summaries[record["step"]] = _text(series(record), as_html(record))
             self._write(Event(step=x, summary=summary) for x, summary in summaries.items())
 
     def close(self, *, failed: bool) -> None:
         self._writer.close()
+
+    def _adds_charts(self, records: Sequence[Record]) -> bool:
+        """Notes the budgets and the tasks among `records`, and returns whether any is new."""
+        before = len(self._limits), sum(map(len, self._metrics.values()))
+        for record in records:
+            if (measure := Measure.of(record)) != LOSS:
+                self._metrics.setdefault(measure.unfiltered().name, set()).add(series(record))
+            if record.get("max_regression") is not None:
+                field = "max_regression" if measure == LOSS else "delta_limit"
+                self._limits[series(record)] = field
+        return before != (len(self._limits), sum(map(len, self._metrics.values())))
+
+    def _layout(self) -> Summary:
+        """Describes the Custom Scalars tab."""
+        budgets = {
+            f"{prefix}: change and budget": f"{re.escape(prefix)}/(delta|{field})$"
+            for prefix, field in sorted(self._limits.items())
+        }
+        categories = {"All sets": _OVERLAYS, "Budgets and shares": budgets | _SHARES}
+        # Each metric has its own charts, as an accuracy cannot share an axis with a perplexity.
+        for metric, prefixes in sorted(self._metrics.items()):
+            any_task = f"({'|'.join(map(re.escape, sorted(prefixes)))})"
+            categories[f"Tasks: {metric}"] = {
+                f"{metric} by task": f"{any_task}/value$",
+                f"Change in {metric} from the baseline": f"{any_task}/delta$",
+            }
+        layout = layout_pb2.Layout(category=[_category(*entry) for entry in categories.items()])
+        about = metadata.create_summary_metadata()
+        return _string(metadata.CONFIG_SUMMARY_TAG, about, layout.SerializeToString())
 
     def _write(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -80,18 +113,12 @@ def _category(title: str, patterns: Mapping[str, str]) -> layout_pb2.Category:
     return layout_pb2.Category(title=title, chart=charts)
 
 
-def _layout(budgeted: Iterable[str]) -> Summary:
-    """Describes the Custom Scalars tab. `budgeted` has the key prefix of each set with a budget."""
-    budgets = {
-        f"{prefix}: change and budget": re.escape(prefix) + "/(delta|max_regression)$"
-        for prefix in sorted(budgeted)
-    }
-    categories = {"All sets": _OVERLAYS, "Budgets and shares": budgets | _SHARES}
-    layout = layout_pb2.Layout(category=[_category(*entry) for entry in categories.items()])
+def _text(tag: str, markdown: str) -> Summary:
+    return _string(tag, text_metadata.create_summary_metadata(tag, ""), markdown.encode())
+
+
+def _string(tag: str, about: SummaryMetadata, value: bytes) -> Summary:
     summary = Summary()
-    summary.value.add(
-        tag=metadata.CONFIG_SUMMARY_TAG,
-        metadata=metadata.create_summary_metadata(),
-        tensor=TensorProto(dtype="DT_STRING", string_val=[layout.SerializeToString()]),
-    )
+    tensor = TensorProto(dtype="DT_STRING", string_val=[value])
+    summary.value.add(tag=tag, metadata=about, tensor=tensor)
     return summary

@@ -1,4 +1,4 @@
-"""Calls each of many changes in loss better, worse or unclear, allowing for how many there are.
+"""Calls each of many changes better, worse or unclear, allowing for how many there are.
 
 Of 500 sets that did not change, about 25 have a 95% interval that excludes zero. So the verdicts of
 one table are given together, by Holm's method: if nothing changed, at most 5% of such tables have
@@ -13,6 +13,7 @@ from typing import Self
 
 from scipy.special import ndtri, stdtridf, stdtrit
 
+from .measure import Measure, can_be_paired
 from .record import Record, Verdict, change
 
 FALSE_ALARM_RATE = 0.05  # the share of tables that may have a wrong verdict
@@ -23,7 +24,7 @@ SKEWNESS = 5.0
 
 @dataclass(frozen=True)
 class Change:
-    """A paired difference in loss. Negative is better."""
+    """A paired difference in a loss or a metric, with the sign at which negative is better."""
 
     difference: float
     stderr: float | None  # None for a single document
@@ -32,7 +33,7 @@ class Change:
     @classmethod
     def of(cls, record: Record) -> Self | None:
         """Returns a set's or group's change from the baseline, or None if the record has none."""
-        if (delta := change(record)) is None:
+        if (delta := change(record)) is None or not can_be_paired(record):
             return None
         stderr, low, high = (record.get(f"delta_{end}") for end in ("stderr", "low", "high"))
         documents: float = record.get("paired_documents") or record.get("documents") or 0
@@ -43,7 +44,7 @@ class Change:
             elif record["kind"] == "group" and margin > 0 and stderr > 0:
                 # A group's degrees of freedom are not logged, but its interval reveals them.
                 documents = min(documents, 1 + float(stdtridf(0.975, margin / stderr)))
-        return cls(delta, stderr, documents)
+        return cls(Measure.of(record).badness(delta), stderr, documents)
 
     @property
     def testable(self) -> bool:

@@ -11,6 +11,7 @@ from .late import is_late
 from .ledger import Ledger
 from .mirror import MirrorSpec
 from .record import Record
+from .samples import as_html
 from .tracker import folder, run_name
 
 _RECEIVED, _RECEIVED_LATE = "heldout_last_steps", "heldout_late_steps"
@@ -65,7 +66,7 @@ class WandbTracker:
                 self._newest[series(record)] = record
         unsent = list(self._ledger.take_unsent(records))
         for record in unsent:
-            self._run.log(_row(record))
+            self._run.log(_row(record) | _media(record))
         self._filled_in |= {series(record) for record in unsent if is_late(record)}
         if any(map(is_late, unsent)):
             self._run.summary[_RECEIVED_LATE] = json.dumps(self._ledger.late_steps)
@@ -88,6 +89,10 @@ def _row(record: Record) -> dict[str, float]:
         if key.startswith(BY_SAMPLES):
             row["samples"] = x
     return row
+
+
+def _media(record: Record) -> dict[str, wandb.Html]:
+    return {series(record): wandb.Html(as_html(record))} if record["kind"] == "sample" else {}
 
 
 def _is_offline(spec: MirrorSpec) -> bool:

@@ -11,6 +11,7 @@ from heldout.trainer.tracking.status_file import RunStatus
 from tests.runs import changed, records, tiny, train
 from tests.trainer.command import heldout
 from tests.trainer.saving.events import before_step
+from tests.trainer.tracking.task_records import NOTE, corpus_metric, sample, task
 from tests.trainer.tracking.test_latest import score, write
 
 RELEASED = Path(__file__).parents[2] / "fixtures/released/text/run"
@@ -52,6 +53,46 @@ def test_a_released_run_shows_its_checkpoints_and_each_set_against_its_budget(st
         "sums             4  5.5948  -0.3549 ±0.1318  0.5 within",
         "both (group)     4  5.4381  -0.4119 ±0.0655  -",
     ]
+
+
+def test_tasks_show_their_values_and_samples_are_no_sets(tmp_path, status):
+    scored = [task("quiz/acc", -0.25), task("sums/f1"), corpus_metric("wmt/bleu", 3.0)]
+    write(tmp_path, [*scored, sample(50, '"kind": "task", "set": "x"')])
+    write(scores_folder(tmp_path), [task("late/acc", step=25), sample(25, "late")])
+    (tmp_path / "recipe.yaml").write_text("validation:\n  tasks:\n    huge:\n      task: mmlu\n")
+    best = {"name": "sums/f1", "step": 25, "loss": -0.75, "value": 0.75, "metric": "f1"}
+    counters = {"quiz/acc": 9, "samples/1": 0, "samples/2": 0}
+    state = {"step": 50, "best": best, "consumed_valid_samples_per_set": counters}
+    folder = shutil.copytree(
+        RELEASED / "checkpoints/step-00000004", tmp_path / "checkpoints/step-00000050"
+    )
+    (folder / "state.json").write_text(json.dumps(state))
+    assert set(named(status(tmp_path, "--json"))) == {"quiz/acc", "sums/f1", "wmt/bleu", "late/acc"}
+
+    RunStatus(
+        state="finished",
+        step=50,
+        scored_at={record["set"]: 50 for record in scored},
+        budgets={"quiz/acc": 0.125, "sums/f1": 0.125},
+        deferred=["late/acc", "huge/acc"],
+    ).write(tmp_path)
+    assert status(tmp_path).splitlines()[3:] == [
+        "best    step 25, whose checkpoint is gone (sums/f1: 0.7500)",
+        "budgets 1 of 2 over: quiz/acc",
+        "",
+        "set                                step   value     change ± 95%  budget",
+        "quiz/acc                             50  0.6250  -0.2500 ±0.1250  0.125 over",
+        "sums/f1                              50  0.6250  +0.2500 ±0.1250  0.125 within",
+        "wmt/bleu                             50  0.6250          +3.0000  -",
+        "late/acc (deferred)                  25  0.6250  +0.2500 ±0.1250  -",
+        "huge/acc (deferred, no score yet)     -       -                -  -",
+        f"wmt/bleu: {NOTE}",
+    ]
+    summary = status(tmp_path, "--json")
+    assert {entry["kind"] for entry in summary["sets"]} == {"task"}
+    wanted = {"value": 0.625, "metric": "acc", "higher_is_better": True, "loss": None}
+    assert wanted.items() <= named(summary)["quiz/acc"].items()
+    assert summary["best_checkpoint"]["value"] == 0.75
 
 
 def test_it_imports_neither_torch_nor_scipy():

@@ -7,6 +7,8 @@ import pytest
 from heldout.trainer.tracking.console import Console, show_warnings
 from tests.trainer.tracking.records import train
 
+pytestmark = pytest.mark.usefixtures("redirected")
+
 
 def scored(name, delta=-0.25, margin=0.125, **fields):
     return {
@@ -22,13 +24,6 @@ def scored(name, delta=-0.25, margin=0.125, **fields):
         "documents": 1200,
         "tokens": 1_234_567,
     } | fields
-
-
-@pytest.fixture(autouse=True)
-def redirected(monkeypatch):
-    for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("COLUMNS", "80")
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from heldout.trainer.tracking.keys import points, safe_name
 from tests.trainer.tracking.records import KEYS, train
+from tests.trainer.tracking.task_records import task
 
 NAMES = st.text(min_size=1, max_size=120).filter(str.isprintable)
 
@@ -47,3 +48,11 @@ def test_the_test_set_and_groups_have_keys_of_their_own():
     ]
     keys = [point.key for record in records for point in points(record)]
     assert keys == ["test/loss", "validation/test/loss", "group/test/loss"]
+
+
+@given(st.lists(NAMES, min_size=2, max_size=4), st.sampled_from(["task", "group"]))
+def test_any_task_s_names_give_keys_within_every_dashboard_s_limits(names, kind):
+    record = task("/".join(names), kind=kind, consumed_train_samples=16)
+    keys = [point.key for point in points(record)]
+    assert len(keys) == 11 and max(map(len, keys)) <= 100
+    assert all(re.fullmatch(r"[\w.\-/]+", key) and posixpath.normpath(key) == key for key in keys)

@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -24,6 +25,12 @@ from tests.trainer.tracking.records import (
     train,
 )
 from tests.trainer.tracking.servers import free_port, get, serving
+from tests.trainer.tracking.task_records import (
+    TASK_POINTS,
+    plain_answer,
+    run_with_tasks,
+    task_round,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -90,6 +97,31 @@ def test_a_steered_branch_is_shown_once_and_only_a_copy_is_a_new_run(tmp_path, s
         found = {run.info.run_name: run.data.metrics for run in runs(url, "copies")}
     assert {name: m["train/loss"] for name, m in found.items()} == {"copy": 1, "original": 2}
     assert STEERED_BRANCH.keys() < found["copy"].keys()
+
+
+def test_tasks_are_metrics_and_samples_are_files_that_hold_up_none(tmp_path, start_server, caplog):
+    from mlflow import MlflowClient
+
+    with start_server() as url:
+        client = MlflowClient(url)
+        run_with_tasks(tmp_path / "run", config_for(url, "tasks"))
+        assert shown(url, "tasks") == TASK_POINTS and not caplog.messages
+        [run] = runs(url, "tasks")
+        folder = Path(client.download_artifacts(run.info.run_id, "sample/1", str(tmp_path)))
+        assert {file.name: file.read_text() for file in folder.iterdir()} == {
+            f"step-0000000{step}.txt": plain_answer(step) for step in (0, 2, 4)
+        }
+
+        (tmp_path / "no-folder").touch()
+        client.create_experiment("no-store", (tmp_path / "no-folder").as_uri())
+        log = resume(tmp_path / "other", config_for(url, "no-store"))
+        log.write(task_round(0))
+        eventually(lambda: shown(url, "no-store"))
+        log.write(task_round(2) + task_round(4))
+        log.close()
+        assert shown(url, "no-store") == TASK_POINTS
+    [warning] = caplog.messages
+    assert "the sample answers could not be stored" in warning
 
 
 def test_an_outage_costs_one_warning_and_sync_fills_the_gap(tmp_path, start_server, caplog):

@@ -23,6 +23,14 @@ from tests.trainer.tracking.records import (
     run_with_two_resumes,
     steps,
 )
+from tests.trainer.tracking.task_records import (
+    AWKWARD,
+    PROMPT,
+    TASK_POINTS,
+    plain_answer,
+    preformatted,
+    run_with_tasks,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -55,7 +63,7 @@ def wandb_points(run_dir):
     for record in records:
         row = {i.key or i.nested_key[0]: json.loads(i.value_json) for i in record.history.item}
         for key, value in row.items():
-            if "/" in key:
+            if "/" in key and not key.startswith("sample/"):
                 points[key].append((row[axes[key.split("/")[0] + "/*"]], value))
     return {key: sorted(values) for key, values in points.items()}
 
@@ -140,6 +148,30 @@ def test_shares_budgets_and_marks_arrive_once(tmp_path, caplog):
     assert wandb_points(tmp_path) == STEERED_BRANCH
     assert comet_archives(tmp_path)[0] == STEERED_BRANCH
     assert not caplog.messages
+
+
+def test_tasks_and_sample_answers_arrive_once(tmp_path, caplog):
+    run_with_tasks(tmp_path, WANDB.model_copy(update={"comet": COMET.comet}))
+    assert wandb_points(tmp_path) == TASK_POINTS
+    assert comet_archives(tmp_path)[0] == TASK_POINTS
+    assert not caplog.messages
+
+    pages = []
+    for record in wandb_records(tmp_path):
+        row = {(i.key, *i.nested_key)[not i.key :]: i.value_json for i in record.history.item}
+        if path := row.get(("sample/1", "path")):
+            [file] = tmp_path.glob(f"dashboards/wandb/offline-run-*/files/{json.loads(path)}")
+            pages.append((int(row["step",]), preformatted(file.read_text())))
+    assert sorted(pages) == [(s, [PROMPT, f"{AWKWARD}{s}", "before"]) for s in (0, 2, 4)]
+
+    texts = []
+    for path in tmp_path.glob("dashboards/comet/*.zip"):
+        with zipfile.ZipFile(path) as archive:
+            for upload in (json.loads(m)["payload"] for m in archive.open("messages.json")):
+                if upload.get("upload_type") == "text-sample":
+                    text = archive.read(upload["file_path"]).decode()
+                    texts.append((upload["additional_params"]["step"], text))
+    assert sorted(texts) == [(step, plain_answer(step)) for step in (0, 2, 4)]
 
 
 def test_a_missing_key_is_refused_at_start_up(tmp_path, monkeypatch):

@@ -18,6 +18,13 @@ from tests.trainer.tracking.records import (
     train,
 )
 from tests.trainer.tracking.servers import free_port, get, serving
+from tests.trainer.tracking.task_records import (
+    AWKWARD,
+    PROMPT,
+    TASK_POINTS,
+    preformatted,
+    run_with_tasks,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -98,3 +105,25 @@ def test_shares_budgets_and_marks_are_shown_and_overlaid(tmp_path):
         {"validation/code/delta", "validation/code/max_regression"},
         {f"train/sources/{name}/weight" for name in ("web", "replay", "books")},
     ]
+
+
+def test_tasks_have_charts_by_metric_and_samples_survive_markdown(tmp_path):
+    run_with_tasks(tmp_path, LoggingConfig())
+    with serving(free_port(), "tensorboard.main", "--logdir", tmp_path / "tensorboard") as url:
+        assert eventually(lambda: shown(url)) == TASK_POINTS
+        categories = get(f"{url}/data/plugin/custom_scalars/layout")["category"]
+        texts = get(f"{url}/data/plugin/text/text", run=".", tag="sample/1")
+    assert [(text["step"], preformatted(text["text"])) for text in texts] == [
+        (step, [PROMPT, f"{AWKWARD}{step}", "before"]) for step in (0, 2, 4)
+    ]
+    charts = {
+        chart["title"]: {tag for tag in TASK_POINTS if re.match(*chart["multiline"]["tag"], tag)}
+        for category in categories
+        for chart in category["chart"]
+    }
+    assert charts["acc by task"] == {"task/quiz/acc/value", "task_group/mmlu/acc/value"}
+    assert charts["task/quiz/acc: change and budget"] == {
+        "task/quiz/acc/delta",
+        "task/quiz/acc/delta_limit",
+    }
+    assert charts["Change from the baseline by set"] == set()
