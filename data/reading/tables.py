@@ -28,7 +28,7 @@ def read_table(
     first = number
     try:
         header = next(reader, [])
-        if header and not any(is_wanted(name, fields) for name in header):
+        if header and fields and not any(is_wanted(name, fields) for name in header):
             found = ", ".join(f'"{name[:60]}"' for name in header[:30])
             raise RecordError(
                 f'no column "{fields[0]}" (found: {found}); name the column in the recipe, as '

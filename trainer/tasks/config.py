@@ -75,7 +75,7 @@ class TaskSource(Section):
     """The question: a field's name or a Jinja template."""
     doc_to_choice: NonEmpty | list[str] | dict[str, str] | None = None
     """The choices: a field's name, a template that gives a list, or the list itself."""
-    doc_to_target: str | NonNegativeInt | list[str] | None = None
+    doc_to_target: str | NonNegativeInt | list[str] | list[NonNegativeInt] | None = None
     """The right answer, or its index among the choices from 0: a field's name or a template."""
     description: str | None = None
     """Text that comes before the few-shot examples and the question."""
@@ -114,7 +114,7 @@ class TaskSource(Section):
     system_instruction: NonEmpty | None = None
     """A system prompt, which comes before the `description`."""
     add_bos_token: bool | None = None
-    """Whether a prompt without the chat template starts with BOS; by default as the tokenizer."""
+    """Whether BOS is put before a prompt that lacks it; by default as the tokenizer does."""
     trust_remote_code: bool | None = None
     """Whether this task may run code that is not the harness's own, or that the model wrote."""
 

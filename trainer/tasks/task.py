@@ -17,9 +17,13 @@ class Prompting:
     tokenizer: Tokenizer  # with the chat template that the model is prompted with, if any
     seq_len: int
     vocab_size: int  # the rows of the model's embedding
-    adds_bos: bool  # whether a prompt without the chat template starts with BOS, by default
+    adds_bos: bool  # whether BOS is put before a prompt that lacks it, by default
     stop_ids: tuple[int, ...]
     seed: int  # for answers that are sampled
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Returns the text in which `stop_texts` are looked for. Special tokens are spelled out."""
+        return self.tokenizer.decode(tokens)
 
 
 @dataclass(frozen=True)

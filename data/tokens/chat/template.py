@@ -5,7 +5,7 @@ import re
 from datetime import date
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -24,7 +24,11 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
 def find_template(source: Source, tokenizer: Tokenizer) -> str | None:
-    given = source.chat_template
+    return choose_template(source.chat_template, tokenizer)
+
+
+def choose_template(given: str | Literal[False] | None, tokenizer: Tokenizer) -> str | None:
+    """Returns the Jinja text that the value of a `chat_template` key stands for."""
     if given is None:
         return tokenizer.chat_template
     if not given or "{{" in given or "{%" in given:
