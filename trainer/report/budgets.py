@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..tracking.record import Record
 from . import curves
-from .forest import Forest
+from .forest import Forests
 from .runs import Run, Series
 
 
@@ -17,11 +17,11 @@ class BudgetSection:
     out_of_reach: list[tuple[Run, list[Record]]]  # each set's rounds that were, in each run
 
 
-def budget_section(runs: Sequence[Run], forest: Forest) -> BudgetSection | None:
+def budget_section(runs: Sequence[Run], overview: Forests) -> BudgetSection | None:
     # A run with no budget is drawn too: it shows what the budget prevented.
     changes = {
         series: curves.run_curves(runs, series, "delta") + lines
-        for series in forest.rows
+        for series in overview.rows
         if (lines := curves.budget_lines(runs, series, "delta"))
     }
     steered = list(dict.fromkeys(record["source"] for run in runs for record in run.steering))

@@ -207,11 +207,14 @@ const setCharts = [...document.querySelectorAll("#sets .chart")];
 
 function showOverlay(chart, view) {
   const state = charts.get(chart);
-  const sets = setCharts.map((own) => charts.get(own)).map(({ set, curves, change }) => ({ ...set, loss: curves, delta: change }));
+  const sets = setCharts
+    .map((own) => charts.get(own))
+    .filter(({ set }) => set.plot === state.plot) // other units have charts of their own
+    .map(({ set, curves, change }) => ({ ...set, score: curves, delta: change }));
   const { curves, colours } = overlay(sets, view, state.field, state.severalRuns);
   chart.parentElement.hidden = curves.length === 0;
   setCurves(chart, curves, true);
-  for (const dot of document.querySelectorAll("#overview .dot")) {
+  for (const dot of chart.parentElement.previousElementSibling.querySelectorAll(".dot")) {
     const colour = colours.get(dot.dataset.key);
     dot.style.background = colour === undefined ? "" : `var(--c${colour % 12})`;
   }

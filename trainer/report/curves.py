@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..tracking.measure import Measure
 from ..tracking.record import Record
 from .runs import Run, Series
 
@@ -40,7 +41,7 @@ def run_curves(runs: Sequence[Run], series: Series, field: str) -> list[Curve]:
 
 
 def budget_lines(runs: Sequence[Run], series: Series, field: str) -> list[Curve]:
-    """Returns a set's budget as a limit on `field`, "delta" or "loss". Equal lines are merged."""
+    """Returns a set's budget as a limit on `field`, its change or score. Equal lines merge."""
     lines: dict[object, tuple[list[str], dict[int, float | None]]] = {}
     for run in runs:
         limits = {r["step"]: _limit(run, series, r, field) for r in run.series.get(series, [])}
@@ -107,8 +108,9 @@ def _training(run: Run, field: str) -> Curve:
 def _limit(run: Run, series: Series, record: Record, field: str) -> float | None:
     if record.get("max_regression") is None:
         return None
-    start = 0.0 if field == "delta" else run.baseline_loss(series, record)
-    return None if start is None else _plottable(start + record["max_regression"])
+    start = 0.0 if field == "delta" else run.baseline_value(series, record)
+    allowed = Measure.of(record).badness(record["max_regression"])
+    return None if start is None else _plottable(start + allowed)
 
 
 def _stairs(points: Sequence[tuple[int, float | None]]) -> Curve:

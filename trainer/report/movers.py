@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..tracking.record import change
+from ..tracking.measure import LOSS, Measure
+from ..tracking.record import Record, change
 from ..validation.documents import ScoredSet
 from ..validation.statistics import DocumentScores, differences
 from .runs import Run, Series
@@ -56,7 +57,7 @@ def movers(run: Run) -> dict[Series, Movers]:
     found: dict[Series, Movers] = {}
     shown: list[tuple[str, Mover]] = []
     for series, records in run.series.items():
-        after = run.scores(records[-1]) if change(records[-1]) is not None else None
+        after = run.scores(records[-1]) if _has_moved(records[-1]) else None
         if after and (before := run.baseline_scores(after)):
             moved = found[series] = _since(before, after)
             shown += [(after.fingerprint, mover) for mover in moved.rose + moved.fell]
@@ -65,6 +66,10 @@ def movers(run: Run) -> dict[Series, Movers]:
     for fingerprint, mover in shown:
         mover.excerpt = (excerpts.get((fingerprint, mover.document)) or "")[:_LONGEST_EXCERPT]
     return found
+
+
+def _has_moved(record: Record) -> bool:
+    return Measure.of(record) == LOSS and change(record) is not None
 
 
 def _since(before: ScoredSet, after: ScoredSet) -> Movers:

@@ -3,6 +3,8 @@
 
 const PALETTE = [...Array(12).keys()];
 
+const isGroup = (set) => set.kind.endsWith("group");
+
 // A set that has a colour of its own keeps it, and the others take those that are left.
 function overlayColours(sets) {
   const free = PALETTE.filter((colour) => !sets.some((set) => set.colour === colour));
@@ -12,13 +14,13 @@ function overlayColours(sets) {
 // `sets` is in the order of the ranking. Of many, the two ends get colours and the rest are grey.
 function overlay(sets, { wanted, everySet }, field, severalRuns) {
   const shown = sets.filter((set) =>
-    wanted ? set.name.toLowerCase().includes(wanted) : set.kind === "validation" && (everySet || set.colour !== null),
+    wanted ? set.name.toLowerCase().includes(wanted) : !isGroup(set) && (everySet || set.colour !== null),
   );
   const half = PALETTE.length / 2;
   const named = shown.filter((set, i) => (wanted ? i < half || i >= shown.length - half : set.colour !== null));
   const colours = overlayColours(named);
 
-  const label = (set, detail) => [set.name + (set.kind === "group" ? " (group)" : ""), detail].filter(Boolean).join(" · ");
+  const label = (set, detail) => [set.name + (isGroup(set) ? " (group)" : ""), detail].filter(Boolean).join(" · ");
   const scores = (set) =>
     set[field].filter((curve) => !curve.budget).map((curve) => ({ ...curve, name: label(set, severalRuns && curve.name) }));
   const budgeted = named.filter((set) => set[field].some((curve) => curve.budget));

@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
+from ..tracking.measure import LOSS
 from . import curves
 from .budgets import budget_section
-from .forest import comparison, overview
+from .changes import comparison, overview
+from .flips import flips
+from .forest import Forest
 from .marks import marks
 from .movers import movers
 from .rendering import write_page
 from .runs import Run, load_runs
+from .samples import answers_by_prompt
 
 _SLATE = 7  # the index of slate grey in report.css's palette, for sets that are not featured
 
@@ -26,37 +30,47 @@ def write_report(run_dirs: Sequence[Path], *, writer: str = "") -> Path:
 
 
 def _contents(runs: Sequence[Run]) -> dict[str, object]:
-    forest = overview(runs)
+    changes = overview(runs)
     between = comparison(runs[0], runs[1:]) if len(runs) > 1 else None
-    featured = [series for series in forest.featured if series[0] == "validation"]
-    colours = {series: colour for colour, series in enumerate(featured)}
+    colours = {
+        series: colour
+        for plot in changes.plots
+        for colour, series in enumerate(s for s in plot.featured if s in plot.sets)
+    }
     per_set = {
         series: {
-            field: curves.set_curves(runs, series, field, colours.get(series, _SLATE))
+            shown: curves.set_curves(runs, series, field, colours.get(series, _SLATE))
             + curves.budget_lines(runs, series, field)
-            for field in ("loss", "delta")
+            for shown, field in {"score": plot.measure.field, "delta": "delta"}.items()
         }
-        for series in forest.rows
+        for plot in changes.plots
+        for series in plot.rows
         if series[0] != "test"
     }
     plotly = resources.files("plotly") / "package_data" / "plotly.min.js"
     return {
         "runs": runs,
         "names": [run.name for run in runs],
-        "forest": forest,
+        "overview": changes,
         "comparison": between if between and between.rows else None,
-        "abridged": bool(forest.gaps or (between and between.gaps)),
-        "has_overlay": any(
-            kind == "validation" and len(records) > 1
-            for run in runs
-            for (kind, _), records in run.series.items()
-        ),
+        "abridged": changes.abridged or bool(between and between.abridged),
+        "overlaid": [plot for plot in changes.plots if _has_overlay(runs, plot)],
+        "plot_of": {series: plot for plot in changes.plots for series in plot.rows},
         "colours": colours,
         "per_set": per_set,
         "training": curves.training_curves(runs),
         "shares": curves.share_curves(runs),
-        "budgets": budget_section(runs, forest),
+        "budgets": budget_section(runs, changes),
         "marks": marks(runs),
         "movers": movers(runs[0]),
+        "flips": flips(runs[0]),
+        "samples": answers_by_prompt(runs),
         "plotly": plotly.read_text(encoding="utf-8"),
     }
+
+
+def _has_overlay(runs: Sequence[Run], plot: Forest) -> bool:
+    # A run may have many metrics, and one that only one task has is drawn well enough under Sets.
+    if plot.measure != LOSS and len(plot.sets) < 2:
+        return False
+    return any(len(run.series.get(series, ())) > 1 for run in runs for series in plot.sets)

@@ -8,7 +8,8 @@ from itertools import chain
 from pathlib import Path
 
 from ..tracking.lineage import Lineage
-from ..tracking.record import Record, require_metrics
+from ..tracking.measure import LOSS, Measure, value_of
+from ..tracking.record import ROUND_KINDS, SET_KINDS, Record, require_metrics
 from ..tracking.scores import read_history
 from ..tracking.status_file import RunStatus
 from ..validation.documents import RunDocuments, ScoredSet
@@ -18,6 +19,11 @@ from .shares import ShareHistory
 Series = tuple[str, str]
 
 
+def series_of(record: Record) -> Series:
+    is_of_tasks = record["kind"] == "group" and Measure.of(record) != LOSS
+    return "task_group" if is_of_tasks else record["kind"], record["set"]
+
+
 class Run:
     def __init__(self, run_dir: Path, name: str) -> None:
         require_metrics(run_dir)
@@ -25,6 +31,7 @@ class Run:
         self.documents = RunDocuments(run_dir)
         self.lineage = Lineage.read(run_dir)
         self.train: list[Record] = []
+        self.samples: list[Record] = []
         self.series: dict[Series, list[Record]] = {}
         self._rounds: dict[tuple[str, int], dict[str, ScoredSet]] = {}
         decisions: list[Record] = []
@@ -33,58 +40,65 @@ class Run:
                 self.train.append(record)
             elif record["kind"] in ("blend", "steering"):
                 decisions.append(record)
-            elif record.get("loss") is not None:
-                self.series.setdefault((record["kind"], record["set"]), []).append(record)
+            elif record["kind"] == "sample":
+                self.samples.append(record)
+            elif value_of(record) is not None:
+                self.series.setdefault(series_of(record), []).append(record)
         rounds = (records[-1] for (kind, _), records in self.series.items() if kind != "test")
         self.last_round = max((record["step"] for record in rounds), default=0)
         self.shares = ShareHistory(self.train, decisions)
         self.steering = [record for record in decisions if record["kind"] == "steering"]
-        self.steered = {("validation", record["set"]) for record in self.steering}
+        self.steered = {(kind, record["set"]) for record in self.steering for kind in SET_KINDS}
         self.stage_starts = sorted({r["step"] for r in decisions if r["kind"] == "blend"} - {0})
         deferred = status.deferred if (status := RunStatus.read(run_dir)) else []
-        scored = [f"{name}/" for kind, name in self.series if kind == "validation"]
+        scored = [f"{name}/" for kind, name in self.series if kind in SET_KINDS]
         # A set with `split_by` is scored as NAME/VALUE.
         self.awaited = [d for d in deferred if not any(s.startswith(f"{d}/") for s in scored)]
 
     def latest(self, series: Series) -> Record | None:
         return self.series[series][-1] if series in self.series else None
 
-    def baseline_loss(self, series: Series, record: Record) -> float | None:
-        """Returns the loss that the change in `record` is measured from, if it has a change."""
+    def baseline_value(self, series: Series, record: Record) -> float | None:
+        """Returns the score that the change in `record` is measured from, if it has a change."""
         if record.get("delta") is None:
             return None
-        first = self.series[series][0]
+        first, field = self.series[series][0], Measure.of(record).field
         own = first["step"] == 0 and not first.get("delta") and not self.lineage.baseline_from
         if own and _contents(first) == _contents(record):
-            return float(first["loss"])
+            return float(first[field])
         # The baseline has no record in this run. A non-finite round borrows it from another round.
         for other in chain([record], reversed(self.series[series])):
             if other.get("delta") is not None and _contents(other) == _contents(record):
-                loss: float = other["loss"] - other["delta"]
-                if math.isfinite(loss):
-                    return loss
+                value: float = other[field] - other["delta"]
+                if math.isfinite(value):
+                    return value
         return None
 
     def baseline_scores(self, scored: ScoredSet) -> ScoredSet | None:
         """Returns the baseline's scores of the same documents, even if the set was renamed."""
         named = [self._baseline[scored.name]] if scored.name in self._baseline else []
         candidates = chain(named, self._baseline.values())
-        return next((c for c in candidates if c.fingerprint == scored.fingerprint), None)
+        return next((c for c in candidates if _basis(c) == _basis(scored)), None)
 
     @cached_property
     def _baseline(self) -> dict[str, ScoredSet]:
         return self.documents.baseline()
 
     def scores(self, record: Record) -> ScoredSet | None:
-        at = record["kind"], record["step"]
+        at = "validation" if record["kind"] in ROUND_KINDS else record["kind"], record["step"]
         if at not in self._rounds:
             self._rounds[at] = self.documents.read(*at)
         return self._rounds[at].get(record["set"])
 
 
+def _basis(scored: ScoredSet) -> tuple[str, str | None]:
+    # The metrics of one task have the same questions, and are told apart by the end of their names.
+    return scored.fingerprint, None if scored.answers is None else scored.name.rpartition("/")[2]
+
+
 def _contents(record: Record) -> object:
-    # A group has no fingerprint, but its count of tokens changes when its members do.
-    return record.get("fingerprint") or record.get("tokens")
+    # A group has no fingerprint, but its count of tokens or questions changes when its members do.
+    return record.get("fingerprint") or record.get("tokens") or record.get("documents")
 
 
 def load_runs(run_dirs: Sequence[Path]) -> list[Run]:
@@ -96,3 +110,7 @@ def load_runs(run_dirs: Sequence[Path]) -> list[Run]:
 
 def all_series(runs: Sequence[Run]) -> list[Series]:
     return list(dict.fromkeys(series for run in runs for series in run.series))
+
+
+def measure_of(runs: Sequence[Run], series: Series) -> Measure:
+    return next(Measure.of(run.series[series][-1]) for run in runs if series in run.series)

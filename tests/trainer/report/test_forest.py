@@ -1,6 +1,6 @@
 import numpy as np
 
-from heldout.trainer.report.forest import overview
+from heldout.trainer.report.changes import overview
 from heldout.trainer.report.runs import load_runs
 from tests.trainer.report.synthetic import drifting, write_run
 
