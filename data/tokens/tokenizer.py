@@ -31,7 +31,7 @@ class Tokenizer:
 
         `origin` is the folder or hub id that holds its other files, such as tokenizer_config.json.
         """
-        self._origin = origin
+        self._origin, self._as_saved = origin, definition
         match self._config.get(_EXPORT_EDIT):
             case [str(old), str(new)]:
                 definition = Edit(old, new).undo(definition)
@@ -111,6 +111,13 @@ class Tokenizer:
     def tokens_around_text(self) -> list[int]:
         """The special tokens that tokenizer.json itself adds to a text, which heldout ignores."""
         return list(self._backend.encode("").ids)
+
+    @cached_property
+    def adds_bos(self) -> bool:
+        """Whether transformers, given the same files, puts BOS before a text."""
+        as_saved = tokenizers.Tokenizer.from_buffer(self._as_saved)
+        as_saved.no_padding()
+        return bool(as_saved.encode("a").ids[:1] == [self.bos_id])
 
     @cached_property
     def special_ids(self) -> dict[str, int]:

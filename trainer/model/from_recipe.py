@@ -22,7 +22,7 @@ from .base import BaseFinder, absolute, as_recorded
 from .config import ModelConfig
 from .names import embedding_and_head
 from .plain import NativeKind, kind_of
-from .saved import MODEL_FOLDER, Adapter, SavedModel, WeightSource
+from .saved import MODEL_FOLDER, Adapter, Generation, SavedModel, WeightSource
 from .spec import ModelSpec, saved_tokenizer, tokenizer_for
 from .transforms.transforms import Transforms, is_added
 from .vocabulary import Vocabulary, warn_if_unrelated
@@ -105,6 +105,13 @@ def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
             overridden=sorted(overridden),
         )
 
+    def prompted() -> Generation:
+        found = saved.generation or generation.of_pretrained(pretrained, kind.text_config)
+        if found.prompts_add_bos is not None:
+            return found
+        # The harness follows a model's tokenizer. One that starts here has only ever seen BOS.
+        return found.model_copy(update={"prompts_add_bos": original.adds_bos or not origin})
+
     changes = {
         "model.lora": adapter and adapter.identity(),
         "model.freeze": sorted(section.freeze or ()) or None,
@@ -121,9 +128,7 @@ def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
         extends_vocabulary=bool(stored),
         trains_token=lambda token: trains_head or token in ids,
         saved=describe,
-        generation=lambda: (
-            saved.generation or generation.of_pretrained(pretrained, kind.text_config)
-        ),
+        generation=prompted,
     )
 
 

@@ -54,13 +54,18 @@ def after_training(
         config=_stopping_at(before.config, stops),
         chat_template=chats[0].chat_template if chats else before.chat_template,
         adds_bos=adds_bos,
+        prompts_add_bos=before.prompts_add_bos,
     )
+
+
+def stop_ids(generation: Generation) -> tuple[int, ...]:
+    return tuple(_listed(generation.config.get("eos_token_id")))
 
 
 def warn_of_frozen_stops(model: ModelSpec, before: Generation, corpora: Iterable[Corpus]) -> None:
     """A base model's rows for a chat's markers are often all alike, as they were never trained."""
     assert model.tokenizer is not None
-    known = _listed(before.config.get("eos_token_id"))
+    known = stop_ids(before)
     stops = {i for corpus in corpora for i in corpus.stop_ids}
     if frozen := [i for i in sorted(stops) if i not in known and not model.trains_token(i)]:
         log.warning(

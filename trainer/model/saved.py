@@ -46,6 +46,8 @@ class Generation(BaseModel):
     config: dict[str, Any] = {}  # a generation_config.json
     chat_template: str | None = None  # None if no training has used one
     adds_bos: bool | None = None  # whether a tokenizer must put BOS before a text; None if unknown
+    # Whether a task's prompts start with BOS. Training never changes it, so that they stay paired.
+    prompts_add_bos: bool | None = None
 
 
 class SavedModel(BaseModel):
