@@ -31,6 +31,7 @@ Each `key=value` after the recipe replaces one value, and is read as YAML.
 | `validation.sets.news=news.jsonl` | Adds a set |
 | `validation.sets.news.eval_iters=2` | Gives it an option |
 | `validation.sets.news=null` | Removes it |
+| `validation.tasks.piqa.limit=200` | Adds a task, or changes it; `null` removes it |
 | `data.train.books=null` | Removes a source from a blend |
 | `optimizer.betas.1=0.99` | Sets one entry of a list |
 
@@ -43,6 +44,12 @@ A recipe may have {MAX_BYTES:,} bytes, {MAX_VALUES:,} values with its aliases ex
 PARTS = {
     "Source": ("source", "A path, a list of paths, or a mapping with these keys."),
     "SetOptions": ("set options", "A validation set is a [source](#source) that may add these."),
+    "ValidationTask": (
+        "task",
+        "The name of one of the harness's tasks, the path of a task's YAML, or a mapping with "
+        "these keys. See [Benchmarks](tasks.md).",
+    ),
+    "ValidationSamples": ("validation.samples", "A list of prompts, or a mapping with these keys."),
     "Group": ("group", "A list of sets, or a mapping with these keys."),
     "LoraConfig": ("model.lora", "`true` takes every default."),
     "EarlyStopping": ("validation.early_stopping", ""),
@@ -82,10 +89,21 @@ def schema() -> Schema:
 
     validation, one_set = models["ValidationConfig"]["properties"], _reference("ValidationSet")
     _widen(validation["sets"], one_set, {"type": "array", "items": one_set}, NULL)
+    task, samples = models["ValidationTask"], models["ValidationSamples"]
+    _widen(task["properties"]["path"], text)
+    _widen(task["properties"]["format"], {"enum": ["jsonl", "txt"]})
+    _widen(task["properties"]["metric_list"], {"type": "array", "minItems": 1})
+    _widen(task, text, NULL)
+    _widen(
+        validation["tasks"], text, {"type": "array", "items": _reference("ValidationTask")}, NULL
+    )
+    for key in ("prompts", "until"):
+        _widen(samples["properties"][key], text)
+    _widen(samples, text, {"type": "array", "minItems": 1})
     _widen(validation["validation_set_names"], {"type": "array", "items": NAME})
     models["Group"]["properties"]["sets"]["items"] = NAME
     _widen(models["Group"], {"type": "array", "items": NAME, "minItems": 1})
-    for name in ("SetOptions", "ValidationSet"):
+    for name in ("SetOptions", "ValidationSet", "ValidationTask"):
         _widen(models[name].get("anyOf", [models[name]])[0]["properties"]["protected_by"], NAME)
     _widen(models["EarlyStopping"]["properties"]["set"], NAME)
     _widen(models["CheckpointConfig"]["properties"]["keep_best"], NAME)

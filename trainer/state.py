@@ -15,14 +15,16 @@ log = logging.getLogger(__name__)
 
 
 class LowestLoss(BaseModel):
-    """The lowest loss that a set or group has had."""
+    """The best result that a set or group has had."""
 
     name: str
     step: int
-    loss: float
+    loss: float  # for a metric where higher is better, its negative
+    metric: str | None = None  # the name and the value of a task's metric
+    value: float | None = None
     rounds_since: int = 0
     basis: str = ""  # a digest of which sets and windows the loss covers
-    changes: dict[str, float] | None = None  # for keep_best: each budgeted set's delta then
+    changes: dict[str, float] | None = None  # for keep_best: each budgeted set's regression then
 
 
 class TrainedSource(BaseModel):
@@ -33,7 +35,7 @@ class TrainedSource(BaseModel):
 
 class SteeredRound(BaseModel, frozen=True):
     step: int
-    change: float  # from the baseline, in nats
+    change: float  # from the baseline, with the sign at which lower is better
     share: float  # of the set's source, in the update before
 
 
@@ -79,7 +81,7 @@ class TrainState(BaseModel):
     data_ended: bool = False  # a user's training loader has run out and will not restart
     best: LowestLoss | None = None  # for keep_best
     plateau: LowestLoss | None = None  # for early_stopping
-    regressions: dict[str, float] = {}  # the latest delta of each set that has a budget
+    regressions: dict[str, float] = {}  # how much worse each set with a budget last was
     kept_steps: list[int] = []  # for keep_every, so that they stay if the recipe changes
     spikes: SpikeHistory = SpikeHistory()
 
@@ -112,7 +114,7 @@ class TrainState(BaseModel):
         """Returns whether a logged record is for work that this state counts as already done."""
         if record["step"] != self.step:
             return bool(record["step"] < self.step)
-        if record["kind"] == "validation":
+        if record["kind"] in ("validation", "task", "sample"):
             return record["set"] in self.evaluated
         done = dict.fromkeys(("group", "steering"), self.round_finished)
         # A change of blend is logged as the next step begins, so after any checkpoint of this one.

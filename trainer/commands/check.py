@@ -16,9 +16,10 @@ from ..setup.job import Job, UserParts
 from ..setup.planning import plan_job
 from ..tracking.console import Console, show_warnings
 from ..training.dropout import declares_dropout, warn_of_dropout
-from ..validation.config import ValidationSet
+from ..validation.evaluator import FixedSet
 from .check_memory import show_memory
 from .check_samples import show_samples
+from .check_tasks import show_tasks, task_tokens, tasks_of
 
 FORWARDS_PER_TRAINING_SAMPLE = 3  # one forward pass, and a backward pass that costs two
 
@@ -50,6 +51,7 @@ def check(recipe: Recipe, world_size: int, gpu_bytes: int | None = None) -> None
         sources = {corpus.label: corpus for corpus in job.corpora.values()}
         corpora = sources | {entry.name: entry.rows.corpus for entry in job.file_sets}
         show_samples(corpora, recipe.data.seq_len, console)
+        show_tasks(job.sets, console)
         console.table(_costs(job))
         _show_leaks(job, console)
         if gpu_bytes is not None:
@@ -81,29 +83,40 @@ def _check_local_weights(job: Job) -> None:
 
 
 def _costs(job: Job) -> Table:
-    iters = job.recipe.training.train_iters or 0
-    rows = []  # (name, corpus, how the run uses it, cost in forward passes of one sample)
+    config, iters = job.recipe.validation, job.recipe.training.train_iters or 0
+    # (name, documents, tokens, how the run uses it, cost in forward passes of one sample)
+    rows: list[tuple[str, int, int, str, float]] = []
     if job.train_rows and job.train_plan:
         total = iters * job.train_plan.global_batch_size
         samples, epochs = job.train_rows.samples(total), job.train_rows.epochs(total)
         for name, corpus in job.corpora.items():
             use = f"trains for {float(f'{epochs[name]:.3g}'):,g} epochs"
-            rows.append((name, corpus, use, FORWARDS_PER_TRAINING_SAMPLE * samples[name]))
-    for entry in job.file_sets:
-        rounds = entry.schedule.rounds(iters) if job.train_plan else 1
-        size, scored = len(entry.rows), entry.schedule.samples(len(entry.rows))
-        use = f"{rounds:,} round(s) of {scored:,} of its {size:,} samples"
-        if job.train_plan and isinstance(entry.options, ValidationSet) and entry.options.deferred:
-            rounds, use = 0, f"`heldout score` takes {scored:,} of its {size:,} samples each time"
-        rows.append((entry.name, entry.rows.corpus, use, rounds * scored))
+            cost = FORWARDS_PER_TRAINING_SAMPLE * samples[name]
+            rows.append((name, len(corpus), corpus.targets.sum(), use, cost))
 
-    table, everything = Table("data", box=None), sum(row[3] for row in rows)
+    def rounds_of(entry: FixedSet, amount: str) -> tuple[int, str]:
+        if job.train_plan and any(entry.options is config.declared[n] for n in config.deferred):
+            return 0, f"`heldout score` takes {amount} each time"
+        rounds = entry.schedule.rounds(iters) if job.train_plan else 1
+        return rounds, f"{rounds:,} round(s) of {amount}"
+
+    for entry in job.file_sets:
+        corpus, scored = entry.rows.corpus, entry.samples_per_round
+        rounds, use = rounds_of(entry, f"{scored:,} of its {entry.size:,} samples")
+        rows.append((entry.name, len(corpus), corpus.targets.sum(), use, rounds * scored))
+    for task in tasks_of(job.sets):
+        tokens = task_tokens(task.task)
+        rounds, use = rounds_of(task, "all its questions")
+        rows.append(
+            (task.task_name, task.size, tokens, use, rounds * tokens / job.recipe.data.seq_len)
+        )
+
+    table, everything = Table("data", box=None), sum(row[-1] for row in rows)
     for heading in ("documents", "tokens", "compute"):
         table.add_column(heading, justify="right")
     table.add_column("use")
-    for name, corpus, use, cost in rows:
-        sizes = f"{len(corpus):,}", f"{corpus.targets.sum():,}"
-        table.add_row(Text(name), *sizes, f"{cost / everything:.2%}", use)
+    for name, documents, tokens, use, share in rows:
+        table.add_row(Text(name), f"{documents:,}", f"{tokens:,}", f"{share / everything:.2%}", use)
     return table
 
 

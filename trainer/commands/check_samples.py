@@ -13,7 +13,7 @@ from rich.text import Text
 from ...data.tokens.corpus import Corpus, Ints, Role
 from ..tracking.console import Console
 
-_OPEN, _CLOSE, _NEWLINE = "⟦", "⟧", "↵"
+OPEN, CLOSE, _NEWLINE = "⟦", "⟧", "↵"
 _EDGE = 40  # the tokens shown at each end of a long prompt, reply or text
 _FIRST_SPANS, _LAST_SPANS = 4, 3  # the prompts and replies shown of a long conversation
 _MOST_ROWS = 20
@@ -38,13 +38,13 @@ def show_samples(corpora: Mapping[str, Corpus], seq_len: int, console: Console) 
             "A text over seq_len continues in the next row or window, which does not see the one "
             "before it. Nothing is dropped."
         )
-    legend = f"Samples, with targets between {_OPEN} and {_CLOSE}, and {_NEWLINE} for a newline:"
-    console.say(_encodable(legend), "bold")
+    legend = f"Samples, with targets between {OPEN} and {CLOSE}, and {_NEWLINE} for a newline:"
+    console.say(encodable(legend), "bold")
     for (label, corpus), *_ in groups.values():
         document = int(np.argmax(corpus.targets > 0))
         (file,), (line,) = corpus.origins(np.array([document]))
-        console.say(_encodable(_visible(f"{label} ({file}:{line})")), "cyan")
-        console.say(_encodable(f"  {_marked(corpus, document)}"))
+        console.say(encodable(visible(f"{label} ({file}:{line})")), "cyan")
+        console.say(encodable(f"  {_marked(corpus, document)}"))
 
 
 def _grouped(corpora: Mapping[str, Corpus]) -> dict[str, list[tuple[str, Corpus]]]:
@@ -72,7 +72,7 @@ def _lengths(groups: Mapping[str, Sequence[tuple[str, Corpus]]], seq_len: int) -
         targets = sum(int(corpus.targets.sum()) for _, corpus in members)
         lengths = np.quantile(pairs, [0, 0.5, 0.95, 1], method="inverted_cdf")
         table.add_row(
-            Text(_encodable(_visible(name))),
+            Text(encodable(visible(name))),
             *(f"{int(length):,}" for length in lengths),
             f"{targets / max(pairs.sum(), 1):.1%}",
             f"{(pairs > seq_len).sum():,} of {len(pairs):,}",
@@ -84,7 +84,7 @@ def _marked(corpus: Corpus, document: int) -> str:
     text = ""
     for is_target, pieces in groupby(_pieces(corpus, document), key=lambda piece: piece[0]):
         span = "".join(piece for _, piece in pieces)
-        text += f"{_OPEN}{span}{_CLOSE}" if is_target else span
+        text += f"{OPEN}{span}{CLOSE}" if is_target else span
     return text
 
 
@@ -130,7 +130,7 @@ def _decoded(
             piece = piece.rstrip(_UNDECODED)
         if not is_special[start]:
             piece = spelled.sub(r"\\", piece)  # Text that only spells a special token gets a \.
-        yield bool(is_target[start]), _visible(piece)
+        yield bool(is_target[start]), visible(piece)
 
 
 def _runs(values: NDArray[np.bool_] | Ints) -> list[tuple[int, int]]:
@@ -139,19 +139,19 @@ def _runs(values: NDArray[np.bool_] | Ints) -> list[tuple[int, int]]:
     return list(pairwise([0, *changes.tolist(), len(values)]))
 
 
-def _visible(text: str) -> str:
+def visible(text: str) -> str:
     """Spells out the characters that a terminal would act on or hide, and our own marks."""
     return "".join(
         _NEWLINE
         if character == "\n"
         else character
-        if character.isprintable() and character not in (_OPEN, _CLOSE, _NEWLINE)
+        if character.isprintable() and character not in (OPEN, CLOSE, _NEWLINE)
         else character.encode("unicode_escape").decode()
         for character in text
     )
 
 
-def _encodable(text: str) -> str:
+def encodable(text: str) -> str:
     """Escapes what the output cannot hold, for a pipe or terminal that is not UTF-8."""
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)

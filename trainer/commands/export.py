@@ -1,5 +1,6 @@
 """`heldout export`: choose one of a run's checkpoints and write it as a Hugging Face folder."""
 
+import json
 import logging
 from collections import defaultdict
 from pathlib import Path
@@ -18,7 +19,9 @@ from ..recipe.yaml_text import read_recipe
 from ..setup.released import generation_of_released
 from ..state import TrainState
 from ..tracking.console import Console, show_warnings
-from ..tracking.record import read_records
+from ..tracking.measure import Measure
+from ..tracking.record import SET_KINDS, read_records
+from ..validation.decisions import past_budget
 
 log = logging.getLogger(__name__)
 
@@ -73,26 +76,29 @@ def _why_no_step_is_better(run_dir: Path) -> str:
     """Returns the end of a sentence that says why step 0 is the best."""
     newest = committed(run_dir / "checkpoints")[0]
     recipe = read_recipe(newest / "recipe.yaml")
+    best = TrainState.from_json(json.loads((newest / "state.json").read_bytes())).best
+    assert best is not None
     sets = recipe["validation"]["sets"]
-    # By step: how far past its budget each set was, with its name, its delta and the budget.
+    # By step: how far past its budget each set was, and a sentence that says so.
     excesses = defaultdict(list)
     for record in read_records(run_dir):
-        if record["kind"] == "validation" and record["step"] and record["delta"] is not None:
-            name, delta = record["set"], record["delta"]
+        if record["kind"] in SET_KINDS and record["step"] and record["delta"] is not None:
+            name, worse = record["set"], Measure.of(record).badness(record["delta"])
             split = (o for n, o in sets.items() if name.startswith(f"{n}/") and o.get("split_by"))
             options: dict[str, Any] = sets.get(name) or next(split, {})
-            budget = options.get("max_regression")
+            budget = (options or record).get("max_regression")
             if budget is not None:
-                excesses[record["step"]].append((delta - budget, name, delta, budget))
+                said = f"{name} was {past_budget(record, budget)}"
+                excesses[record["step"]].append((worse - budget, said))
     if excesses:
         step = min(excesses, key=lambda step: max(excesses[step]))
-        excess, name, delta, budget = max(excesses[step])
+        excess, said = max(excesses[step])
         if excess > 0:
             is_kept = step_folder(newest.parent, step).is_dir()
             return (
-                f", because no trained step met the budget. Step {step} came closest: {name} was "
-                f"{delta:.4f} nats above its baseline, past its max_regression of {budget:g}. "
+                f", because no trained step met the budget. Step {step} came closest: {said}. "
                 + (f"To export it, give --step {step}" if is_kept else "It was not kept")
             )
     within = " within the budget" if excesses else ""
-    return f", because no trained step{within} had a lower {recipe['checkpoint']['keep_best']} loss"
+    better = f"a better {best.name}" if best.metric else f"a lower {best.name} loss"
+    return f", because no trained step{within} had {better}"

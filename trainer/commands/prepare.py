@@ -8,21 +8,26 @@ from ...data.config import Source
 from ...data.errors import DataError
 from ...data.reading.files import find_files
 from ..errors import RunError
+from ..model.generation import after_training
+from ..model.saved import Generation
 from ..recipe.recipe import Recipe
 from ..setup.job import UserParts
 from ..setup.planning import model_spec_of
+from ..setup.prompted import prompted_sets
 from ..setup.released import Precedent
 from ..tracking.console import Console, show_warnings
+from .check_tasks import tasks_of
 
 
 def prepare(recipe: Recipe) -> None:
-    if not (sources := recipe.sources()):
+    if not ((sources := recipe.sources()) or recipe.validation.tasks):
         raise RunError("there is nothing to tokenise: give data.train or validation.sets")
     precedent = Precedent()
     model_spec = model_spec_of(recipe, UserParts(), precedent=precedent)
     assert model_spec.tokenizer is not None
     sizes = {label: _max_text_bytes(source, label) for label, source in sources.items()}
     with closing(Console()) as console, show_warnings(console):
+        trained = []
         for label, source in sources.items():
             corpus = precedent.open_corpus(
                 source,
@@ -33,6 +38,14 @@ def prepare(recipe: Recipe) -> None:
                 progress=_progress(console, label, sizes[label]),
             )
             console.say(f"{label}: {len(corpus):,} documents, {corpus.targets.sum():,} tokens")
+            trained += [corpus] if label.startswith("data.train") else []
+        if recipe.validation.tasks:  # which also downloads their datasets
+            before = model_spec.generation() or Generation()
+            generation = after_training(before, model_spec.tokenizer, trained)
+            for task in tasks_of(
+                prompted_sets(recipe, model_spec, generation, precedent.revisions)
+            ):
+                console.say(f"validation.tasks.{task.task_name}: {task.size:,} questions")
 
 
 def _max_text_bytes(source: Source, label: str) -> int | None:

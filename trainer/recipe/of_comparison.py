@@ -8,7 +8,8 @@ from typing import Any
 from ...data.config import Source
 from ..errors import RunError
 from ..model.config import ModelConfig
-from .of_run import split_arguments, stored_recipe
+from ..tasks.config import TaskSource
+from .of_run import split_arguments, stored_recipe, without_trust
 from .recipe import Recipe, checked
 
 # These change how a model is loaded, and not which model it is.
@@ -62,7 +63,9 @@ def comparison_request(a: str, b: str, arguments: Sequence[str]) -> ComparisonRe
         recipes = {None: Recipe.load(recipe, ["model={}", *overrides])}
     else:
         recipes = {letter: checked(Recipe, _sets_of(letter, runs), overrides) for letter in runs}
-    if not any(r.validation.sets or r.validation.test or r.held_out() for r in recipes.values()):
+    if not any(
+        r.validation.declared or r.validation.test or r.held_out() for r in recipes.values()
+    ):
         raise RunError(
             "validation.sets: name at least one set to compare on, in a RECIPE or as "
             "validation.sets.NAME=FILE"
@@ -101,6 +104,7 @@ def _sets_of(letter: str, runs: dict[str, Recipe]) -> dict[str, Any]:
     own, both = runs[letter], list(runs.values())
     sets = {name: source for run in both for name, source in run.validation.sets.items()}
     sets |= own.validation.sets
+    tasks = {name: task for run in (*both, own) for name, task in run.validation.tasks.items()}
     precisions = {run.training.precision for run in both}
     train = own.data.train if own.held_out() else None
     return {
@@ -113,6 +117,7 @@ def _sets_of(letter: str, runs: dict[str, Recipe]) -> dict[str, Any]:
         "training": {"precision": precisions.pop() if len(precisions) == 1 else "auto"},
         "validation": {
             "sets": {name: _files(source) for name, source in sets.items()},
+            "tasks": {name: _questions(task) for name, task in tasks.items()},
             "test": own.validation.test and _files(own.validation.test),
         },
     }
@@ -129,6 +134,12 @@ def _files(source: Source) -> dict[str, Any]:
     """Returns a source's files and how to read them, without its weight, schedule or budget."""
     keys = Source.model_fields.keys() - {"weight"}
     return source.model_dump(mode="json", include=keys, exclude_none=True)
+
+
+def _questions(task: TaskSource) -> Any:
+    """Returns what a task asks and how it is graded, without its rules or its leave to run code."""
+    keys = TaskSource.model_fields.keys() - {"metric"}
+    return without_trust(task.model_dump(mode="json", include=keys, exclude_none=True))
 
 
 def _model_options(overrides: Sequence[str]) -> ModelConfig:

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from os.path import isfile
 from pathlib import Path
+from typing import Any
 
 from ...checkpointing.folders import committed
 from ..errors import RunError
-from .recipe import Recipe
+from .moved_run import follow_the_folder
+from .recipe import Recipe, checked
+from .yaml_text import read_recipe
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[Path | None, list[str]]:
@@ -40,7 +43,17 @@ def recipe_of_run(checkpoint: Path | None, overrides: list[str]) -> Recipe:
             )
         return Recipe.load(None, overrides)
     safe = ["model.trust_remote_code=false", "training.backoff_policy=null"]
-    return Recipe.load(folder / "recipe.yaml", [*safe, *_layout_free_overrides(folder), *overrides])
+    values = read_recipe(folder / "recipe.yaml")
+    follow_the_folder(folder / "recipe.yaml", values)
+    values["validation"] = without_trust(values.get("validation"))
+    return checked(Recipe, values, [*safe, *_layout_free_overrides(folder), *overrides])
+
+
+def without_trust(values: Any) -> Any:
+    """Returns part of a stored recipe without any `trust_remote_code`, however deep."""
+    if isinstance(values, dict):
+        return {k: without_trust(v) for k, v in values.items() if k != "trust_remote_code"}
+    return list(map(without_trust, values)) if isinstance(values, list) else values
 
 
 def stored_recipe(run_dir: Path) -> Recipe:

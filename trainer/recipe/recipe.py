@@ -111,10 +111,10 @@ class Recipe(Section):
             ("validation.early_stopping", stopping and config.deferred_behind(stopping.set)),
         ]
         for name in config.deferred:
-            if config.sets[name].protected_by:
-                watched.append((f"validation.sets.{name}.protected_by", name))
-            if config.sets[name].max_regression is not None:
-                budget = f"validation.sets.{name}.max_regression, with"
+            if config.declared[name].protected_by:
+                watched.append((f"{config.key_of(name)}.protected_by", name))
+            if config.declared[name].max_regression is not None:
+                budget = f"{config.key_of(name)}.max_regression, with"
                 watched.append((f"{budget} stop_on_regression", config.stop_on_regression and name))
                 watched.append((f"{budget} checkpoint.keep_best", keep_best and name))
         for key, deferred in watched:
@@ -158,6 +158,15 @@ class Recipe(Section):
         sections = {
             "training": self.training.model_copy(update=length),
             "optimizer": self.optimizer.without_ratios(train_iters or 0),
+        }
+        return self.model_copy(update=sections)
+
+    def watching(self, metrics: Mapping[str, str]) -> Self:
+        """Returns the recipe with each task that a rule names replaced by its set in `metrics`."""
+        keep_best = (name := self.checkpoint.keep_best) and metrics.get(name, name)
+        sections = {
+            "validation": self.validation.watching(metrics),
+            "checkpoint": self.checkpoint.model_copy(update={"keep_best": keep_best}),
         }
         return self.model_copy(update=sections)
 
@@ -205,6 +214,8 @@ class Recipe(Section):
         for section, key in (
             ("data", "train"),
             ("validation", "sets"),
+            ("validation", "tasks"),
+            ("validation", "samples"),
             ("validation", "loader_options"),
             ("validation", "test"),
         ):

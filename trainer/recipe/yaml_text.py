@@ -12,11 +12,13 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from ..errors import RunError, did_you_mean
+from ..validation.task_names import named_tasks
 
 MAX_BYTES = 2_000_000
 MAX_VALUES = 200_000  # with aliases expanded
 MAX_DEPTH = 20
 _TAG = "tag:yaml.org,2002:"
+_REMOVABLE = {"data.train": "source", "validation.sets": "set", "validation.tasks": "task"}
 _ADVICE = {  # keyed by a phrase in the parser's error message
     "undefined alias": "put quotes around a value that starts with *",
     "character '\\t'": "indent with spaces, not tabs",
@@ -73,17 +75,31 @@ def _assign(section: Any, parts: list[str], value: Any, key: str) -> Any:
         return section
     if type(section) in (int, float) and key.endswith(f".weight.{part}"):
         section = {"0": section}  # a plain weight is short for a schedule of one step
-    if not isinstance(section, dict):  # a bare source is short for {path: ...}
-        section = {} if section is None or section is True else {"path": section}
-    in_a_blend = key == f"data.train.{part}" and "path" not in section
-    if value is None and not rest and (in_a_blend or key == f"validation.sets.{part}"):
+    where = key.rsplit(".", len(parts))[0]
+    if not isinstance(section, dict):
+        section = _in_full(section, where)
+    what = _REMOVABLE.get(where) if value is None and not rest else None
+    if what and not (where == "data.train" and "path" in section):
         if part not in section:
-            what = "source" if in_a_blend else "set"
             raise RunError(f"{key}: there is no such {what} to remove{did_you_mean(part, section)}")
         del section[part]
     else:
         section[part] = _assign(section.get(part), rest, value, key)
     return section
+
+
+def _in_full(shorthand: Any, key: str) -> dict[str, Any]:
+    """Returns the mapping that the value of `key` is short for."""
+    if shorthand is None or shorthand is True:
+        return {}
+    if key == "validation.tasks":
+        try:
+            return dict(named_tasks(shorthand))
+        except (TypeError, ValueError) as error:
+            raise RunError(f"{key}: {error}") from None
+    if key.rpartition(".")[0] == "validation.tasks":
+        return {"task": shorthand}
+    return {"prompts" if key == "validation.samples" else "path": shorthand}
 
 
 def as_yaml(values: dict[str, Any]) -> str:

@@ -15,7 +15,7 @@ class CheckpointConfig(Section):
     async_save: Literal["auto"] | bool = "auto"
     """Write in the background. `auto` is on for a GPU."""
     keep_best: Name | None = None
-    """A validation set or group. The step where it has its lowest loss is saved and kept."""
+    """A validation set, task or group. The step where it is at its best is saved and kept."""
     finetune_from: UserPath | None = None
     """A checkpoint or run folder whose weights, and nothing else, start this run."""
     branch_from: UserPath | None = None

@@ -18,8 +18,7 @@ from ..saving.saver import read_run
 from ..tracking.lineage import Lineage, Origin
 from ..tracking.record import read_lines
 from ..validation.documents import DocumentStore, ScoredSet
-from ..validation.rounds import with_origins
-from ..validation.sets import AnySet, FileSet, Score
+from ..validation.evaluator import AnySet, FixedSet, Score
 from .job import Job, StartingPoint
 from .origins import lineage_of, origin_named, origin_of_new_run, scorers_scores, stored_scores
 
@@ -66,9 +65,9 @@ def find_baseline(
         names = _to_score(job, start, lineage, sets, scores)
         # A trainer reads these only in place of scoring, as a scorer's sets may be very large.
         unmatched = names if job.train_plan else {entry.name for entry in sets} - scores.keys()
-        if files := [s for s in sets if s.name in unmatched and isinstance(s, FileSet)]:
-            found = matched(files, scorers_scores(origin))
-            scores.update({s.name: found[s.name] for s in files if is_whole(found.get(s.name), s)})
+        if fixed := [s for s in sets if s.name in unmatched and isinstance(s, FixedSet)]:
+            found = matched(fixed, scorers_scores(origin))
+            scores.update({s.name: found[s.name] for s in fixed if is_whole(found.get(s.name), s)})
         return names - scores.keys()
 
     names = world.from_first(lacking)
@@ -77,7 +76,7 @@ def find_baseline(
             with _naming_the_key(lineage):
                 pinned, found = score(origin, wanted)
             scored = [s for s in wanted if s.name in found and found[s.name].targets]
-            late = {s.name: with_origins(s, found[s.name]) for s in scored}
+            late = {s.name: s.stored(found[s.name]) for s in scored}
             if lineage.baseline:
                 lineage.baseline = pinned.model_copy(update={"runs": lineage.baseline.runs})
         except WeightsGone as error:
@@ -133,21 +132,21 @@ def _lineage(job: Job, start: StartingPoint) -> tuple[Lineage, bool]:
 def matched(sets: Sequence[AnySet], stored: Iterable[ScoredSet]) -> dict[str, ScoredSet]:
     """Returns the stored scores of each set, under its present name.
 
-    A set from files is known by its content, so it may have been renamed. A loader has only a name.
+    A fixed set is known by its content, so it may have been renamed. A loader has only a name.
     """
     by_name = {(scored.name, scored.fingerprint): scored for scored in stored}
     by_content = {scored.fingerprint: scored for scored in by_name.values()}
     found = {
         entry.name: by_name.get((entry.name, entry.fingerprint))
-        or (by_content.get(entry.fingerprint) if isinstance(entry, FileSet) else None)
+        or (by_content.get(entry.fingerprint) if isinstance(entry, FixedSet) else None)
         for entry in sets
     }
     return {name: replace(scored, name=name) for name, scored in found.items() if scored}
 
 
-def is_whole(scored: ScoredSet | None, entry: FileSet) -> bool:
+def is_whole(scored: ScoredSet | None, entry: FixedSet) -> bool:
     """Returns whether `scored` has every document of the set, and not a window of them."""
-    return scored is not None and len(scored.scores) == (entry.rows.corpus.targets > 0).sum()
+    return scored is not None and len(scored.scores) == entry.stored_documents
 
 
 def listed(names: Sequence[str]) -> str:
@@ -196,9 +195,7 @@ def _say_gone(error: WeightsGone, sets: Sequence[AnySet], lineage: Lineage) -> N
         return f"{listed(names)}: no baseline, as {cause}"
 
     if needed := [
-        entry.name
-        for entry in sets
-        if entry.options.protected_by or (given and entry.options.max_regression is not None)
+        entry.name for entry in sets if entry.protected_by or (given and entry.budget is not None)
     ]:
         raise RunError(
             f"{problem(needed)}. Restore them, give that model as validation.baseline_from, or "

@@ -12,10 +12,12 @@ from ..parallel.world import World
 from ..recipe.of_comparison import ComparisonRequest
 from ..validation.comparison import ComparedSet, PairedSet, SkippedSet, compare_scores
 from ..validation.config import SetOptions
+from ..validation.evaluator import FixedSet, Score
 from ..validation.schedule import Schedule
-from ..validation.sets import FileSet, Score
+from ..validation.sets import FileSet, check_distinct
 from .compared_models import ComparedModel, check_loading, open_models
 from .compared_sets import open_sets
+from .compared_tasks import open_tasks
 from .job import UserParts
 from .session import Session
 from .weight_scorer import WeightScorer
@@ -32,17 +34,22 @@ def compare_models(
     with _each_warning_once():
         models = open_models(request, world)
         sets = world.first_then_others("preparing the sets", lambda: open_sets(request, models))
-        paired = _paired(sets)
-        rows = [_file_sets(paired, side, model) for side, model in enumerate(models)]
-    for model, file_sets in zip(models, rows, strict=True):
-        _agree(model, file_sets, world)
+        tasks = world.first_then_others("preparing the tasks", lambda: open_tasks(request, models))
+        paired = _paired(sets, has_tasks=bool(tasks))
+        check_distinct(entry.name for entry in (*sets, *tasks))
+        sides: list[list[FixedSet]] = [
+            [*_file_sets(paired, side, model), *(task.sets[side] for task in tasks)]
+            for side, model in enumerate(models)
+        ]
+    for model, own_sets in zip(models, sides, strict=True):
+        _agree(model, own_sets, world)
     execution = models[0].job.execution(world.device.defaults)
     for limitation in world.device.limitations(execution.dtype, execution.compile):
         log.warning(limitation)
     check_loading(models[1], world)  # now, and not after the wait for A's scores
-    a, b = (_score(*each, session) for each in zip(models, rows, strict=True))
+    a, b = (_score(*each, session) for each in zip(models, sides, strict=True))
     titles = models[0].title, models[1].title
-    return titles, compare_scores(sets, a, b) if world.rank == 0 else []
+    return titles, compare_scores([*sets, *tasks], a, b) if world.rank == 0 else []
 
 
 def _warn_of_settings(request: ComparisonRequest) -> None:
@@ -54,7 +61,7 @@ def _warn_of_settings(request: ComparisonRequest) -> None:
         log.warning("eval_iters is ignored, because a comparison scores each set whole")
 
 
-def _paired(sets: Sequence[PairedSet | SkippedSet]) -> list[PairedSet]:
+def _paired(sets: Sequence[PairedSet | SkippedSet], *, has_tasks: bool) -> list[PairedSet]:
     """Returns the sets that can be compared, and warns of the others."""
     paired = [entry for entry in sets if isinstance(entry, PairedSet)]
     skipped = [
@@ -62,7 +69,7 @@ def _paired(sets: Sequence[PairedSet | SkippedSet]) -> list[PairedSet]:
         for entry in sets
         if isinstance(entry, SkippedSet)
     ]
-    if not paired:
+    if not (paired or has_tasks):
         raise RunError("\n".join(skipped))
     for message in skipped:
         log.warning(message)
@@ -83,7 +90,7 @@ def _file_sets(paired: Sequence[PairedSet], side: int, model: ComparedModel) -> 
     ]
 
 
-def _agree(model: ComparedModel, sets: Sequence[FileSet], world: World) -> None:
+def _agree(model: ComparedModel, sets: Sequence[FixedSet], world: World) -> None:
     job = model.job
     settings = job.identity() | job.precedent.revisions.commits
     settings["weights"] = model.weights and model.weights.tensor_digest
@@ -92,7 +99,7 @@ def _agree(model: ComparedModel, sets: Sequence[FileSet], world: World) -> None:
     world.agree("the sets", {entry.name: entry.fingerprint for entry in sets})
 
 
-def _score(model: ComparedModel, sets: Sequence[FileSet], session: Session) -> dict[str, Score]:
+def _score(model: ComparedModel, sets: Sequence[FixedSet], session: Session) -> dict[str, Score]:
     log.info("Scoring %s: %s", model.named.letter, model.title)
     mesh = Mesh(session.world, model.job.layout)
     scorer = WeightScorer(model.job, mesh, session.console, sets, model.weights, UserParts())

@@ -34,6 +34,10 @@ class ComparedModel:
         return f"{name} at step {self.weights.step:,}" if self.weights and is_run else name
 
     @property
+    def template_note(self) -> str:
+        return f"{self.named.letter} has no chat template, and is prompted with the other model's"
+
+    @property
     def vocab_size(self) -> int:
         return self.job.model_spec.vocab_size or self.tokenizer.vocab_size
 
@@ -96,7 +100,9 @@ def _plan(
         update={
             "model": request.model.model_copy(update={"from_pretrained": pretrained}),
             "data": settings.data.model_copy(update={"train": None, "tokenizer": tokenizer}),
-            "validation": settings.validation.model_copy(update={"sets": {}, "test": None}),
+            "validation": settings.validation.model_copy(
+                update={"sets": {}, "tasks": {}, "samples": None, "test": None}
+            ),
             "checkpoint": CheckpointConfig(),
         }
     )

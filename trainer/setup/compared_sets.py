@@ -180,7 +180,7 @@ class _SetOpener:
 
     def _template_notes(self, source: Source, corpus: Corpus) -> list[str]:
         return [
-            f"{model.named.letter} has no chat template, and is prompted with the other model's"
+            model.template_note
             for model in self.models
             if model.borrows_template and corpus.is_chat and source.chat_template is None
         ]

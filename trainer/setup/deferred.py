@@ -15,9 +15,10 @@ def announce_deferred(recipe: Recipe, user: UserParts) -> None:
     validation, checkpoint = recipe.validation, recipe.checkpoint
     log.info("Left to `heldout score`: %s", ", ".join(validation.deferred))
     for name in validation.deferred:
-        source, label = validation.sets[name], f"validation.sets.{name}"
+        source = validation.sets.get(name) or validation.tasks[name].files()
+        label = validation.key_of(name)
         try:
-            if not any(map(is_hub_path, source.path)):  # finding those would download them
+            if source and not any(map(is_hub_path, source.path)):  # those would be downloaded
                 find_files(source, label)
         except DataError as error:  # its files may be on the scorer's machine alone
             log.warning("%s: %s. Training goes on, but `heldout score` will need it", label, error)

@@ -24,7 +24,7 @@ def score_weights(
 ) -> list[Record]:
     """Scores the checkpoint at `path`, or else the model's initial weights. No run is changed."""
     config = recipe.validation
-    if not (config.sets or config.test or recipe.held_out() or user.validation_loaders is not None):
+    if not (config.has_work or recipe.held_out() or user.validation_loaders is not None):
         raise RunError("validation.sets: name at least one set to score")
     with ExitStack() as stack:
         session = connect(recipe, stack, stderr=stderr)

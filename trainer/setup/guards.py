@@ -65,7 +65,7 @@ def check_same_run(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
 def check_score_overrides(recipe: Recipe, stored: Recipe) -> None:
     """Raises if `heldout score` has nothing to do, or would mislead, with this recipe."""
     config, trained = recipe.validation, stored.data.train or {}
-    if not (config.sets or config.test or recipe.held_out()):
+    if not (config.has_work or recipe.held_out()):
         raise RunError("the run has no set to score; add one, as in validation.sets.NAME=FILE")
     if config.baseline_from not in (None, stored.validation.baseline_from):
         raise RunError(

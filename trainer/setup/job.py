@@ -26,7 +26,8 @@ from ..recipe.recipe import Recipe
 from ..state import TrainState
 from ..training.blending import Blending
 from ..validation.decisions import Decisions, without_deferred_groups
-from ..validation.sets import AnySet, FileSet, check_distinct
+from ..validation.evaluator import AnySet, FixedSet
+from ..validation.sets import FileSet, check_distinct
 from ..validation.steering import Protection, Steering
 from .released import Precedent
 
@@ -79,7 +80,7 @@ class StartingPoint:
 class Job:
     """A recipe resolved for a number of ranks: its model spec, layout, batch plans and data."""
 
-    recipe: Recipe  # with its length and its ratios as steps
+    recipe: Recipe  # with its length and ratios as steps, and its rules on tasks' metrics
     written: Recipe  # in the user's own units, as the run stores it
     precedent: Precedent
     model_spec: ModelSpec
@@ -89,20 +90,24 @@ class Job:
     corpora: dict[str, Corpus]
     blending: Blending | None
     train_rows: TrainingRows | None  # as the recipe plans them, before any steering
-    sets: list[FileSet]
+    sets: list[FixedSet]
     test_set: FileSet | None
     generation: Generation | None  # as it will be after training
 
     @property
-    def file_sets(self) -> list[FileSet]:
+    def fixed_sets(self) -> list[FixedSet]:
         return [*self.sets, self.test_set] if self.test_set else self.sets
+
+    @property
+    def file_sets(self) -> list[FileSet]:
+        return [entry for entry in self.fixed_sets if isinstance(entry, FileSet)]
 
     def eval_plan_for_files(self) -> BatchPlan:
         """Returns `eval_plan`, limited to the number of samples that one round of the files has.
 
         A compiled model pads every micro-batch to one shape, so a larger plan would waste work.
         """
-        samples = sum(entry.schedule.samples(len(entry.rows)) for entry in self.file_sets)
+        samples = sum(max(1, entry.samples_per_round) for entry in self.fixed_sets)
         plan = self.eval_plan.limited_to(max(1, samples))
         return plan.capped(plan.local_batch_size) if plan.auto else plan
 
@@ -141,23 +146,23 @@ class Job:
         Without `watching`, it leaves out `keep_best`, early stopping and the forgetting budgets, so
         the sets that those rules name need not be among `sets`.
         """
-        check_distinct(entry.name for entry in sets)
-        config, schedules = self.recipe.validation, {s.name: s.schedule for s in sets}
+        config, measures = self.recipe.validation, {s.name: s.measure for s in sets if s.measure}
+        check_distinct([*config.tasks, *(entry.name for entry in sets)])
+        schedules = {s.name: s.schedule for s in sets if s.name in measures}
         if self.train_plan:
             config = without_deferred_groups(config, list(schedules))
         if not watching:
-            return Decisions(
-                config.model_copy(update={"early_stopping": None}), None, schedules, {}
-            )
-        budgets = {s.name: most for s in sets if (most := s.options.max_regression) is not None}
-        return Decisions(config, self.recipe.checkpoint.keep_best, schedules, budgets)
+            config = config.model_copy(update={"early_stopping": None})
+            return Decisions(config, None, schedules, {}, measures)
+        budgets = {s.name: s.budget for s in sets if s.budget is not None}
+        return Decisions(config, self.recipe.checkpoint.keep_best, schedules, budgets, measures)
 
     def steering(self, sets: Sequence[AnySet]) -> Steering:
         return Steering(
             {
-                s.name: Protection(source, s.options.max_regression or 0, s.schedule)
+                s.name: Protection(s.protected_by, s.budget or 0, s.schedule, s.measure)
                 for s in sets
-                if self.train_rows and (source := s.options.protected_by)
+                if self.train_rows and s.protected_by and s.measure
             }
         )
 

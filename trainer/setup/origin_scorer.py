@@ -16,7 +16,8 @@ from ..saving.config import CheckpointConfig
 from ..state import TrainState
 from ..tracking.console import Console
 from ..tracking.lineage import Origin
-from ..validation.sets import AnySet, LoaderSet, Score
+from ..validation.evaluator import AnySet, Score
+from ..validation.sets import LoaderSet
 from .baseline import WeightsGone, check_scoring
 from .job import Job, StartingPoint, UserParts
 from .origins import open_origin, scoring_of

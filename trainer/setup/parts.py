@@ -17,12 +17,12 @@ from ..recipe.recipe import Recipe
 from ..saving.user_loaders import UserLoaders
 from ..training.stopping import Stop
 from ..validation.decisions import Decisions
+from ..validation.evaluator import AnySet, Evaluator
 from ..validation.rounds import Validator
-from ..validation.scoring import Scorer
-from ..validation.sets import AnySet
 from ..validation.steering import Steering
 from .baseline import Baseline, find_baseline
 from .engines import fit_micro_batches, start_engine
+from .evaluators import evaluators
 from .guards import check_resume, check_same_weights
 from .job import Job, StartingPoint, UserParts
 from .loaders import open_loaders
@@ -42,7 +42,7 @@ class Parts:
     decisions: Decisions
     steering: Steering
     engine: Engine
-    scorer: Scorer
+    evaluator: Evaluator
     stop: Stop
     train_backoff: Backoff | None
 
@@ -56,7 +56,7 @@ def build_parts(
     training: bool,
     run_dir: Path | None,
 ) -> Parts:
-    """Checks the recipe, then builds the loaders, engine and scorer. Every rank must call this.
+    """Checks the recipe, then builds the loaders, engine and evaluator. Every rank must call this.
 
     The checks that do not need the model run before it is built. This function also brings
     `start.state` up to date with any sets that were added, changed or removed.
@@ -74,7 +74,7 @@ def build_parts(
     test = {"validation.test": job.test_set.fingerprint} if job.test_set else {}
     world.agree("the validation sets", fingerprints | test)
     world.agree("when the sets are scored", {entry.name: entry.schedule for entry in sets})
-    budgets = {s.name: (s.options.max_regression, s.options.protected_by) for s in sets}
+    budgets = {s.name: (s.budget, s.protected_by) for s in sets}
     world.agree("the sets' budgets", budgets)
     decisions = job.decisions(sets, watching=run_dir is not None)
     changed, steering = state.match_sets(fingerprints, warn=start.resume), job.steering(sets)
@@ -95,9 +95,9 @@ def build_parts(
     train_backoff, eval_backoff = fit_micro_batches(job, world, eval_plan, policy, memory)
     engine = start_engine(job, mesh, user.model, weights, resume=start.resume)
     stop = Stop(job.recipe.training, decisions.reason_to_stop, world, state.step, session.started)
-    scorer = Scorer(engine, eval_backoff, session.console, stop.interrupted, user.model is None)
+    evaluator = evaluators(engine, eval_backoff, session.console, stop.interrupted, user)
     return Parts(
-        job, loaders, sets, baseline, decisions, steering, engine, scorer, stop, train_backoff
+        job, loaders, sets, baseline, decisions, steering, engine, evaluator, stop, train_backoff
     )
 
 
@@ -108,7 +108,7 @@ def build_validator(parts: Parts, *, run_dir: Path | None) -> Validator:
         job.recipe.validation,
         parts.sets,
         job.test_set,
-        parts.scorer,
+        parts.evaluator,
         parts.decisions,
         parts.steering,
         parts.engine.mesh.world,
@@ -154,6 +154,7 @@ def _shared_settings(job: Job, execution: Execution) -> dict[str, str]:
         settings[job.corpora[name].label] = job.corpora[name].fingerprint[:16], source.weight
     # Compare the resolved values, because `auto` means different things on different GPUs.
     settings |= {"training.precision": execution.dtype, "training.compile": execution.compile}
-    for key in ("sets", "validation_set_names", "test"):  # compared later, by fingerprint
+    # These are compared later, by fingerprint.
+    for key in ("sets", "tasks", "samples", "validation_set_names", "test"):
         settings.pop(f"validation.{key}", None)
     return {key: str(value) for key, value in settings.items()}

@@ -87,10 +87,9 @@ def train(recipe: Recipe, user: UserParts) -> tuple[TrainState, list[Record]]:
 
 def _begin_status(status: StatusWriter, parts: Parts, state: TrainState) -> None:
     recipe = parts.job.recipe
-    options = {entry.name: entry.options for entry in parts.sets}
-    scored, deferred = [*options, *parts.decisions.members], recipe.validation.deferred
-    options |= {name: recipe.validation.sets[name] for name in deferred}
-    budgets = {name: entry.max_regression for name, entry in options.items()}
+    budgets = {entry.name: entry.budget for entry in parts.sets if entry.measure}
+    scored, deferred = [*budgets, *parts.decisions.members], recipe.validation.deferred
+    budgets |= {name: recipe.validation.declared[name].max_regression for name in deferred}
     status.begin(state, recipe.training.train_iters, scored, deferred, budgets)
 
 

@@ -15,7 +15,6 @@ from ..state import TrainState
 from ..tracking.log import RunLog
 from ..tracking.record import Record, read_records
 from ..validation.documents import DocumentStore
-from ..validation.rounds import excerpts_of
 from ..validation.score_folder import ScoreFolder
 from .branching import inherit_history
 from .job import StartingPoint
@@ -68,7 +67,7 @@ def open_log(run_dir: Path, parts: Parts, start: StartingPoint, stack: ExitStack
         keep = _record_filter(resumed) if resumed else lambda record: False
         run_log = RunLog(run_dir, recipe.logging, params=recipe.resolved(), keep=keep)
     stack.push(lambda kind, error, trace: run_log.close(failed=error is not None))
-    documents.add_excerpts(map(excerpts_of, job.file_sets))
+    documents.add_excerpts((entry.fingerprint, entry.excerpts()) for entry in job.fixed_sets)
     return run_log
 
 

@@ -14,7 +14,7 @@ from ..state import TrainState
 from ..tracking.lineage import Origin
 from ..tracking.record import Record
 from ..validation.backlog import in_chunks
-from ..validation.sets import FileSet, Score
+from ..validation.evaluator import FixedSet, Score
 from .baseline import WeightsGone, listed
 from .job import Job, UserParts
 from .origin_scorer import OriginScorer
@@ -101,7 +101,7 @@ class RunScorer:
             self.opened = open_checkpoint(path, self._world.host)
         if self._scorer is None:
             self._scorer = WeightScorer(
-                *(self.job, self._mesh, self.session.console, self.job.file_sets),
+                *(self.job, self._mesh, self.session.console, self.job.fixed_sets),
                 *(self.opened, self.user),
                 interrupted=self.interrupted,
                 memory=self.book.folder.path / "memory",
@@ -109,9 +109,9 @@ class RunScorer:
         self._scorer.load(self.opened)
         return self._scorer
 
-    def _score(self, scorer: WeightScorer, kind: str, sets: Sequence[FileSet]) -> None:
+    def _score(self, scorer: WeightScorer, kind: str, sets: Sequence[FixedSet]) -> None:
         state = TrainState.from_json(self.opened.state)
-        counters = {s.name: s.schedule.counter_before(state.step, len(s.rows)) for s in sets}
+        counters = {s.name: s.schedule.counter_before(state.step, s.size) for s in sets}
         scores = scorer.score(sets, counters)
         self._store(lambda: self.book.store(kind, state, scores, self.opened))
 
@@ -129,6 +129,6 @@ class RunScorer:
             self.session.console.round(records)
         self._unshown = []
 
-    def _sets(self, names: Sequence[str]) -> list[FileSet]:
+    def _sets(self, names: Sequence[str]) -> list[FixedSet]:
         wanted = set(names)
         return [entry for entry in self.job.sets if entry.name in wanted]

@@ -115,7 +115,7 @@ def _plan(
         return job
 
     job = world.first_then_others("preparing the data and the model's files", plan)
-    world.agree("the validation sets", {s.name: s.fingerprint for s in job.file_sets})
+    world.agree("the validation sets", {s.name: s.fingerprint for s in job.fixed_sets})
     newest.release()  # `KeptCheckpoints` holds those that have work to be done
     return job, ScoreBook(run_dir, job, lineage, stored), newest
 

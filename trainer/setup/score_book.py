@@ -14,12 +14,11 @@ from ..tracking.lineage import Lineage
 from ..tracking.record import Record, read_records
 from ..tracking.scores import read_scores
 from ..validation.backlog import Backlog
-from ..validation.config import ValidationSet
 from ..validation.documents import RunDocuments, ScoredSet, baseline_kind
-from ..validation.records import paired_with, set_record
-from ..validation.rounds import excerpts_of, with_origins, with_results
+from ..validation.evaluator import FixedSet, Score
+from ..validation.records import paired_fields
+from ..validation.rounds import with_results
 from ..validation.score_folder import ScoreFolder
-from ..validation.sets import FileSet, Score
 from .baseline import is_whole, matched
 from .job import Job
 from .origins import lineage_of, scorers_scores, stored_scores
@@ -46,9 +45,9 @@ class ScoreBook:
         """`stored` is the run's own recipe, without the overrides that the job's has."""
         self.run_dir, self.lineage, self.folder = run_dir, lineage, ScoreFolder(run_dir)
         self._job, self._stored = job, stored
-        self._sets: list[FileSet] = []  # those of the job that fit the run
+        self._sets: list[FixedSet] = []  # those of the job that fit the run
         self._backlog = Backlog([], [])
-        self._groups: dict[str, list[FileSet]] = {}
+        self._groups: dict[str, list[FixedSet]] = {}
         self._baseline: dict[str, ScoredSet] = {}
         # A follower plans again and again, but tries, reads or says each of these only once.
         self._tried_zero: set[str] = set()
@@ -62,19 +61,19 @@ class ScoreBook:
         if self._backlog.scored() - backlog.scored():  # a restart may have dropped baselines too
             self._tried_zero, self._tried_origin = set(), set()
         self._backlog = backlog
-        self._sets = sets = [s for s in self._job.sets if self._fits_the_run("validation", s)]
+        self._sets = sets = [s for s in self._job.sets if self._fits_the_run(s)]
         test = self._job.test_set
-        test = test if test and self._fits_the_run("test", test) else None
+        test = test if test and self._fits_the_run(test) else None
         for name in backlog.replaced(sets):
             self._warn_once(f"{name} has changed, so its new scores replace its earlier ones")
         self._groups = backlog.group_members(
-            self._job.recipe.validation, self._stored.validation, sets
+            self._job.recipe.validation, self._job.written.validation, self._stored.validation, sets
         )
         work = []
         for step, path in checkpoints.items():
             is_last = finished and step == max(checkpoints)
             names = [entry.name for entry in backlog.due(sets, step, is_last)]
-            lacks_test = is_last and test is not None and backlog.lacks("test", step, test)
+            lacks_test = is_last and test is not None and backlog.lacks(step, test)
             work.append(Due(step, path, names, lacks_test))
         if self._job.recipe.validation.eval_at_step_zero and 0 not in checkpoints:
             work.insert(0, Due(0, None, self._lacking_step_zero(sets)))
@@ -88,17 +87,14 @@ class ScoreBook:
         sets = [self._job.test_set] if kind == "test" and self._job.test_set else self._job.sets
         if not (scored := with_results(sets, scores, state.step)):
             return []
-        documents = [with_origins(entry, scores[entry.name]) for entry in scored]
+        documents = [entry.stored(scores[entry.name]) for entry in scored]
         if kind == "validation" and state.step == 0 and not self.lineage.baseline:
             self._baseline |= {entry.name: entry for entry in documents}
         records = []
         for entry in scored:
-            assert isinstance(entry, FileSet)
-            before = entry.schedule.counter_before(state.step, len(entry.rows))
+            before = entry.schedule.counter_before(state.step, entry.size)
             counter = scores[entry.name].samples + (before if kind == "validation" else 0)
-            records.append(
-                set_record(kind, state, entry, scores[entry.name], self._baseline, counter)
-            )
+            records.append(entry.record(state, scores[entry.name], self._baseline, counter))
         self._add_excerpts(sets, scores)
         with self.folder.changing():
             if not self._is_same_run() or (weights and not weights.is_current()):
@@ -132,16 +128,15 @@ class ScoreBook:
         with self.folder.changing():
             for record in self._read_backlog().unpaired(sets) if self._is_same_run() else ():
                 if scored := documents_at(record["step"]).get(record["set"]):
-                    records.append(
-                        paired_with(record, scored.scores, self._baseline[scored.name].scores)
-                    )
+                    before = self._baseline[scored.name].scores
+                    records.append(record | paired_fields(scored.scores, before))
             records = [record for record in records if record["delta"] is not None]
             self._append(records)
         return records and records + self.store_groups()
 
     def store_baseline(self, scores: Mapping[str, Score]) -> None:
         scored = with_results(self._job.sets, scores, 0)
-        self._keep_baseline([with_origins(entry, scores[entry.name]) for entry in scored])
+        self._keep_baseline([entry.stored(scores[entry.name]) for entry in scored])
 
     def _keep_baseline(self, found: Sequence[ScoredSet]) -> None:
         self._baseline |= {scored.name: scored for scored in found}
@@ -154,10 +149,10 @@ class ScoreBook:
             self.folder.append(records)
             self._backlog.add(records)
 
-    def _add_excerpts(self, sets: Sequence[FileSet], scores: Mapping[str, Score]) -> None:
+    def _add_excerpts(self, sets: Sequence[FixedSet], scores: Mapping[str, Score]) -> None:
         new = [s for s in sets if s.name in scores and s.fingerprint not in self._excerpted]
         if new:
-            self.folder.documents.add_excerpts(map(excerpts_of, new))
+            self.folder.documents.add_excerpts((s.fingerprint, s.excerpts()) for s in new)
             self._excerpted |= {entry.fingerprint for entry in new}
 
     def _is_same_run(self) -> bool:
@@ -166,20 +161,21 @@ class ScoreBook:
     def _read_backlog(self) -> Backlog:
         return Backlog(read_records(self.run_dir), read_scores(self.run_dir))
 
-    def _fits_the_run(self, kind: str, entry: FileSet) -> bool:
+    def _fits_the_run(self, entry: FixedSet) -> bool:
         """Returns False for a set whose scores would join the trainer's curve of other samples."""
-        if not self._backlog.clashes(kind, entry):
+        if not self._backlog.clashes(entry):
             return True
         problem = f"the run scored other samples as {entry.name}"
         stored, now = self._stored.validation, self._job.recipe.validation
-        if kind == "test" and now.test != stored.test:
+        if entry.kind == "test" and now.test != stored.test:
             raise RunError(f"validation.test: {problem}; add this one to validation.sets")
-        if isinstance(entry.options, ValidationSet) and entry.options not in stored.sets.values():
-            raise RunError(f"validation.sets.{entry.name}: {problem}; choose another name")
+        for name, options in now.declared.items():
+            if options is entry.options and options not in stored.declared.values():
+                raise RunError(f"{now.key_of(name)}: {problem}; choose another name")
         self._warn_once(f"{entry.name} is left out, as {problem}; add it under another name")
         return False
 
-    def _lacking_step_zero(self, sets: Sequence[FileSet]) -> list[str]:
+    def _lacking_step_zero(self, sets: Sequence[FixedSet]) -> list[str]:
         lacking = [s for s in self._backlog.due(sets, 0, False) if s.name not in self._tried_zero]
         self._tried_zero |= {entry.name for entry in lacking}
         if lacking and not self.lineage.baseline:
@@ -189,7 +185,7 @@ class ScoreBook:
             lacking = [entry for entry in lacking if (entry.name, entry.fingerprint) not in known]
         return [entry.name for entry in lacking]
 
-    def _without_baseline(self, sets: Sequence[FileSet], work: Sequence[Due]) -> list[str]:
+    def _without_baseline(self, sets: Sequence[FixedSet], work: Sequence[Due]) -> list[str]:
         """Reads the stored baselines of the sets that need one, and returns those that lack one."""
         names = {name for due in work for name in due.names}
         names |= {record["set"] for record in self._backlog.unpaired(sets)}

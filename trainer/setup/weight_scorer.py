@@ -8,9 +8,9 @@ from ...checkpointing.checkpoint import Checkpoint
 from ..engine.search import policy_of
 from ..parallel.mesh import Mesh
 from ..tracking.console import Console
-from ..validation.scoring import Scorer
-from ..validation.sets import AnySet, FileSet, Score
+from ..validation.evaluator import AnySet, FixedSet, Score
 from .engines import fit_micro_batches, start_engine
+from .evaluators import evaluators
 from .job import Job, UserParts
 
 
@@ -35,12 +35,12 @@ class WeightScorer:
         """
         with mesh.world.together():
             policy = user.backoff_policy or policy_of(job.recipe.training)
-        files = [entry for entry in sets if isinstance(entry, FileSet)]
-        job = replace(job, sets=files, test_set=None)
-        plan = job.eval_plan_for_files() if len(files) == len(sets) else job.eval_plan
+        fixed = [entry for entry in sets if isinstance(entry, FixedSet)]
+        job = replace(job, sets=fixed, test_set=None)
+        plan = job.eval_plan_for_files() if len(fixed) == len(sets) else job.eval_plan
         _, backoff = fit_micro_batches(job, mesh.world, plan, policy, memory)
         self._engine = start_engine(job, mesh, None, weights)
-        self._scorer = Scorer(self._engine, backoff, console, interrupted, user.model is None)
+        self._evaluator = evaluators(self._engine, backoff, console, interrupted, user)
         self._loaded = weights and weights.tensor_digest
         self.rows_per_pass = backoff.plan.forward_size
 
@@ -52,5 +52,5 @@ class WeightScorer:
             self._loaded = weights.tensor_digest
 
     def score(self, sets: Sequence[AnySet], counters: Mapping[str, int] = {}) -> dict[str, Score]:
-        """Returns the score of each set that was finished. Only rank 0 gets the losses."""
-        return self._scorer.score(sets, counters)
+        """Returns the score of each set that was finished. Only rank 0 gets the results."""
+        return self._evaluator.score(sets, counters)

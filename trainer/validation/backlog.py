@@ -5,18 +5,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..errors import RunError
-from ..tracking.record import SCORE_KINDS, Record
+from ..tracking.record import ROUND_KINDS, SCORE_KINDS, SET_KINDS, Record
 from ..tracking.scores import Key, key_of
 from .config import ValidationConfig
 from .decisions import members_of
+from .evaluator import FixedSet
 from .records import group_fields, header
-from .sets import FileSet
 
 
 class Backlog:
     def __init__(self, trained: Iterable[Record], scored: Iterable[Record]) -> None:
         """Takes the trainer's records and the scorer's."""
-        self._trained = {key_of(r): r for r in trained if r["kind"] in SCORE_KINDS}
+        kinds = {*ROUND_KINDS, *SCORE_KINDS}
+        self._trained = {key_of(r): r for r in trained if r["kind"] in kinds}
         self._scored = {key_of(record): record for record in scored}
         self._trainers_latest = {(kind, name): r for (kind, _, name), r in self._trained.items()}
 
@@ -26,21 +27,21 @@ class Backlog:
     def scored(self) -> set[Key]:
         return set(self._scored)
 
-    def clashes(self, kind: str, entry: FileSet) -> bool:
+    def clashes(self, entry: FixedSet) -> bool:
         """Returns whether the trainer last scored other samples under this set's name."""
-        latest = self._trainers_latest.get((kind, entry.name))
+        latest = self._trainers_latest.get((entry.kind, entry.name))
         return latest is not None and not _is_of(latest, entry)
 
-    def replaced(self, sets: Iterable[FileSet]) -> list[str]:
+    def replaced(self, sets: Iterable[FixedSet]) -> list[str]:
         """Returns the sets that the scorer last scored on other samples."""
-        last = {r["set"]: r for r in self._scored.values() if r["kind"] == "validation"}
+        last = {r["set"]: r for r in self._scored.values() if r["kind"] in ROUND_KINDS}
         return [s.name for s in sets if s.name in last and not _is_of(last[s.name], s)]
 
-    def lacks(self, kind: str, step: int, entry: FileSet) -> bool:
-        own = self._scored.get(key := (kind, step, entry.name))
+    def lacks(self, step: int, entry: FixedSet) -> bool:
+        own = self._scored.get(key := (entry.kind, step, entry.name))
         return key not in self._trained and not (own and _is_of(own, entry))
 
-    def unpaired(self, sets: Iterable[FileSet]) -> list[Record]:
+    def unpaired(self, sets: Iterable[FixedSet]) -> list[Record]:
         """Returns the scorer's records of `sets` that were made without a baseline."""
         contents = {entry.name: entry.fingerprint for entry in sets}
         return [
@@ -50,37 +51,43 @@ class Backlog:
             if key not in self._trained
         ]
 
-    def due(self, sets: Iterable[FileSet], step: int, is_last: bool) -> list[FileSet]:
+    def due(self, sets: Iterable[FixedSet], step: int, is_last: bool) -> list[FixedSet]:
         """Returns the sets to score on the weights of `step`.
 
         One that the trainer does not score keeps to its own `eval_interval`, if it has one.
         """
 
-        def is_wanted(entry: FileSet) -> bool:
-            is_trainers = ("validation", entry.name) in self._trainers_latest
+        def is_wanted(entry: FixedSet) -> bool:
+            is_trainers = (entry.kind, entry.name) in self._trainers_latest
             return is_last or is_trainers or step % (entry.options.eval_interval or 1) == 0
 
-        return [s for s in sets if is_wanted(s) and self.lacks("validation", step, s)]
+        return [s for s in sets if is_wanted(s) and self.lacks(step, s)]
 
     def group_members(
-        self, config: ValidationConfig, stored: ValidationConfig, sets: Sequence[FileSet]
-    ) -> dict[str, list[FileSet]]:
+        self,
+        config: ValidationConfig,
+        written: ValidationConfig,
+        stored: ValidationConfig,
+        sets: Sequence[FixedSet],
+    ) -> dict[str, list[FixedSet]]:
         """Returns the members of each group that can be averaged from `sets`.
+
+        `written` is `config` as the user gave it, with tasks in place of their watched metrics.
 
         A group's curve must not mix two averages. So one that is in the run's `stored` recipe takes
         no added set, and one of the trainer's is left out unless its members are the same.
         """
-        by_name = {entry.name: entry for entry in sets}
-        trainers = [str(name) for kind, name in self._trainers_latest if kind == "validation"]
+        by_name = {entry.name: entry for entry in sets if entry.measure}
+        trainers = [str(name) for kind, name in self._trainers_latest if kind in SET_KINDS]
         names = list(dict.fromkeys([*by_name, *trainers]))
-        added = [source for name, source in config.sets.items() if name not in stored.sets]
+        added = [source for name, source in config.declared.items() if name not in stored.declared]
         extra = {s.name for s in sets if any(s.options is source for source in added)}
         groups = {}
         for group in config.groups:
             has_curve = ("group", group) in self._trainers_latest
             is_trainers = has_curve and not config.deferred_behind(group)
             try:
-                is_stored = config.groups[group] == stored.groups.get(group)
+                is_stored = written.groups[group] == stored.groups.get(group)
                 among = [name for name in names if not (is_stored and name in extra)]
                 members = members_of(group, config.groups[group].sets, among)
             except RunError:
@@ -91,7 +98,7 @@ class Backlog:
                 groups[group] = [by_name[name] for name in members]
         return groups
 
-    def group_records(self, group: str, members: Sequence[FileSet], average: str) -> list[Record]:
+    def group_records(self, group: str, members: Sequence[FixedSet], average: str) -> list[Record]:
         """Returns the group's record for each step where it is missing, or out of date."""
         contents = {entry.name: entry.fingerprint for entry in members}
         described = repr((average, sorted(contents.items())))
@@ -114,17 +121,17 @@ class Backlog:
         return records
 
 
-def in_chunks(sets: Sequence[FileSet], rows_per_pass: int) -> list[list[FileSet]]:
+def in_chunks(sets: Sequence[FixedSet], rows_per_pass: int) -> list[list[FixedSet]]:
     """Divides a checkpoint's sets into runs whose results are stored together.
 
     A kill loses at most one. Each ends in a part-filled pass and a write, so they are not small.
     """
-    sizes = [entry.schedule.samples(len(entry.rows)) for entry in sets]
+    sizes = [entry.samples_per_round for entry in sets]
     enough = max(32 * rows_per_pass, sum(sizes) / 16)
-    chunks: list[list[FileSet]] = []
+    chunks: list[list[FixedSet]] = []
     rows = enough
     for entry, size in zip(sets, sizes, strict=True):
-        if rows >= enough:
+        if rows >= enough and not (chunks and chunks[-1][-1].family == entry.family):
             chunks.append([])
             rows = 0
         chunks[-1].append(entry)
@@ -134,12 +141,14 @@ def in_chunks(sets: Sequence[FileSet], rows_per_pass: int) -> list[list[FileSet]
 
 def _has_contents(record: Record, contents: Mapping[str, str]) -> bool:
     """Returns whether a record is of one of the sets in `contents`, with the fingerprint there."""
-    if record["kind"] != "validation":
+    if record["kind"] not in SET_KINDS:
         return False
     return bool(record["fingerprint"] == contents.get(record["set"]))
 
 
-def _is_of(record: Record, entry: FileSet) -> bool:
+def _is_of(record: Record, entry: FixedSet) -> bool:
     """Returns whether a record is of the set's present contents, and of as many samples."""
-    samples = entry.schedule.samples(len(entry.rows))
-    return (record["fingerprint"], record["samples"]) == (entry.fingerprint, samples)
+    return (record["fingerprint"], record["samples"]) == (
+        entry.fingerprint,
+        entry.samples_per_round,
+    )

@@ -5,7 +5,7 @@ document's loss is taken in bits and divided by its bytes, which do not depend o
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,11 +20,13 @@ from ...data.tokens.pairing import (
     text_targets,
     token_agreement,
 )
+from ..tracking.measure import Measure
 from ..tracking.record import Record
 from ..tracking.verdicts import Change, judge
 from .documents import ScoredSet
-from .sets import Score
+from .evaluator import Score
 from .statistics import NO_SCORES, DocumentScores, differences, estimate
+from .task_sets import NO_MEAN, TaskSet
 
 Unit = Literal["nats_per_token", "bits_per_byte"]
 
@@ -60,11 +62,53 @@ class PairedSet:
         (file,), (line,) = self.corpora[0].origins(np.array([document]))
         return file, line, self.corpora[0].excerpt(document)
 
+    def compared(self, a: Mapping[str, Score], b: Mapping[str, Score]) -> ComparedSet:
+        fields, changes = _difference(self.scores(a[self.name]), self.scores(b[self.name]))
+        assert len(changes) == len(self.sizes)
+        record = _empty_record(self.name, self.notes) | fields | {"unit": self.unit}
+        return ComparedSet(record, changes, self.describe)
+
+
+@dataclass(frozen=True)
+class PairedTask:
+    """One metric of a task, whose question i is the same for both models."""
+
+    sets: tuple[TaskSet, TaskSet]  # as A is asked it, and as B is
+    notes: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return self.sets[0].name
+
+    def describe(self, document: int) -> tuple[str | None, int | None, str]:
+        question = self.sets[0].metric.questions[document]
+        return question.file, question.line, question.excerpt
+
+    def compared(self, a: Mapping[str, Score], b: Mapping[str, Score]) -> ComparedSet:
+        first, second, scores = *self.sets, (a[self.name], b[self.name])
+        fields, changes = _difference(scores[0].whole, scores[1].whole)
+        notes = [*self.notes, *([] if first.metric.is_mean else [NO_MEAN])]
+        notes += [
+            f"{entry.cut_questions:,} of the questions are cut to fit seq_len for {letter}"
+            for letter, entry in zip("AB", self.sets, strict=True)
+            if entry.cut_questions
+        ]
+        record = _empty_record(self.name, notes) | fields | first.measure.labels()
+        record |= {"unit": first.measure.name, "documents": first.size, "size": first.size}
+        if not first.metric.is_mean:
+            return ComparedSet(record, NO_SCORES, self.describe)
+        answers = first.stored(scores[0]), second.stored(scores[1])
+        return ComparedSet(record, changes, self.describe, answers)
+
 
 @dataclass(frozen=True)
 class SkippedSet:
     name: str
     reason: str
+
+    def compared(self, a: Mapping[str, Score], b: Mapping[str, Score]) -> ComparedSet:
+        record = _empty_record(self.name, [f"not compared, because {self.reason}"])
+        return ComparedSet(record, NO_SCORES, lambda document: (None, None, ""))
 
 
 def pair(name: str, a: Corpus, b: Corpus, notes: Sequence[str] = ()) -> PairedSet | SkippedSet:
@@ -96,18 +140,15 @@ def pair(name: str, a: Corpus, b: Corpus, notes: Sequence[str] = ()) -> PairedSe
 
 
 def compare_scores(
-    sets: Sequence[PairedSet | SkippedSet], a: dict[str, Score], b: dict[str, Score]
+    sets: Sequence[PairedSet | PairedTask | SkippedSet], a: dict[str, Score], b: dict[str, Score]
 ) -> list[ComparedSet]:
     """Returns B minus A for each set, with verdicts that allow for the number of sets."""
-    compared = [
-        _compared(entry, a[entry.name], b[entry.name])
-        if isinstance(entry, PairedSet)
-        else _not_compared(entry)
-        for entry in sets
-    ]
+    compared = [entry.compared(a, b) for entry in sets]
     records = [entry.record for entry in compared]
     changes = [
-        Change(r["difference"], r["difference_stderr"], r["documents"]) if r["documents"] else None
+        Change(Measure.of(r).badness(r["difference"]), r["difference_stderr"], r["documents"])
+        if r["documents"]
+        else None
         for r in records
     ]
     for record, verdict in zip(records, judge(changes), strict=True):
@@ -138,14 +179,13 @@ def _altered_text(a: Corpus, b: Corpus) -> list[str]:
     ]
 
 
-def _compared(entry: PairedSet, score_a: Score, score_b: Score) -> ComparedSet:
-    a, b = entry.scores(score_a), entry.scores(score_b)
+def _difference(a: DocumentScores, b: DocumentScores) -> tuple[Record, DocumentScores]:
+    """Returns the results in a comparison's record, and B minus A for each document."""
     changes = differences(b, a)
     mean_a, mean_b, change = estimate(a), estimate(b), estimate(changes)
-    assert mean_a and mean_b and change and len(changes) == len(entry.sizes)
+    assert mean_a and mean_b and change
     low, high = change.interval() or (None, None)
-    record = _empty_record(entry.name, entry.notes) | {
-        "unit": entry.unit,
+    fields = {
         "a": mean_a.mean,
         "b": mean_b.mean,
         "difference": change.mean,
@@ -155,12 +195,7 @@ def _compared(entry: PairedSet, score_a: Score, score_b: Score) -> ComparedSet:
         "documents": len(changes),
         "size": int(changes.targets.sum()),
     }
-    return ComparedSet(record, changes, entry.describe)
-
-
-def _not_compared(entry: SkippedSet) -> ComparedSet:
-    record = _empty_record(entry.name, [f"not compared, because {entry.reason}"])
-    return ComparedSet(record, NO_SCORES, lambda document: (None, None, ""))
+    return fields, changes
 
 
 def _empty_record(name: str, notes: Sequence[str]) -> Record:

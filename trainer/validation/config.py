@@ -24,6 +24,8 @@ from ...data.schema import (
     expanded,
 )
 from ..engine.config import MicroBatchSize
+from ..tasks.config import SamplePrompts, TaskSource
+from .task_names import named_tasks
 
 MAX_SETS = 10_000
 Window = Literal["rolling", "fixed"]
@@ -36,17 +38,22 @@ _NEED_A_SET = (
 )
 
 
-class SetOptions(Section):
+class RuleOptions(Section):
+    """The options that sets and tasks share."""
+
     eval_interval: PositiveInt | None = None
     """Overrides `validation.eval_interval` for this set."""
+    max_regression: NonNegativeFloat | None = None
+    """A forgetting budget: how much worse than its baseline the loss or the metric may get."""
+    protected_by: Name | None = None
+    """A training source whose share is steered to keep this set within its `max_regression`."""
+
+
+class SetOptions(RuleOptions):
     eval_iters: PositiveInt | None = None
     """Overrides `validation.eval_iters` for this set. An explicit null scores the whole set."""
     eval_window: Window | None = None
     """Overrides `validation.eval_window` for this set."""
-    max_regression: NonNegativeFloat | None = None
-    """A forgetting budget: how many nats above its baseline the loss may go."""
-    protected_by: Name | None = None
-    """A training source whose share is steered to keep this set within its `max_regression`."""
 
 
 class ValidationSet(SetOptions, Source):
@@ -56,11 +63,28 @@ class ValidationSet(SetOptions, Source):
     """Leave this set to `heldout score`. Training neither reads nor scores it."""
 
 
+class ValidationTask(RuleOptions, TaskSource):
+    """A benchmark, together with its rules, which watch its `metric`."""
+
+    deferred: bool = False
+    """Leave this task to `heldout score`. Training neither reads nor scores it."""
+
+
+class ValidationSamples(SamplePrompts):
+    eval_interval: PositiveInt | None = None
+    """Overrides `validation.eval_interval` for the samples."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_prompts(cls, value: Any) -> Any:
+        return {"prompts": value} if isinstance(value, str | list | tuple) else value
+
+
 class Group(Section):
     sets: tuple[Name, ...] = Field(min_length=1)
-    """The member sets, by name or by a pattern such as `suite/*`."""
+    """The member sets or tasks, by name or by a pattern such as `suite/*`."""
     average: Literal["macro", "micro"] = "macro"
-    """`macro` weighs each set equally, `micro` by its tokens."""
+    """`macro` weighs each set equally, `micro` by its tokens, or a task by its questions."""
 
     @model_validator(mode="before")
     @classmethod
@@ -70,16 +94,20 @@ class Group(Section):
 
 class EarlyStopping(Section):
     set: Name
-    """The set or group to watch."""
+    """The set, task or group to watch."""
     patience: PositiveInt = 3
-    """Stop when the set or group is scored this many times in a row without a new lowest loss."""
+    """Stop when it is scored this many times in a row without a new best."""
     min_delta: NonNegativeFloat = 0.0
-    """A loss counts as a new lowest only if it beats the old one by more than this many nats."""
+    """A new best must beat the old one by more than this, in nats or in the metric's own unit."""
 
 
 class ValidationConfig(Section):
     sets: dict[Name, ValidationSet] = Field(default={}, max_length=MAX_SETS)
     """Name -> source; or a list of sources, named by `validation_set_names` or by index."""
+    tasks: dict[Name, ValidationTask] = Field(default={}, max_length=MAX_SETS)
+    """Name -> benchmark; or a list of the harness's task names."""
+    samples: ValidationSamples | None = None
+    """Prompts whose answers are written down at each round."""
     validation_set_names: tuple[Name, ...] | None = None
     """Names for a list of sets or of your own loaders."""
     multiple_validation_sets: bool | None = None
@@ -136,6 +164,11 @@ class ValidationConfig(Section):
         names = cls(validation_set_names=section.get("validation_set_names")).names(len(sources))
         return {**section, "sets": dict(zip(names, sources, strict=True))}
 
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _name_the_tasks(cls, value: Any) -> Any:
+        return named_tasks(value)
+
     @field_validator("baseline_from", mode="before")
     @classmethod
     def _with_the_home_folder(cls, value: Any) -> Any:
@@ -163,6 +196,8 @@ class ValidationConfig(Section):
             self.check_names(list(self.sets))
         if self.test and self.test.split_by:
             raise ValueError("test is one set, so it cannot have split_by")
+        if taken := [name for name in self.tasks if name in self.sets or name in self.groups]:
+            raise ValueError(f"task {taken[0]} has the name of a set or a group; rename one")
         per_set: dict[str, SetOptions] = {**self.sets, **self.loader_options}
         capped = self.eval_iters or any(options.eval_iters for options in per_set.values())
         if self.full_validation and capped:
@@ -174,17 +209,38 @@ class ValidationConfig(Section):
         for name, options in per_set.items():
             if options.eval_window and not self.iters_of(options):
                 raise ValueError(f"set {name}: eval_window has no effect without eval_iters")
+        return self
+
+    @model_validator(mode="after")
+    def _rules_have_what_they_need(self) -> Self:
+        rules = {f"set {name}": options for name, options in self.loader_options.items()} | {
+            f"{'task' if name in self.tasks else 'set'} {name}": options
+            for name, options in self.declared.items()
+        }
+        for name, options in rules.items():
             if options.max_regression is not None and not self.has_baseline:
                 raise ValueError(
-                    f"set {name}: max_regression needs eval_at_step_zero: true, or baseline_from"
+                    f"{name}: max_regression needs eval_at_step_zero: true, or baseline_from"
                 )
             if options.protected_by and options.max_regression is None:
-                raise ValueError(f"set {name}: protected_by needs max_regression, its budget")
+                raise ValueError(f"{name}: protected_by needs max_regression, its budget")
             if options.protected_by and not (options.eval_interval or self.eval_interval):
-                raise ValueError(f"set {name}: protected_by needs eval_interval, to steer by")
-        if self.stop_on_regression and all(o.max_regression is None for o in per_set.values()):
+                raise ValueError(f"{name}: protected_by needs eval_interval, to steer by")
+        if self.stop_on_regression and all(o.max_regression is None for o in rules.values()):
             raise ValueError("stop_on_regression needs a set with max_regression")
         return self
+
+    @property
+    def declared(self) -> dict[str, ValidationSet | ValidationTask]:
+        """Returns the sets and the tasks, by name."""
+        return {**self.sets, **self.tasks}
+
+    def key_of(self, name: str) -> str:
+        return f"validation.{'tasks' if name in self.tasks else 'sets'}.{name}"
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.sets or self.tasks or self.samples or self.test)
 
     @property
     def has_baseline(self) -> bool:
@@ -193,8 +249,8 @@ class ValidationConfig(Section):
     @property
     def protections(self) -> dict[str, str]:
         """Returns the source that protects a set, by the key that names it."""
-        sections: dict[str, Mapping[str, SetOptions]]
-        sections = {"sets": self.sets, "loader_options": self.loader_options}
+        sections: dict[str, Mapping[str, RuleOptions]]
+        sections = {"sets": self.sets, "tasks": self.tasks, "loader_options": self.loader_options}
         return {
             f"validation.{section}.{name}.protected_by": options.protected_by
             for section, sets in sections.items()
@@ -204,12 +260,17 @@ class ValidationConfig(Section):
 
     @property
     def periodic(self) -> bool:
-        per_set = [*self.sets.values(), *self.loader_options.values()]
-        return bool(self.eval_interval or any(options.eval_interval for options in per_set))
+        per_set = [*self.declared.values(), *self.loader_options.values()]
+        return bool(
+            self.eval_interval
+            or (self.samples
+            and self.samples.eval_interval)
+            or any(options.eval_interval for options in per_set)
+        )
 
     @property
     def deferred(self) -> list[str]:
-        return [name for name, source in self.sets.items() if source.deferred]
+        return [name for name, source in self.declared.items() if source.deferred]
 
     def deferred_behind(self, name: str) -> str | None:
         """Returns a deferred set that the set or group `name` needs, if there is one."""
@@ -219,11 +280,12 @@ class ValidationConfig(Section):
     def deferred_match(self, pattern: str) -> str | None:
         """Returns a deferred set that a name or a pattern matches, if there is one.
 
-        The parts of a `split_by` set are not known until it is read, so any that could match count.
+        The parts of a `split_by` set and the metrics of a task are not known until it is read, so
+        any that could match count.
         """
-        if pattern in self.sets:
-            return pattern if self.sets[pattern].deferred else None
-        split = {name: bool(self.sets[name].split_by) for name in self.deferred}
+        if pattern in self.declared:
+            return pattern if self.declared[pattern].deferred else None
+        split = {n: n in self.tasks or bool(self.sets[n].split_by) for n in self.deferred}
         return next((name for name in split if _may_match(pattern, name, split[name])), None)
 
     def idle_options(self, set_count: int) -> str | None:
@@ -231,15 +293,27 @@ class ValidationConfig(Section):
 
         They are not errors, because an override that removes the sets or the cap leaves them set.
         """
-        if not (set_count or self.deferred):
+        if not (set_count or self.deferred or self.samples):
             idle = [key for key in _NEED_A_SET if getattr(self, key)]
             return f"validation: {', '.join(idle)} will do nothing without sets" if idle else None
+        if self.eval_iters and self.tasks and not (self.sets or self.loader_options):
+            return "validation.eval_iters does not shorten a task; give the task a limit"
         per_set = [*self.sets.values(), *self.loader_options.values()]
         if self.eval_window == "fixed" and not (
             self.eval_iters or any(o.eval_iters for o in per_set)
         ):
             return "validation.eval_window does nothing without eval_iters: sets are scored whole"
         return None
+
+    def watching(self, metrics: Mapping[str, str]) -> Self:
+        """Returns the section with each task that a rule names replaced by its set in `metrics`."""
+        groups = {
+            name: group.model_copy(update={"sets": tuple(metrics.get(s, s) for s in group.sets)})
+            for name, group in self.groups.items()
+        }
+        if stopping := self.early_stopping:
+            stopping = stopping.model_copy(update={"set": metrics.get(stopping.set, stopping.set)})
+        return self.model_copy(update={"groups": groups, "early_stopping": stopping})
 
     def iters_of(self, options: SetOptions) -> int | None:
         return options.eval_iters if "eval_iters" in options.model_fields_set else self.eval_iters

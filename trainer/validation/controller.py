@@ -33,7 +33,7 @@ _FEWEST_FOR_NOISE, _MOST_FOR_NOISE = 5, 15
 @dataclass(frozen=True)
 class Advice:
     share: float
-    forecast: float  # of the set's change, in nats
+    forecast: float  # of the set's change
     low: float  # the band that the forecast is kept in
     high: float
     look_again: int | None  # the step for an extra round, if the set is in danger

@@ -1,6 +1,6 @@
 """Acts on a round's results: picks the best checkpoint and decides whether to stop early.
 
-A set's `max_regression` is its forgetting budget: how far its loss may rise above its baseline. A
+A set's `max_regression` is its forgetting budget: how much worse than its baseline it may get. A
 step can be the best only if every set with a budget was scored at that step and was within it. The
 history that these rules need is kept in `TrainState`, so it survives a resume.
 """
@@ -13,6 +13,7 @@ from fnmatch import fnmatchcase
 
 from ..errors import RunError, did_you_mean
 from ..state import LowestLoss, TrainState
+from ..tracking.measure import LOSS, Measure, regression
 from ..tracking.record import Record
 from .config import ValidationConfig
 from .schedule import Schedule
@@ -27,10 +28,12 @@ class Decisions:
         keep_best: str | None,
         schedules: Mapping[str, Schedule],
         budgets: Mapping[str, float],
+        measures: Mapping[str, Measure] = {},
     ) -> None:
+        """Takes the sets that have a number. It is a loss, unless `measures` has the set."""
         self._config, self._keep_best, self._budgets = config, keep_best, budgets
         self._schedules = schedules
-        if config.skip_train and not (schedules or config.test):
+        if config.skip_train and not (schedules or config.has_work):
             raise RunError("validation.skip_train leaves nothing to do; name validation.sets")
         if warning := config.idle_options(len(schedules)):
             log.warning(warning)
@@ -38,6 +41,8 @@ class Decisions:
             name: members_of(name, group.sets, list(schedules))
             for name, group in config.groups.items()
         }
+        for name, members in self.members.items():
+            _check_alike(name, {member: measures.get(member, LOSS) for member in members})
         known = {name: [name] for name in schedules} | self.members
         watched = {f"validation.sets.{name}.max_regression": name for name in budgets}
         if keep_best:
@@ -67,7 +72,7 @@ class Decisions:
             members = self.members.get(name, [name])
             if lowest.basis == self._basis(name) and changed.isdisjoint(members):
                 return lowest
-            log.warning("%s no longer covers the same samples, so its lowest loss is reset", name)
+            log.warning("%s no longer covers the same samples, so its best so far is reset", name)
             return None
 
         stopping = self._config.early_stopping
@@ -100,9 +105,8 @@ class Decisions:
 
         If the round was reopened, `earlier` has the results already observed at this same step.
         """
-        checked = {name: results[name]["delta"] for name in self._budgets if name in results}
-        for name in [name for name, delta in checked.items() if delta is None]:
-            del checked[name]
+        checked = self._regressions(results)
+        for name in [name for name in self._budgets if name in results and name not in checked]:
             log.warning(
                 "%s has no baseline, so its max_regression cannot be checked%s",
                 *(name, " and this step cannot be the best" if self._keep_best else ""),
@@ -110,15 +114,12 @@ class Decisions:
         state.regressions |= checked
         over = self._over_budget(checked)
         for name in over:
-            log.warning(
-                "%s is %.4f nats above its baseline, past its max_regression of %g",
-                *(name, checked[name], self._budgets[name]),
-            )
+            log.warning("%s is %s", name, past_budget(results[name], self._budgets[name]))
         everything = {**earlier, **results}
         if self._may_be_best(everything) and not self._may_be_best(earlier):
             state.best = self._lowest(state.best, everything[str(self._keep_best)], 0)
             if state.best and state.best.step == state.step:
-                state.best.changes = {name: everything[name]["delta"] for name in self._budgets}
+                state.best.changes = self._regressions(everything)
         if (stopping := self._config.early_stopping) and stopping.set in results:
             state.plateau = self._lowest(state.plateau, results[stopping.set], stopping.min_delta)
 
@@ -131,9 +132,14 @@ class Decisions:
         return None
 
     def _may_be_best(self, results: Mapping[str, Record]) -> bool:
-        deltas = {name: results[name]["delta"] for name in self._budgets if name in results}
-        all_checked = len(deltas) == len(self._budgets) and None not in deltas.values()
+        deltas = self._regressions(results)
+        all_checked = len(deltas) == len(self._budgets)
         return self._keep_best in results and all_checked and not self._over_budget(deltas)
+
+    def _regressions(self, results: Mapping[str, Record]) -> dict[str, float]:
+        """Returns how much worse each set with a budget has got, if it has a baseline."""
+        found = {name: regression(results[name]) for name in self._budgets if name in results}
+        return {name: amount for name, amount in found.items() if amount is not None}
 
     def _over_budget(self, deltas: Mapping[str, float]) -> list[str]:
         # `not <=`, so that a NaN is over any budget.
@@ -142,9 +148,12 @@ class Decisions:
     def _lowest(
         self, before: LowestLoss | None, result: Record, margin: float
     ) -> LowestLoss | None:
-        name, loss = result["set"], result["loss"]
+        name, measure = result["set"], Measure.of(result)
+        loss = measure.badness(value := result[measure.field])
         if loss < (before.loss - margin if before else math.inf):
-            return LowestLoss(name=name, step=result["step"], loss=loss, basis=self._basis(name))
+            metric = {} if measure == LOSS else {"metric": measure.name, "value": value}
+            basis = self._basis(name)
+            return LowestLoss(name=name, step=result["step"], loss=loss, basis=basis, **metric)
         if before and before.step == result["step"]:  # a group recomputed at the same step
             return before
         return before and before.model_copy(update={"rounds_since": before.rounds_since + 1})
@@ -154,6 +163,24 @@ class Decisions:
         group = self._config.groups.get(name)
         windows = sorted((m, self._schedules[m].limit) for m in self.members.get(name, [name]))
         return hashlib.sha256(repr((group and group.average, windows)).encode()).hexdigest()[:16]
+
+
+def past_budget(record: Record, budget: float) -> str:
+    """Says how far a set is on the worse side of its baseline."""
+    measure = Measure.of(record)
+    unit, side = " nats" * (measure == LOSS), "below" if measure.higher_is_better else "above"
+    amount = measure.badness(record["delta"])
+    return f"{amount:.4f}{unit} {side} its baseline, past its max_regression of {budget:g}"
+
+
+def _check_alike(group: str, measures: Mapping[str, Measure]) -> None:
+    kinds = {(m == LOSS, m.higher_is_better): name for name, m in measures.items()}
+    if len(kinds) > 1:
+        first, second, *_ = kinds.values()
+        raise RunError(
+            f"validation.groups.{group}: {first} and {second} cannot be averaged. A group has only "
+            "losses, or only metrics that are better in the same direction"
+        )
 
 
 def members_of(group: str, patterns: Iterable[str], names: list[str]) -> list[str]:

@@ -5,20 +5,22 @@ a resumed run scores only the others. Groups and decisions wait until the round 
 """
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from ..parallel.world import World
 from ..state import TrainState
-from ..tracking.record import Record, read_records
+from ..tracking.record import SET_KINDS, Record, read_records
 from .config import ValidationConfig
 from .decisions import Decisions
 from .documents import DocumentStore, ScoredSet
-from .records import group_fields, header, set_record
-from .scoring import Scorer
-from .sets import AnySet, FileSet, Score
+from .evaluator import AnySet, Evaluator, Score
+from .records import group_fields, header
 from .steering import Steering
+
+S = TypeVar("S", bound=AnySet)
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +29,8 @@ log = logging.getLogger(__name__)
 class Validator:
     config: ValidationConfig
     sets: Sequence[AnySet]
-    test_set: FileSet | None
-    scorer: Scorer
+    test_set: AnySet | None
+    evaluator: Evaluator
     decisions: Decisions
     steering: Steering
     world: World
@@ -54,7 +56,7 @@ class Validator:
         returns the groups' and the steering's records, and passes the results to `Decisions`.
         """
         counters = state.consumed_valid_samples_per_set
-        scores = self.scorer.score(sets, counters, state.evaluated)
+        scores = self.evaluator.score(sets, counters, state.evaluated)
         for name, score in scores.items():
             counters[name] += score.samples
             state.evaluated.append(name)
@@ -78,7 +80,7 @@ class Validator:
     def test(self, state: TrainState) -> list[Record]:
         if self.test_set is None or state.tested:
             return []
-        scores = self.scorer.score([self.test_set], {})
+        scores = self.evaluator.score([self.test_set], {})
         state.tested = bool(scores)
         counters = {name: score.samples for name, score in scores.items()}
         return self._records("test", state, [self.test_set], scores, counters)
@@ -94,13 +96,12 @@ class Validator:
         def on_first_rank() -> list[Record]:
             scored = with_results(sets, scores, state.step)
             if self.run_dir and scored:
-                stored = [with_origins(entry, scores[entry.name]) for entry in scored]
+                stored = [entry.stored(scores[entry.name]) for entry in scored]
                 DocumentStore(self.run_dir).add(kind, state.step, stored)
                 if kind == "validation" and state.step == 0 and self.step_zero_is_baseline:
                     self.baseline |= {entry.name: entry for entry in stored}
             return [
-                set_record(kind, state, s, scores[s.name], self.baseline, counters[s.name])
-                for s in scored
+                s.record(state, scores[s.name], self.baseline, counters[s.name]) for s in scored
             ]
 
         return self.world.from_first(on_first_rank)
@@ -120,7 +121,7 @@ class Validator:
             for record in logged
             if record["kind"] == "group"
             or (
-                record["kind"] == "validation"
+                record["kind"] in SET_KINDS
                 and record["fingerprint"] == fingerprints.get(record["set"])
                 and record["set"] not in state.unfinished_round
             )
@@ -135,20 +136,8 @@ class Validator:
         ]
 
 
-def with_results(sets: Sequence[AnySet], scores: Mapping[str, Score], step: int) -> list[AnySet]:
-    """Returns the sets that have a loss, and warns of those that were scored but have none."""
+def with_results(sets: Sequence[S], scores: Mapping[str, Score], step: int) -> list[S]:
+    """Returns the sets that have a result, and warns of those that were scored but have none."""
     for name in (name for name, score in scores.items() if not score.targets):
         log.warning("%s has no result at step %d: all its targets were masked", name, step)
     return [entry for entry in sets if entry.name in scores and scores[entry.name].targets]
-
-
-def excerpts_of(entry: FileSet) -> tuple[str, Iterable[str]]:
-    return entry.fingerprint, map(entry.rows.corpus.excerpt, range(len(entry.rows.corpus)))
-
-
-def with_origins(entry: AnySet, score: Score) -> ScoredSet:
-    if isinstance(entry, FileSet):
-        origins = entry.rows.corpus.origins(score.whole.document)
-        return ScoredSet(entry.name, entry.fingerprint, score.whole, *origins)
-    unknown = [None] * len(score.whole)
-    return ScoredSet(entry.name, entry.fingerprint, score.whole, unknown, unknown)

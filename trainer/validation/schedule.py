@@ -1,8 +1,8 @@
 """Decides at which steps a set is scored, and which of its rows each round scores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from .config import SetOptions, ValidationConfig
+from .config import RuleOptions, SetOptions, ValidationConfig
 
 
 @dataclass(frozen=True)
@@ -20,13 +20,16 @@ class Schedule:
         cls, config: ValidationConfig, options: SetOptions, global_batch_size: int
     ) -> "Schedule":
         iters = config.iters_of(options)
-        return cls(
-            options.eval_interval or config.eval_interval,
-            config.start_eval_at_iter,
-            config.eval_at_step_zero,
-            iters and iters * global_batch_size,
-            bool(iters) and (options.eval_window or config.eval_window) != "fixed",
+        return replace(
+            cls.of_whole_set(config, options),
+            limit=iters and iters * global_batch_size,
+            rolling=bool(iters) and (options.eval_window or config.eval_window) != "fixed",
         )
+
+    @classmethod
+    def of_whole_set(cls, config: ValidationConfig, options: RuleOptions) -> "Schedule":
+        interval = options.eval_interval or config.eval_interval
+        return cls(interval, config.start_eval_at_iter, config.eval_at_step_zero)
 
     def due(self, step: int, last_step: bool) -> bool:
         if step == 0:

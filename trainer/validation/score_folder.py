@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from ...checkpointing.atomic import replacing
-from ..tracking.record import Record, metrics_path, read_lines
+from ..tracking.record import ROUND_KINDS, Record, metrics_path, read_lines
 from ..tracking.scores import scores_folder
 from .documents import DocumentStore
 
@@ -54,7 +54,7 @@ class ScoreFolder:
         """Drops the records of other contents than the trainer now scores under the same names."""
 
         def is_other(record: Record) -> bool:
-            now = fingerprints.get(record["set"]) if record["kind"] == "validation" else None
+            now = fingerprints.get(record["set"]) if record["kind"] in ROUND_KINDS else None
             return now not in (None, record["fingerprint"])
 
         if names := dict.fromkeys(record["set"] for record in self._discard(is_other)):

@@ -23,12 +23,13 @@ from ..engine.engine import Engine
 from ..engine.micro_batch import MicroBatch, row_totals
 from ..errors import RunError
 from ..tracking.console import Console
-from .sets import AnySet, FileSet, LoaderSet, Score
+from .evaluator import Score
+from .sets import FileSet, LoaderSet
 from .statistics import DocumentScores
 
 
 class Scorer:
-    """Scores validation sets with the engine's current weights.
+    """The evaluator of losses.
 
     With `mix_sets`, rows of several file sets can share a micro-batch, so small sets need no filler
     rows. That requires a model without auxiliary losses, because those are reported for a whole
@@ -48,13 +49,11 @@ class Scorer:
         self._mesh = engine.mesh
 
     def score(
-        self, sets: Sequence[AnySet], counters: Mapping[str, int], done: Collection[str] = ()
+        self,
+        sets: Sequence[FileSet | LoaderSet],
+        counters: Mapping[str, int],
+        done: Collection[str] = (),
     ) -> dict[str, Score]:
-        """Scores, in order, the sets that are not in `done`. Every rank must call this.
-
-        If a stop cuts a set short, that set and those after it are left out of the result. Only
-        rank 0 gets the losses and the per-document scores. Other ranks get the sample counts.
-        """
         scores: dict[str, Score] = {}
         for _, members in groupby(
             sets, lambda s: (self._mix_sets and type(s) is FileSet) or s.name

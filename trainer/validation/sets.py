@@ -1,23 +1,26 @@
-"""The two kinds of validation set, from files or from a user's loader, and a set's `Score`."""
+"""The sets that are scored by their loss: from files, or from a user's loader."""
 
 import hashlib
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ...data.config import Source
 from ...data.rows.packing import ValidationRows
 from ...data.rows.synced_loader import SyncedLoader
 from ...data.tokens.corpus import Corpus
 from ..errors import RunError
+from ..tracking.measure import LOSS
+from ..tracking.record import Record
 from .config import MAX_SETS, SetOptions, ValidationConfig
+from .documents import ScoredSet
+from .evaluator import AnySet, FixedSet, Score
+from .records import level_fields, paired_fields
 from .schedule import Schedule
-from .statistics import NO_SCORES, DocumentScores
+from .statistics import Estimate, estimate
 
 Opener = Callable[[Source, str], Corpus]
 
@@ -25,41 +28,78 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class FileSet:
+class FileSet(FixedSet):
     name: str
     schedule: Schedule
     options: SetOptions
     fingerprint: str
     rows: ValidationRows
+    kind: str = "validation"
+
+    @property
+    def size(self) -> int:
+        return len(self.rows)
+
+    @property
+    def stored_documents(self) -> int:
+        return int((self.rows.corpus.targets > 0).sum())
+
+    def excerpts(self) -> Iterable[str]:
+        return map(self.rows.corpus.excerpt, range(len(self.rows.corpus)))
+
+    def fields(self, score: Score, baseline: ScoredSet | None) -> Record:
+        # The test set is scored only once, so a baseline under its name is another set's.
+        before = None if self.kind == "test" else baseline
+        return _loss_fields(score, before, self.fingerprint, self.rows)
+
+    def stored(self, score: Score) -> ScoredSet:
+        origins = self.rows.corpus.origins(score.whole.document)
+        return ScoredSet(self.name, self.fingerprint, score.whole, *origins)
 
 
 @dataclass
-class LoaderSet:
+class LoaderSet(AnySet):
     name: str
     schedule: Schedule
     options: SetOptions
     loader: SyncedLoader
     committed: dict[str, Any] | None = None  # a rolling loader's state after its last whole round
     fingerprint: str = "loader"
+    kind = "validation"
+
+    def fields(self, score: Score, baseline: ScoredSet | None) -> Record:
+        return _loss_fields(score, baseline, self.fingerprint, None)
+
+    def stored(self, score: Score) -> ScoredSet:
+        unknown = [None] * len(score.whole)
+        return ScoredSet(self.name, self.fingerprint, score.whole, unknown, unknown)
 
 
-AnySet = FileSet | LoaderSet
+def _loss_fields(
+    score: Score, baseline: ScoredSet | None, fingerprint: str, rows: ValidationRows | None
+) -> Record:
+    """The loss covers every target that was scored.
 
-
-@dataclass
-class Score:
-    """The totals from scoring one set in one round."""
-
-    samples: int
-    nats: float = 0.0
-    targets: int = 0
-    documents: int = 0  # how many had at least one target scored
-    whole: DocumentScores = NO_SCORES  # the documents that had all their targets scored
-    # For bits per byte: each such document's loss without its closing tokens, and their total size.
-    text_nats: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
-    utf8_bytes: int = 0
-    seconds: float = 0.0
-    aux: dict[str, float] = field(default_factory=dict)
+    The standard error, `delta` and bits per byte use only the documents that were scored whole.
+    """
+    whole = estimate(score.whole) or Estimate(math.nan, None, 0)
+    loss = Estimate(score.nats / score.targets, whole.stderr, whole.degrees_of_freedom)
+    text_nats = float(score.text_nats.sum())
+    return {
+        **level_fields(LOSS, loss),
+        **paired_fields(score.whole, baseline.scores if baseline else None),
+        "bits_per_byte": text_nats / math.log(2) / score.utf8_bytes if score.utf8_bytes else None,
+        "documents": score.documents,
+        "whole_documents": len(score.whole),
+        "tokens": score.targets,
+        "samples": score.samples,
+        "total_documents": len(rows.corpus) if rows else None,
+        "total_samples": len(rows) if rows else None,
+        "seconds": score.seconds,
+        "fingerprint": fingerprint,
+        "tokenizer": rows.corpus.tokenizer.fingerprint[:16] if rows else None,
+        **({"aux": score.aux} if score.aux else {}),
+    }
 
 
 def file_sets(
@@ -121,7 +161,7 @@ def open_test_set(source: Source, opener: Opener, seq_len: int, pack: bool) -> F
     if source.weight is not None:
         log.warning("%s: weight is ignored", label)
     packed = _packed(opener(source, label), label, seq_len, pack)
-    return FileSet("test", Schedule(), SetOptions(), *packed)
+    return FileSet("test", Schedule(), SetOptions(), *packed, kind="test")
 
 
 def _packed(corpus: Corpus, label: str, seq_len: int, pack: bool) -> tuple[str, ValidationRows]:

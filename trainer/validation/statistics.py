@@ -33,6 +33,15 @@ class DocumentScores:
         ids = np.arange(len(each)) if documents is None else documents
         return cls(ids, each, np.ones(len(each), np.int64))
 
+    @classmethod
+    def of_whole_set(cls, value: float) -> Self:
+        """Holds a result that no single document has, such as BLEU, under the id -1."""
+        return cls.of_values([value], np.array([-1]))
+
+    @property
+    def documents(self) -> int:
+        return int(np.count_nonzero(self.document >= 0))
+
     def __len__(self) -> int:
         return len(self.document)
 
@@ -42,7 +51,7 @@ NO_SCORES = DocumentScores(np.empty(0, np.int64), np.empty(0), np.empty(0, np.in
 
 @dataclass(frozen=True)
 class Estimate:
-    mean: float  # nats per target
+    mean: float  # nats per target, or a task's metric
     stderr: float | None
     degrees_of_freedom: float
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from ...data.rows.segments import shares_of
 from ..state import SteeredRound, SteeredSet, TrainState
+from ..tracking.measure import LOSS, Measure, regression
 from ..tracking.record import Record
 from .controller import Advice, advise, allot, is_out_of_reach
 from .schedule import Schedule
@@ -19,6 +20,7 @@ class Protection:
     source: str
     budget: float
     schedule: Schedule
+    measure: Measure = LOSS
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Steering:
         now = _floats(state.blend[-1].weights) if state.blend else {}
         advice = {}
         for name, protection in self.protections.items():
-            change, share = results.get(name, {}).get("delta"), now.get(protection.source, 0)
+            change, share = regression(results.get(name, {})), now.get(protection.source, 0)
             if change is None or not math.isfinite(change):  # `Decisions` warns of both
                 continue
             steered = state.steering[name]
@@ -90,7 +92,9 @@ class Steering:
             "lower": f"{source} falls from {last.share:.1%} to {share:.1%}",
             "hold": f"{source} stays at {share:.1%}",
         }[action]
-        reason = f"{name} is at {last.change:+.4f} and heading for {advice.forecast:+.4f}, "
+        # The controller works with the sign at which lower is better; users read the set's own.
+        change, forecast = map(protection.measure.badness, (last.change, advice.forecast))
+        reason = f"{name} is at {change:+.4f} and heading for {forecast:+.4f}, "
         if out_of_reach:
             reason += (
                 f"past its budget of {budget:g}, and no share of {source} can hold it: {outcome}, "
@@ -108,7 +112,7 @@ class Steering:
             "previous_weight": last.share,
             "weight": share,
             "action": action,
-            "forecast": advice.forecast,
+            "forecast": forecast,
             "out_of_reach": out_of_reach,
             "reason": reason,
         }

@@ -65,7 +65,8 @@ def assert_as_if_there(values, whole, name="late", steps=None):
     if record["kind"] == "group":
         return
     stores = [RunDocuments(Path(run["run_dir"])) for run in (values, whole)]
-    rounds = [[store.read(record["kind"], step)[name] for store in stores] for step in ours]
+    kind = "test" if record["kind"] == "test" else "validation"
+    rounds = [[store.read(kind, step)[name] for store in stores] for step in ours]
     if record["delta"] is not None:
         rounds.append([store.baseline()[name] for store in stores])
     for our, their in rounds:

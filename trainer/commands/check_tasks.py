@@ -1,0 +1,46 @@
+"""The part of `heldout check` that shows each task's first request as the model will see it."""
+
+from collections.abc import Iterable, Sequence
+
+from ..setup.baseline import listed
+from ..tasks.task import Task
+from ..tracking.console import Console
+from ..validation.evaluator import FixedSet
+from ..validation.task_sets import TaskSet
+from .check_samples import CLOSE, OPEN, encodable, visible
+
+_MOST_CHARACTERS = 600
+
+
+def tasks_of(sets: Iterable[FixedSet]) -> list[TaskSet]:
+    """Returns one set for each task: that of the metric which its rules watch."""
+    return [entry for entry in sets if isinstance(entry, TaskSet) and entry.is_watched]
+
+
+def task_tokens(task: Task) -> int:
+    """Counts a round's tokens, with each shared context once and each answer at its longest."""
+    contexts = {request.context.tobytes(): len(request.context) for request in task.continuations}
+    continued = sum(len(request.tokens) for request in task.continuations)
+    generated = sum(len(prompt.tokens) + prompt.max_new_tokens for prompt in task.prompts)
+    return sum(contexts.values()) + continued + generated
+
+
+def show_tasks(sets: Sequence[FixedSet], console: Console) -> None:
+    if tasks := tasks_of(sets):
+        legend = f"Each task's first request, with what is scored between {OPEN} and {CLOSE}:"
+        console.say(encodable(legend), "bold")
+    for entry in tasks:
+        task, decode = entry.task, entry.prompting.tokenizer.decode
+        metrics = listed([metric.name for metric in task.metrics])
+        heading = f"{entry.task_name} ({metrics}; a rule watches {entry.name})"
+        console.say(encodable(visible(heading)), "cyan")
+        if task.continuations:
+            context, answer = task.continuations[0].context, decode(task.continuations[0].tokens)
+        else:
+            context, answer = task.prompts[0].tokens, "…"
+        console.say(encodable(f"  {_short(decode(context))}{OPEN}{_short(answer)}{CLOSE}"))
+
+
+def _short(text: str) -> str:
+    half = _MOST_CHARACTERS // 2
+    return visible(text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} … {text[-half:]}")
