@@ -99,7 +99,8 @@ class GenerationWork:
         tokens = torch.from_numpy(np.concatenate(places))
         slots = torch.repeat_interleave(torch.tensor([len(part) for part in places]))
         writes = device.upload(torch.stack([tokens, slots, packed.batch.positions[0, tokens]]))
-        use = CacheUse(self._cache, continued, max((a.length for a in old), default=0), writes)
+        longest = max((answer.length for answer in old), default=0)
+        use = CacheUse(self._cache, continued, longest, writes.unbind())
         return replace(packed, use=use), np.array([part[-1] for part in places])
 
     def _free_slots(self) -> None:

@@ -86,4 +86,4 @@ class Inference:
 
     def _run_filler(self) -> None:
         packed = RowPacker(self._engine.mesh.device).pack([np.zeros(1, np.int32)])
-        read_logits(self._engine, packed, packed.places[0], lambda logits, _: logits.values[:, 0])
+        read_logits(self._engine, packed, packed.places[0], lambda logits, _: logits[:, 0])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..engine.engine import Engine
 from ..torch_internals import assert_on_device
-from .logits import Logits, read_logits
+from .logits import read_logits
 from .packing import Packer, RowPacker, TreePacker
 from .requests import Continuation, Likelihood, Tokens
 
@@ -61,21 +61,23 @@ class LikelihoodWork:
         for sequence, places in zip(sequences, packed.places, strict=True):
             for targets in self._targets[inputs := sequence.tobytes()]:
                 tokens, column = _tokens(targets), self._columns[inputs, targets]
-                pairs.append([places[-len(tokens) :], tokens, np.full(len(tokens), column)])
+                pairs.append(
+                    np.stack([places[-len(tokens) :], tokens, np.full_like(tokens, column)])
+                )
                 answered += self._counts[inputs, targets]
         places, tokens, columns = np.concatenate(pairs, axis=1)
         order, device = np.argsort(places, kind="stable"), self._engine.mesh.device
         wanted, rows = np.unique(places[order], return_inverse=True)
         listed = device.upload(torch.from_numpy(np.stack([rows, tokens[order], columns[order]])))
 
-        def read(logits: Logits, chunk: slice) -> Tensor:
+        def read(logits: Tensor, chunk: slice) -> Tensor:
             first, last = np.searchsorted(rows, [chunk.start, chunk.stop]).tolist()
             row, token = listed[0, first:last] - chunk.start, listed[1, first:last]
             assert_on_device(
-                token.max() < logits.vocabulary, "a target is past the model's vocabulary"
+                token.max() < logits.shape[1], "a target is past the model's vocabulary"
             )
-            missed = logits.most_likely()[row] != token
-            return torch.stack([logits.log_probabilities(row, token), missed], dim=1).double()
+            missed = logits.argmax(-1)[row] != token
+            return torch.stack([logits.log_softmax(-1)[row, token], missed], dim=1).double()
 
         found = read_logits(self._engine, packed, wanted, read)
         if found is not None and self._engine.reports_loss:

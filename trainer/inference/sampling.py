@@ -10,13 +10,12 @@ from torch import Tensor
 
 from .. import devices
 from .answer import Answer
-from .logits import Logits
 from .requests import Decoding, Tokens
 
 
-def choose(logits: Logits, answers: Sequence[Answer]) -> Tensor:
+def choose(logits: Tensor, answers: Sequence[Answer]) -> Tensor:
     """Returns the next token of each answer, which has that row of `logits`."""
-    chosen, device = logits.most_likely(), devices.of(logits.values.device)
+    chosen, device = logits.argmax(-1), devices.of(logits.device)
     alike = defaultdict(list)
     for row, answer in enumerate(answers):
         decoding = answer.prompt.decoding
@@ -24,7 +23,7 @@ def choose(logits: Logits, answers: Sequence[Answer]) -> Tensor:
             alike[decoding].append(row)
     for decoding, listed in alike.items():
         rows, group = device.upload(torch.tensor(listed)), [answers[row] for row in listed]
-        scores = logits.whole(rows)
+        scores = logits[rows]
         if (penalty := decoding.repetition_penalty) != 1:
             seen = device.upload(_padded_with_repeats([answer.sequence for answer in group]))
             before = scores.gather(1, seen)

@@ -98,9 +98,12 @@ def attend(
     The tensors are `[rows, seq_len, heads, head_dim]`. `key` and `value` may have fewer heads.
     A KV cache keeps them under `layer`.
     """
-    query, key = _rotate(query, metadata), _rotate(key, metadata)
     if metadata.cached is not None:
+        # Rotated together, because with one token for each sequence it is the calls that take time.
+        both = _rotate(torch.cat([query, key], dim=2), metadata)
+        query, key = both.split([query.shape[2], key.shape[2]], dim=2)
         return metadata.cached.attend(layer, query, key, value, AttentionOptions(metadata.window))
+    query, key = _rotate(query, metadata), _rotate(key, metadata)
     if metadata.kernel == "varlen":
         return _attend_varlen(query, key, value, metadata.launches, metadata.window)
     assert metadata.mask is not None

@@ -46,7 +46,7 @@ class CacheUse:
     cache: KVCache
     continued: int  # token i of the row continues slot i, for the first so many
     longest: int  # of those sequences, with its new token
-    writes: Tensor  # [3, count]: tokens of the row, and the slot and position that each goes to
+    writes: tuple[Tensor, ...]  # tokens of the row, and the slot and position that each goes to
 
 
 @dataclass
@@ -63,16 +63,16 @@ class CachedAttention:
         self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
         """The tensors are `[1, tokens, heads, head_dim]`, with rotary positions applied."""
-        # Under autocast, rotating may have left queries and keys in fp32.
-        query, key, value = query[0].to(value.dtype), key[0].to(value.dtype), value[0]
+        query, key, value = query[0], key[0], value[0]
+        if query.dtype != value.dtype:  # under autocast, rotating may have left them in fp32
+            query, key = query.to(value.dtype), key.to(value.dtype)
         parts, first = [], self.use.continued if self.use else 0
         if self.use:
             stored, (tokens, slots, positions) = self.use.cache.of(layer, key), self.use.writes
-            stored[0, slots, :, positions] = key[tokens]
-            stored[1, slots, :, positions] = value[tokens]
+            stored[:, slots, :, positions] = torch.stack([key, value], 1).index_select(0, tokens)
             if first:
-                seen = stored[:, :first, :, : self.use.longest]
-                parts.append(self._attend_to_slots(query[:first], seen[0], seen[1], options))
+                keys, values = stored[:, :first, :, : self.use.longest].unbind()
+                parts.append(self._attend_to_slots(query[:first], keys, values, options))
         if len(self.tree):
             rest = slice(first, first + len(self.tree))
             parts.append(self.tree.attend(query[rest], key[rest], value[rest], options))
