@@ -10,6 +10,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..engine.backoff import Backoff
 from ..engine.engine import Engine
@@ -21,6 +22,8 @@ from .packing import RowPacker
 from .requests import Continuation, Likelihood, Prompt
 
 Progress = Callable[[int, int], None]  # is given how many requests are answered, and of how many
+
+_SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class ReplicaWork(Protocol):
@@ -68,8 +71,9 @@ class Inference:
     def _run(self, work: ReplicaWork, total: int, progress: Progress) -> bool:
         """Returns whether every replica finished before an interruption."""
         mesh, seq_len, reported = self._engine.mesh, self._engine.seq_len, 0
-        # Every pass has another shape, which would make compiled blocks compile again.
-        with torch.compiler.set_stance("force_eager"):
+        # Every pass has another shape, for which compiled blocks would compile again. So would
+        # cuDNN's attention, which is why it is not among the kernels.
+        with torch.compiler.set_stance("force_eager"), sdpa_kernel(_SDPA_KERNELS):
             while True:
                 mine = torch.zeros(mesh.layout.replicas, dtype=torch.int64)
                 mine[mesh.replica] = work.done

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from unittest.mock import Mock, patch
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,9 @@ from heldout.data.rows.synced_loader import Replicas, SyncedLoader
 from heldout.trainer import Recipe, RunError, TrainState, devices
 from heldout.trainer.devices import cuda
 from heldout.trainer.engine.backoff import Backoff
+from heldout.trainer.inference.inference import Inference
+from heldout.trainer.inference.likelihoods import LikelihoodWork
+from heldout.trainer.inference.requests import Continuation, Decoding, Prompt
 from heldout.trainer.parallel.mesh import Mesh
 from heldout.trainer.parallel.world import World
 from heldout.trainer.setup.engines import start_engine
@@ -146,3 +150,33 @@ def test_a_rank_takes_the_gpu_of_its_local_rank(monkeypatch):
         environment["LOCAL_RANK"] = "2"
         with pytest.raises(RunError, match="this node has 2 GPU"):
             devices.of_this_rank()
+
+
+def test_likelihoods_do_not_wait_for_the_device_between_passes(rig):
+    _, engine, gpu, strict = rig
+    tokens = np.arange(12, dtype=np.int32)
+    work = LikelihoodWork(
+        engine, [Continuation(tokens + i // 2, tokens[i : i + 2]) for i in range(6)]
+    )
+    with engine.scoring():
+        for done in (2, 4, 6):
+            work.step(16)
+            assert work.done == done
+    assert "_log_softmax" in strict.ran and strict.uploads == gpu.pinned and not gpu.waits
+
+
+def test_generation_reads_from_the_device_once_for_each_token(rig):
+    job, engine, gpu, strict = rig
+    sampled = Decoding(0.5, top_k=5, top_p=0.9, min_p=0.1, repetition_penalty=1.1)
+    tokens = np.arange(4, dtype=np.int32)
+    prompts = [Prompt(tokens, 2), Prompt(tokens[:1], 4, decoding=sampled)]
+    inference = Inference(engine, fixed(job.train_plan, engine), lambda: False)
+    reads = []
+
+    def read(tensor):
+        reads.append(len(tensor))
+        return torch.ones(tensor.shape, dtype=tensor.dtype)
+
+    with patch.object(torch.Tensor, "cpu", read):
+        assert inference.generate(prompts, str, lambda *_: None) == [[1] * 2, [1] * 4]
+    assert reads == [2, 2, 1, 1] and strict.uploads == gpu.pinned and not gpu.waits
