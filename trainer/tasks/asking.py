@@ -49,10 +49,8 @@ class Asker:
         self.dropped_system_prompt = False
 
     def ask_all(self, task: Any) -> list[AskedQuestion]:
-        docs, limit = task.eval_docs, self._source.limit
-        count = limit and (
-            math.ceil(len(docs) * limit) if limit < 1 else int(min(limit, len(docs)))
-        )
+        docs, limit = task.eval_docs, self._source.limit or math.inf
+        count = math.ceil(len(docs) * limit if limit < 1 else min(limit, len(docs)))
         asked = []
         for index, doc in enumerate(islice(docs, count)):
             try:
@@ -147,7 +145,7 @@ class Asker:
 
         def respond(_: Sequence[Likelihood], answers: Sequence[Sequence[int]]) -> list[str]:
             texts = [graded_text(answers[at], prompting, stops, think_end) for at in draws]
-            return texts * (instance.repeats // len(texts))
+            return texts * (int(instance.repeats) // len(texts))
 
         return respond, len(tokens) < len(whole)
 

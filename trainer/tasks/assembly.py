@@ -18,8 +18,14 @@ from .config import Options, TaskSource
 from .definitions import Definition, TaskDefinition, find_definition, tasks_in, walk
 from .grading import MetricKey, TaskGrader
 from .groups import Aggregate, aggregates_of
-from .harness_task import HarnessTask, build_task, check_examples, shows_own_answer
-from .isolation import isolated
+from .harness_task import (
+    HarnessTask,
+    build_task,
+    check_examples,
+    offline_if_unreachable,
+    shows_own_answer,
+)
+from .isolation import isolated, own_generators_rewound
 from .own_files import QuestionRecords, read_questions, with_questions
 from .settings import check_keys_are_used, task_config
 from .task import Grade, Metric, Prompting, Task
@@ -57,7 +63,11 @@ def assemble(
             records = read_questions(revisions.source(files), configs[root.name], label)
 
     tasks, graders = {}, {}
-    with isolated():
+    with (
+        isolated(),
+        own_generators_rewound(configs.values()),
+        offline_if_unreachable(() if files else configs.values()),
+    ):
         # All are loaded before any is asked, as in the harness, for those that draw at random.
         for name, config in configs.items():
             with _blamed_on(labels[name]):
@@ -72,7 +82,8 @@ def assemble(
                 _check_all_are_graded(tasks[name], grader)
     _warn(asker, tasks, label, labels)
 
-    grading = _Grading(root, graders, labels)
+    with _blamed_on(label):
+        grading = _Grading(root, graders, labels)
     watched = _watched(source.metric, [metric.name for metric in grading.metrics], label)
     return Task(asker.continuations, asker.prompts, grading.metrics, watched, grading.grade)
 

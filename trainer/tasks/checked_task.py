@@ -17,7 +17,7 @@ from ..errors import did_you_mean
 from .config import Options
 from .harness_task import HarnessTask
 from .isolation import replaced
-from .labels import checked_choices, checked_label, is_ambiguous
+from .labels import BY_TEXT, checked_choices, checked_label, is_ambiguous
 from .templates import NullValueError, fields_in, is_field_name, only_field, sandbox
 
 
@@ -55,6 +55,9 @@ class CheckedTask(HarnessTask):
         if self.config.doc_to_choice is None:
             targets = [self._as_text(each, doc, "doc_to_target") for each in targets]
         else:
+            if self._labels_are_texts:  # The harness would take the answer "2" for an index.
+                choices = self.doc_to_choice(doc)
+                targets = [str(each) if str(each) in choices else each for each in targets]
             targets = [self._label(each, doc, "doc_to_target") for each in targets]
         return targets if self._has_several_targets else targets[0]
 
@@ -71,7 +74,7 @@ class CheckedTask(HarnessTask):
                 raise DataError(
                     f"every {quoted(field)} is both an index and the text of one of its choices; "
                     f'for the index, write doc_to_target: "{{{{{field} | int}}}}", and for the '
-                    f'text, "{{{{CHOICES.index({field})}}}}" with the field of the choices'
+                    f"text, {BY_TEXT}"
                 )
 
     @cached_property
@@ -80,6 +83,13 @@ class CheckedTask(HarnessTask):
         raw = super().doc_to_text
         return self.config.doc_to_choice is not None and all(
             isinstance(self._value("doc_to_text", raw, doc), int) for doc in self.task_docs
+        )
+
+    @cached_property
+    def _labels_are_texts(self) -> bool:
+        return any(
+            isinstance(label := self._target(doc), str) and label in self.doc_to_choice(doc)
+            for doc in self.task_docs
         )
 
     @cached_property

@@ -39,6 +39,7 @@ class GroupDefinition:
     name: str
     members: list["TaskDefinition | GroupDefinition"]
     aggregates: list[AggMetricConfig] = field(default_factory=list)
+    is_of_harness: bool = True
 
 
 Definition = TaskDefinition | GroupDefinition
@@ -94,19 +95,22 @@ class _Finder:
             raise DataError(f"{path}: task must be a name; for a list of tasks, add group: NAME")
         return TaskDefinition(name, keys | overrides, is_of_harness(path))
 
-    def _group(self, keys: Options, overrides: Options, depth: int, is_own: bool) -> Definition:
+    def _group(
+        self, keys: Options, overrides: Options, depth: int, is_built_in: bool
+    ) -> Definition:
         if depth > _DEEPEST:
             raise DataError(
                 f'the group "{keys["group"]}" contains itself; remove it from its tasks'
             )
         config = GroupConfig(**{key: keys[key] for key in keys.keys() & _GROUP_KEYS})
         shared = {key: value for key, value in keys.items() if key not in _GROUP_KEYS} | overrides
-        members = [self._member(each, shared, depth + 1, is_own) for each in config.task or ()]
+        members = [self._member(each, shared, depth + 1, is_built_in) for each in config.task or ()]
         if not members:
             raise DataError(f'the group "{config.group}" has no tasks; list them under task')
-        return GroupDefinition(str(config.group), members, config.aggregate_metric_list or [])
+        aggregates = config.aggregate_metric_list or []
+        return GroupDefinition(str(config.group), members, aggregates, is_built_in)
 
-    def _member(self, member: object, shared: Options, depth: int, is_own: bool) -> Definition:
+    def _member(self, member: object, shared: Options, depth: int, is_built_in: bool) -> Definition:
         if isinstance(member, str):
             return self.named(member, shared, depth)
         if not isinstance(member, dict) or not {"group", "task"} & member.keys():
@@ -118,10 +122,10 @@ class _Finder:
         if self._entry(name):
             return self.named(name, shared | rest, depth)
         if kind == "group":
-            return self._group(member, shared, depth, is_own)
+            return self._group(member, shared, depth, is_built_in)
         if not {"dataset_path", "custom_dataset"} & {*shared, *rest}:
             return self.named(name, shared, depth)  # raises, since nothing here defines it
-        return TaskDefinition(name, shared | rest, is_own)
+        return TaskDefinition(name, shared | rest, is_built_in)
 
     def _entry(self, name: str) -> Entry | None:
         if self._beside is None:

@@ -10,6 +10,7 @@ from lm_eval.api.metrics import (
     unweighted_mean_stderr,
 )
 
+from ...data.errors import DataError
 from .definitions import GroupDefinition, tasks_in
 from .fingerprints import digest
 from .grading import MetricKey
@@ -58,13 +59,16 @@ def aggregates_of(
 ) -> list[Aggregate]:
     names = [task.name for task in tasks_in(group)]
     keys = dict.fromkeys(key for name in names for key in by_task[name])
-    return [
-        Aggregate(
-            key,
-            [(name, by_task[name][key]) for name in names if key in by_task[name]],
-            bool(config.weight_by_size),
-        )
-        for config in group.aggregates
-        for key in keys
-        if key.metric == config.metric and key.filter in (config.filter_list or [key.filter])
-    ]
+    aggregates = []
+    for config in group.aggregates:
+        found = [key for key in keys if key.metric == config.metric]
+        found = [key for key in found if not config.filter_list or key.filter in config.filter_list]
+        if not found and not group.is_of_harness:
+            raise DataError(
+                f'none of the tasks of "{group.name}" has the metric {config.metric} as its '
+                f"aggregate_metric_list asks; they have {', '.join(map(str, keys))}"
+            )
+        for key in found:
+            parts = [(name, by_task[name][key]) for name in names if key in by_task[name]]
+            aggregates.append(Aggregate(key, parts, bool(config.weight_by_size)))
+    return aggregates

@@ -9,16 +9,18 @@ import random
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TextIO
 
 import datasets
+import huggingface_hub.utils
 import lm_eval.utils
 import numpy as np
 import torch
 from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 
+from .config import Options
 from .templates import sandbox
 
 _CHATTY = ("lm_eval", "datasets", "evaluate", "huggingface_hub", "httpx", "sacrebleu", "absl")
@@ -30,6 +32,11 @@ def isolated() -> Iterator[None]:
         stack.enter_context(_seeded_as_the_harness())
         stack.enter_context(_without_logs())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
+        # Downloads draw their bars from other threads, which are not muted.
+        for library in (datasets, huggingface_hub.utils):
+            if not library.are_progress_bars_disabled():
+                stack.callback(library.enable_progress_bars)
+                library.disable_progress_bars()
         stack.enter_context(replaced(lm_eval.utils, "env", sandbox()))
         # Otherwise `datasets` reports each load to a server, even of a local file.
         stack.enter_context(replaced(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False))
@@ -48,6 +55,17 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+@contextmanager
+def own_generators_rewound(configs: Iterable[Options]) -> Iterator[None]:
+    """Lets a task be opened twice alike, though its module keeps a generator, as GPQA's does."""
+    with ExitStack() as stack:
+        for function in (value for config in configs for value in config.values()):
+            for value in getattr(function, "__globals__", {}).values():
+                if type(value) is random.Random:
+                    stack.callback(value.setstate, value.getstate())
+        yield
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from ...data.errors import RecordError
 from ...data.reading.records import describe
 
+BY_TEXT = "\"{{(CHOICES | map('string') | list).index(LABEL | string)}}\", with your fields' names"
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]+\s*")
 
 
@@ -44,9 +45,7 @@ def checked_label(label: object, choices: Sequence[str], key: str) -> int:
     if isinstance(label, int) and 0 <= label < len(choices):
         return int(label)
     if str(label) in choices:
-        advice = (
-            'a number is read as an index, so for a choice\'s text write "{{CHOICES.index(a)}}"'
-        )
+        advice = f"a number is read as an index, so for a choice's text write {BY_TEXT}"
     elif label == len(choices):
         advice = 'indices count from 0, so if these count from 1, write "{{label - 1}}"'
     elif isinstance(label, str) and len(label) == 1 and label.isalpha():

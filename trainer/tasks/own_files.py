@@ -48,7 +48,10 @@ def read_questions(source: Source, config: Options, label: str) -> QuestionRecor
         wanted = []  # The templates name the fields that it makes, not those of the file.
     records = QuestionRecords()
     for file in find_files(source, label):
-        records += _read(file, source, wanted)
+        try:
+            records += _read(file, source, wanted)
+        except DataError as error:  # The readers' advice names a key of a validation set.
+            raise DataError(str(error).replace("with text_field", "with doc_to_text")) from None
     if not records:
         raise DataError(f"{', '.join(source.path)} holds no questions")
     _fill_with_null(records)

@@ -29,7 +29,7 @@ def sandbox(*, refuses_null: bool = False) -> jinja2.Environment:
     )
     environment.filters["regex_replace"] = regex_replace
     # The harness compiles a template anew for each document, which takes far longer than using it.
-    environment.from_string = lru_cache(1024)(environment.from_string)  # type: ignore[method-assign]
+    environment.from_string = lru_cache(1024)(environment.from_string)  # type: ignore[assignment,method-assign]
     return environment
 
 

@@ -5,8 +5,9 @@ from tests.trainer.tasks.harness import tiny_model
 
 
 @pytest.fixture(autouse=True)
-def private_datasets_cache(tmp_path_factory, monkeypatch):
+def private_offline_datasets(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("datasets"))
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,14 @@
 """Our requests and metrics beside those of `simple_evaluate` on the same transformers model."""
 
 import json
+import tempfile
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 
+from heldout.trainer.tasks.trust import HARNESS_TASKS
 from tests.trainer.tasks.harness import (
     CHAT_TEMPLATE,
     answer_plainly,
@@ -202,7 +205,26 @@ def test_a_group_with_a_subgroup_a_tag_and_a_task_of_its_own(model, tmp_path, we
     assert task.watched == "acc" and len(task.metrics[0].questions) == 19
 
 
-def test_a_task_with_its_own_code_that_shuffles(model, tmp_path, path):
+@pytest.mark.parametrize("kind", ["zeroshot", "n_shot"])  # the global generator, and its own
+def test_a_task_of_the_harness_that_shuffles_its_choices(model, tmp_path, monkeypatch, kind):
+    fields = ["Correct Answer", *(f"Incorrect Answer {n}" for n in (1, 2, 3))]
+    records = [
+        {"Question": each["q"], **dict(zip(fields, [*each["options"], "no"], strict=True))}
+        for each in quiz(6)
+    ]
+    file, load = write_jsonl(tmp_path / "gpqa.jsonl", records), datasets.load_dataset
+
+    def load_anew(path, name):  # or the first shuffle would be read back from the cache
+        return load("json", data_files=file, cache_dir=tempfile.mkdtemp(dir=tmp_path))
+
+    monkeypatch.setattr(datasets, "load_dataset", load_anew)
+    keys = {"num_fewshot": 1, "limit": 0.6}
+    task = opened(prompting_of(model, 400), task=f"gpqa_main_{kind}", **keys)
+    yaml = HARNESS_TASKS / f"gpqa/{kind}/gpqa_main_{kind}.yaml"
+    assert_same(task, model, 400, run_harness(model, yaml, seq_len=400, **keys))
+
+
+def test_a_task_with_its_own_code(model, tmp_path, path):
     (tmp_path / "code.py").write_text(
         "def choices(doc):\n"
         "    return doc['options']\n"
