@@ -88,7 +88,7 @@ def _paired(reference: Run, other: Run, series: Series) -> Bar:
     if (paired := estimate(moved)) is None:
         return Bar(*scores, note="no document was scored whole by both")
     low, high = paired.interval() or (None, None)
-    judged_on = Change(measure.badness(paired.mean), paired.stderr, len(moved))
+    judged_on = Change.in_measure(measure, paired.mean, paired.stderr, len(moved))
     return Bar(*scores, paired.mean, low, high, note, change=judged_on)
 
 

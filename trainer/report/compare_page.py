@@ -80,7 +80,7 @@ def _bar(name: str, record: Record, unit: _Unit) -> Bar:
         record["difference_low"],
         record["difference_high"],
         note="; ".join(filter(None, [documents and coverage, record.get("note")])),
-        change=Change(unit.measure.badness(difference), record["difference_stderr"], documents),
+        change=Change.in_measure(unit.measure, difference, record["difference_stderr"], documents),
         judgement=record["verdict"],
         has_interval=can_be_paired(record),
     )

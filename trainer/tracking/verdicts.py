@@ -13,7 +13,7 @@ from typing import Self
 
 from scipy.special import ndtri, stdtridf, stdtrit
 
-from .measure import Measure, can_be_paired
+from .measure import LOSS, Measure, can_be_paired
 from .record import Record, Verdict, change
 
 FALSE_ALARM_RATE = 0.05  # the share of tables that may have a wrong verdict
@@ -29,6 +29,14 @@ class Change:
     difference: float
     stderr: float | None  # None for a single document
     documents: float  # that were paired; for a group, the number that its stderr is worth
+    may_tie: bool = False  # as a metric's changes do, which are often only -1, 0 or 1
+
+    @classmethod
+    def in_measure(
+        cls, measure: Measure, difference: float, stderr: float | None, documents: float
+    ) -> Self:
+        """`difference` has the measure's own sign."""
+        return cls(measure.badness(difference), stderr, documents, may_tie=measure != LOSS)
 
     @classmethod
     def of(cls, record: Record) -> Self | None:
@@ -44,7 +52,7 @@ class Change:
             elif record["kind"] == "group" and margin > 0 and stderr > 0:
                 # A group's degrees of freedom are not logged, but its interval reveals them.
                 documents = min(documents, 1 + float(stdtridf(0.975, margin / stderr)))
-        return cls(Measure.of(record).badness(delta), stderr, documents)
+        return cls.in_measure(Measure.of(record), delta, stderr, documents)
 
     @property
     def testable(self) -> bool:
@@ -70,6 +78,8 @@ def judge(changes: Sequence[Change | None]) -> list[Verdict]:
             index
             for index, entry in undecided.items()
             if abs(entry.difference) > bars[entry.documents] * (entry.stderr or 0)
+            # A few questions may all flip one way by chance, which leaves a standard error of 0.
+            and not (entry.may_tie and 2 ** (1 - entry.documents) > rate)
         ]
         if not clear:
             break

@@ -1,3 +1,4 @@
+import itertools
 import math
 from pathlib import Path
 from runpy import run_path
@@ -6,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from heldout.trainer.tracking.measure import Measure
 from heldout.trainer.tracking.record import read_records
 from heldout.trainer.tracking.verdicts import Change, judge, threshold
 from heldout.trainer.validation.records import group_fields
@@ -77,3 +79,24 @@ def test_holm_on_students_t_alone_would_not_do():
 @pytest.mark.parametrize(("documents", "shift"), [(30, 4), (200, 1), (1000, 0.4)])
 def test_real_changes_are_found_among_500_sets(documents, shift):
     assert simulation.found(Case((documents,)), 500, shift, 8) > 0.9
+
+
+@pytest.mark.parametrize("tasks", [1, 57])
+@pytest.mark.parametrize("questions", [2, 3, 5, 12, 30])
+def test_tasks_whose_answers_are_coin_tosses_rarely_get_a_verdict(questions, tasks):
+    # Each question is gained with probability 1/4 and lost with 1/4. Every outcome is counted.
+    accuracy, alarms = Measure.of_metric("acc", True), 0.0
+    others = [Change.in_measure(accuracy, 0, 0.1, questions)] * (tasks - 1)
+    for gained, lost in itertools.product(range(questions + 1), repeat=2):
+        if (same := questions - gained - lost) >= 0:
+            moved = estimate(DocumentScores.of_values([1] * gained + [-1] * lost + [0] * same))
+            change = Change.in_measure(accuracy, moved.mean, moved.stderr, questions)
+            ways = math.comb(questions, gained) * math.comb(questions - gained, lost)
+            alarms += (judge([change, *others])[0] != "unclear") * ways * 2**same / 4**questions
+    assert alarms * tasks <= 0.05
+
+
+def test_six_questions_that_all_flip_are_the_fewest_that_get_a_verdict():
+    accuracy = Measure.of_metric("acc", True)
+    found = [judge([Change.in_measure(accuracy, 1, 0, count)]) for count in (5, 6)]
+    assert found == [["unclear"], ["better"]]
