@@ -35,7 +35,7 @@ def compare(request: ComparisonRequest, page: Path, as_json: bool) -> None:
         _show(session.console, names, records)
         print_records(records)
         session.world.from_first(lambda: write_comparison(page, names, sets))
-        session.console.say(f"Wrote {page}, with the documents that moved most")
+        session.console.say(f"Wrote {page}{_listed_on_the_page(records)}")
 
 
 def _check_page(page: Path) -> None:
@@ -43,6 +43,15 @@ def _check_page(page: Path) -> None:
         raise RunError(f"--page: {page} is a folder; name a file, such as {page / 'compare.html'}")
     if not (page.parent.is_dir() and os.access(page.parent, os.W_OK)):
         raise RunError(f"--page: cannot write in {page.parent.absolute()}; choose another folder")
+
+
+def _listed_on_the_page(records: Sequence[Record]) -> str:
+    lists = dict.fromkeys(
+        "documents that moved most" if Measure.of(record) == LOSS else "questions that flipped"
+        for record in records
+        if can_be_paired(record)
+    )
+    return f", with the {' and the '.join(lists)}" if lists else ""
 
 
 def _show(console: Console, names: tuple[str, str], records: Sequence[Record]) -> None:

@@ -230,7 +230,8 @@ let opened = []; // the collapsed tables that were opened for printing
 function setPrinting(printing) {
   if (printing === document.body.classList.contains("printing")) return;
   document.body.classList.toggle("printing", printing);
-  if (printing) opened = [...document.querySelectorAll("details:not([open])")];
+  // The folded questions would fill hundreds of pages.
+  if (printing) opened = [...document.querySelectorAll("details:not([open], #questions *)")];
   for (const details of opened) details.open = printing;
   for (const chart of charts.keys()) (printing ? draw : redrawWhenNear)(chart);
 }
