@@ -1,6 +1,7 @@
 """Runs a transformers model on a `CachedAttention`, through transformers' `AttentionInterface`."""
 
 import math
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,6 +16,9 @@ CACHING = {
     *("mixtral", "olmo2", "olmo3", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
 }
 _IMPLEMENTATION = "heldout_cached"
+# The running pass's attention, and the implementation that it stands in for. They are not passed as
+# keywords, because GPT-2 drops those in transformers 5.2.
+_CURRENT: ContextVar[tuple[CachedAttention, str]] = ContextVar("cached_attention")
 
 
 def longest_cached(config: Any) -> float:
@@ -36,15 +40,16 @@ def cached_logits(lm: Any, inputs: Tensor, cached: CachedAttention) -> Tensor:
     AttentionInterface.register(_IMPLEMENTATION, _attend)
     # The public `set_attn_implementation` walks the whole model, too slowly to do for each token.
     usual, lm.config._attn_implementation = lm.config._attn_implementation, _IMPLEMENTATION
+    before = _CURRENT.set((cached, usual))
     try:
         logits: Tensor = lm(
             input_ids=inputs,
             position_ids=cached.positions,
             use_cache=False,
             logits_to_keep=cached.wanted,
-            cached_attention=cached,
         ).logits
     finally:
+        _CURRENT.reset(before)
         lm.config._attn_implementation = usual
     return logits
 
@@ -56,12 +61,13 @@ def _attend(
     value: Tensor,
     attention_mask: None,  # transformers builds none for an implementation that it does not know
     *,
-    cached_attention: CachedAttention,
     sliding_window: int | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    options = AttentionOptions(sliding_window, scaling, softcap)
-    return cached_attention.attend(layer, query, key, value, options), None
+    cached, usual = _CURRENT.get()
+    # In transformers 5.2, Gemma 2 runs on SDPA, which ignores the cap, and so trains without it.
+    options = AttentionOptions(sliding_window, scaling, None if usual == "sdpa" else softcap)
+    return cached.attend(layer, query, key, value, options), None
