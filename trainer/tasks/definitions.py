@@ -91,7 +91,7 @@ class _Finder:
         keys = self._load(path)
         if "group" in keys and "class" not in keys and not _is_old_style_tag(keys):
             return self._group(keys, overrides, depth, is_of_harness(path))
-        if not isinstance(name := keys.get("task", path.stem), str):
+        if not isinstance(name := keys.get("task") or path.stem, str):
             raise DataError(f"{path}: task must be a name; for a list of tasks, add group: NAME")
         return TaskDefinition(name, keys | overrides, is_of_harness(path))
 

@@ -13,6 +13,7 @@ from ...data.errors import DataError
 from ..inference.requests import Likelihood
 from .asking import AskedQuestion, located
 from .fingerprints import digest, digest_requests
+from .harness_task import HarnessTask
 from .isolation import replaced
 from .task import Grade, Metric
 
@@ -35,9 +36,10 @@ class TaskGrader:
     def __init__(self, task: Any, asked: list[AskedQuestion], think_end: str | None) -> None:
         self._task, self._asked, self._think_end = task, asked, think_end
         self._instances = [instance for each in asked for instance in each.instances]
-        self._has_own_code = bool(task.config.process_results) or not type(
-            task
-        ).__module__.startswith(__package__)
+        # What grades in place of the harness's usual code: a function, or a class of the task's.
+        self._own_code = (
+            task.config.process_results if isinstance(task, HarnessTask) else type(task)
+        )
         self.metrics: dict[MetricKey, Metric] = {}
 
     def find_metrics(
@@ -63,7 +65,7 @@ class TaskGrader:
             self.metrics[key] = Metric(
                 str(key),
                 higher_is_better=self._task.higher_is_better().get(key.metric) is not False,
-                is_mean=self._aggregation(key) is mean and len(values) == len(questions),
+                is_mean=self._aggregation(key) in (mean, np.mean) and len(values) == len(questions),
                 questions=questions,
                 fingerprint=digest(shared, self._rules(key)),
             )
@@ -110,7 +112,7 @@ class TaskGrader:
         for name in self._instances[0].filtered_resps:
             for index, each in enumerate(self._asked):
                 # A task's own code may change the document, which the next round needs again.
-                doc = deepcopy(each.doc) if self._has_own_code else each.doc
+                doc = deepcopy(each.doc) if self._own_code else each.doc
                 responses = [instance.filtered_resps[name] for instance in each.instances]
                 try:
                     results = self._task.process_results(doc, responses).items()
@@ -145,7 +147,7 @@ class TaskGrader:
             for step in entry["filter"]
         ]
         reads_docs = any(callable(f) or f in _FILTERS_THAT_READ_DOCS for f in functions)
-        if self._has_own_code or reads_docs:
+        if self._own_code or reads_docs:
             return [(each.target, each.choices, each.doc) for each in self._asked]
         return [(each.target, each.choices, len(each.requests)) for each in self._asked]
 
@@ -165,9 +167,7 @@ class TaskGrader:
             [each for each in options if each != {"metric": key.metric}],
             self._aggregation(key),
             [entry["filter"] for entry in config.filter_list or () if entry["name"] == key.filter],
-            [config.process_results, type(self._task), self._task.VERSION]
-            if self._has_own_code
-            else None,
+            [self._own_code, self._task.VERSION] if self._own_code else None,
         ]
 
 

@@ -15,6 +15,7 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED
 from ...data.errors import DataError
 from ...data.reading.hub import HUB_ID
 from .config import Options
+from .generation import merged_generation_kwargs
 from .isolation import replaced
 
 _HUB_TIMEOUT_SECONDS = 5
@@ -90,6 +91,9 @@ def build_task(config: Options, kind: type[HarnessTask]) -> Any:
         task = config["class"](config=config)
     else:
         task = config["class"]()
+    if "class" in config and (given := config.get("generation_kwargs")):
+        own = task.config.generation_kwargs or {}
+        task.set_config("generation_kwargs", merged_generation_kwargs(own, given))
     if config.get("num_fewshot") is not None:
         task.set_config("num_fewshot", config["num_fewshot"])
     task.set_fewshot_seed(DEFAULT_OTHER_SEED)

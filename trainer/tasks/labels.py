@@ -7,6 +7,7 @@ from ...data.errors import RecordError
 from ...data.reading.records import describe
 
 BY_TEXT = "\"{{(CHOICES | map('string') | list).index(LABEL | string)}}\", with your fields' names"
+_INDEX = re.compile(r"\s*\d+(\.0*)?([eE]\+?0+)?\s*")  # also as pandas and spreadsheets write it
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]+\s*")
 
 
@@ -38,8 +39,8 @@ def checked_label(label: object, choices: Sequence[str], key: str) -> int:
     if isinstance(label, str) and label in choices:
         return choices.index(label)
     has_numbers = any(_NUMBER.fullmatch(choice) for choice in choices)
-    if isinstance(label, str) and label.strip().isdecimal() and not has_numbers:
-        label = int(label)
+    if isinstance(label, str) and _INDEX.fullmatch(label) and not has_numbers:
+        label = float(label)
     if isinstance(label, float) and label.is_integer():
         label = int(label)
     if isinstance(label, int) and 0 <= label < len(choices):

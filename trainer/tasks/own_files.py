@@ -6,7 +6,7 @@ into 7 and a date into a timestamp, or refuse a column of both numbers and text.
 
 import ast
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +16,7 @@ from ...data.config import Source
 from ...data.errors import DataError
 from ...data.reading.files import DataFile, find_files
 from ...data.reading.readers import read_records
-from ...data.reading.records import describe, from_json_cell
+from ...data.reading.records import describe, from_json_cell, quoted
 from .config import Options
 from .templates import fields_in
 
@@ -43,13 +43,13 @@ class QuestionRecords(list[QuestionRecord]):
 
 def read_questions(source: Source, config: Options, label: str) -> QuestionRecords:
     keys = ("doc_to_text", "doc_to_choice", "doc_to_target")
-    wanted = [name for key in keys for name in fields_in(config.get(key))]
+    used = {key: fields_in(config.get(key)) for key in keys}
     if config.get("process_docs"):
-        wanted = []  # The templates name the fields that it makes, not those of the file.
+        used = {}  # The templates name the fields that it makes, not those of the file.
     records = QuestionRecords()
     for file in find_files(source, label):
         try:
-            records += _read(file, source, wanted)
+            records += _read(file, source, used)
         except DataError as error:  # The readers' advice names a key of a validation set.
             raise DataError(str(error).replace("with text_field", "with doc_to_text")) from None
     if not records:
@@ -78,10 +78,12 @@ def with_questions(config: Options, records: QuestionRecords) -> Options:
     }
 
 
-def _read(file: DataFile, source: Source, wanted: Sequence[str]) -> list[QuestionRecord]:
+def _read(file: DataFile, source: Source, used: Mapping[str, list[str]]) -> list[QuestionRecord]:
+    """`used` has the fields that each template uses."""
     if file.format in ("megatron", "tokens"):
         raise DataError(f"{file.path} holds tokens, but questions must be text")
     is_table = file.format in ("csv", "tsv")
+    wanted = [name for names in used.values() for name in names]
     records = []
     for line, values in read_records(file, source, wanted, whole=True):
         if file.format == "text":
@@ -94,6 +96,7 @@ def _read(file: DataFile, source: Source, wanted: Sequence[str]) -> list[Questio
         if not is_table or any(cell.strip() for cell in values.values()):
             records.append(QuestionRecord(_respelled(values, wanted), str(file.path), line))
     if is_table and records:
+        _refuse_empty_cells(records, used)
         _read_whole_numbers(records)
     return records
 
@@ -106,6 +109,17 @@ def _respelled(values: Options, wanted: Iterable[str]) -> Options:
             if len(alike) == 1:
                 values[name] = values[alike[0]]
     return values
+
+
+def _refuse_empty_cells(rows: Sequence[QuestionRecord], used: Mapping[str, list[str]]) -> None:
+    """A table has no null, so a row of totals or a lost answer would pass for empty text."""
+    for row in rows:
+        for key, names in used.items():
+            if names and all(name in row and not row[name].strip() for name in names):
+                raise DataError(
+                    f"{row.file}:{row.line}: {key} uses the column {quoted(names[0])}, which is "
+                    "empty here; fill it in, or remove the row"
+                )
 
 
 def _read_whole_numbers(rows: Sequence[QuestionRecord]) -> None:

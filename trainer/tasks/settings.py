@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _MERGED_KEYS = ("metadata", "fewshot_config", "dataset_kwargs")
 _UNUSED_KEYS = ("tag", "group", "task_list")
+_KEYS_OF_A_CLASS = {"num_fewshot", "generation_kwargs", "metadata"}
 _GENERATION_KEYS = ("generation_kwargs", "think_end_token")
 
 
@@ -50,6 +51,10 @@ def task_config(definition: TaskDefinition, source: TaskSource, label: str) -> O
         _check(config, has_files=source.files() is not None)
     elif source.files():
         raise DataError("this task loads its data with its own code, so path cannot replace it")
+    elif fixed := sorted(source.harness_keys().keys() - _KEYS_OF_A_CLASS):
+        raise DataError(
+            f"this task is a Python class, which decides its {fixed[0]}; remove the key"
+        )
     return config
 
 
@@ -71,6 +76,9 @@ def _check(config: Options, *, has_files: bool) -> None:
         _check_name("fewshot_config key", key, [each.name for each in fields(FewshotConfig)])
     _check_name("output_type", config["output_type"], ALL_OUTPUT_TYPES)
     _check_name("sampler", (config.get("fewshot_config") or {}).get("sampler"), SAMPLER_REGISTRY)
+    for key, least in (("num_fewshot", 0), ("repeats", 1)):
+        if (count := config.get(key)) is not None and (type(count) is not int or count < least):
+            raise DataError(f"{key} is {count!r:.40}; give a whole number from {least}, unquoted")
     if config.get("doc_to_image") or config.get("doc_to_audio"):
         raise DataError("it asks about images or audio, and only text can be scored")
     needed = [] if config.get("use_prompt") else ["doc_to_text", "doc_to_target"]
@@ -95,6 +103,8 @@ def _check_grading(config: Options) -> None:
         if not isinstance(entry, dict) or "metric" not in entry:
             raise DataError(f"write each of metric_list as {{metric: NAME}}, not {entry!r:.80}")
         _check_name("aggregation", entry.get("aggregation"), aggregation_registry)
+        if isinstance(better := entry.get("higher_is_better"), str):
+            raise DataError(f"higher_is_better is {better!r:.40}; give true or false, unquoted")
     names = []
     for entry in config.get("filter_list") or ():
         match entry:

@@ -19,7 +19,7 @@ from tests.trainer.tasks.harness import (
     tiny_model,
     write_jsonl,
 )
-from tests.trainer.tasks.opened import QUIZ, SUMS, opened
+from tests.trainer.tasks.opened import QUIZ, SUMS, opened, refusal
 
 RUN_KEYS = ("limit", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
 MODEL_KEYS = ("think_end_token", "add_bos_token")
@@ -205,8 +205,8 @@ def test_a_group_with_a_subgroup_a_tag_and_a_task_of_its_own(model, tmp_path, we
     assert task.watched == "acc" and len(task.metrics[0].questions) == 19
 
 
-@pytest.mark.parametrize("kind", ["zeroshot", "n_shot"])  # the global generator, and its own
-def test_a_task_of_the_harness_that_shuffles_its_choices(model, tmp_path, monkeypatch, kind):
+@pytest.fixture
+def gpqa(tmp_path, monkeypatch):
     fields = ["Correct Answer", *(f"Incorrect Answer {n}" for n in (1, 2, 3))]
     records = [
         {"Question": each["q"], **dict(zip(fields, [*each["options"], "no"], strict=True))}
@@ -218,10 +218,33 @@ def test_a_task_of_the_harness_that_shuffles_its_choices(model, tmp_path, monkey
         return load("json", data_files=file, cache_dir=tempfile.mkdtemp(dir=tmp_path))
 
     monkeypatch.setattr(datasets, "load_dataset", load_anew)
-    keys = {"num_fewshot": 1, "limit": 0.6}
-    task = opened(prompting_of(model, 400), task=f"gpqa_main_{kind}", **keys)
-    yaml = HARNESS_TASKS / f"gpqa/{kind}/gpqa_main_{kind}.yaml"
-    assert_same(task, model, 400, run_harness(model, yaml, seq_len=400, **keys))
+
+
+def test_a_task_that_shuffles_its_choices_with_the_global_generator(model, gpqa):
+    task = opened(prompting_of(model, 400), task="gpqa_main_zeroshot", limit=0.6)
+    yaml = HARNESS_TASKS / "gpqa/zeroshot/gpqa_main_zeroshot.yaml"
+    assert_same(task, model, 400, run_harness(model, yaml, seq_len=400, limit=0.6))
+
+
+def test_a_task_that_shuffles_with_a_generator_of_its_own_opens_alike_each_time(model, gpqa):
+    prompting = prompting_of(model, 400)
+    tasks = [opened(prompting, task="gpqa_main_n_shot", num_fewshot=1) for _ in range(2)]
+    yaml = HARNESS_TASKS / "gpqa/n_shot/gpqa_main_n_shot.yaml"
+    theirs = run_harness(model, yaml, seq_len=400, num_fewshot=1)
+    for task in tasks:
+        assert [(r.context.tolist(), r.tokens.tolist()) for r in task.continuations] == theirs.pairs
+
+
+def test_a_task_that_is_a_python_class(model, monkeypatch):
+    records = [{"text": each["q"], "value": "e"} for each in quiz(4)]
+    splits = {"validation": datasets.Dataset.from_list(records)}
+    monkeypatch.setattr(datasets, "load_dataset", lambda path, name: splits)
+    kwargs = {"max_gen_toks": 8}
+    task = opened(prompting_of(model, 64), task="squad_completion", generation_kwargs=kwargs)
+    yaml = HARNESS_TASKS / "squad_completion/squad_completion.yaml"
+    assert_same(task, model, 64, run_harness(model, yaml, seq_len=64, gen_kwargs=kwargs))
+    assert task.metrics[0].is_mean
+    assert "decides its doc_to_text" in refusal(task="squad_completion", doc_to_text="q")
 
 
 def test_a_task_with_its_own_code(model, tmp_path, path):

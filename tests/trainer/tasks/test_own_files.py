@@ -123,7 +123,7 @@ def test_a_field_that_only_some_questions_have_can_be_tested_for():
     ]
 
 
-@pytest.mark.parametrize("label", ["1", 1.0, True, "green"])
+@pytest.mark.parametrize("label", ["1", "1.0", 1.0, True, "green"])
 def test_a_label_may_be_an_index_of_any_type_or_the_text(label):
     assert expected(opened(path=second(label=label), **BY_NAME)) == ["blue", "green"]
 
@@ -198,6 +198,7 @@ def test_a_misspelt_field_is_not_taken_for_the_question(text):
         ("q.csv", "a,b\n1,2\n", 'q.csv:1: no column "q" (found: "a", "b"); name the column'),
         ("q.jsonl", '{"q": 1}\n{"q"\n', "q.jsonl:2: not valid JSON"),
         ("q.jsonl", '{"q": 1}\n"text"\n', "q.jsonl:2: expected an object"),
+        ("q.csv", "q,options,label\n,,7\n", 'q.csv:2: doc_to_text uses the column "q", which is'),
         ("q.bin", "ab", "holds tokens"),
     ],
 )

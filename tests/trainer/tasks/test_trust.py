@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 import torch
 
+from heldout.data.errors import DataError
 from heldout.trainer.tasks.isolation import isolated
+from heldout.trainer.tasks.trust import refuse_code_in_config
 from tests.trainer.tasks.harness import file_task, quiz, write_jsonl
 from tests.trainer.tasks.opened import QUIZ, SUMS, graded, opened, pairs, refusal
 
@@ -118,6 +120,12 @@ def test_a_metric_of_the_evaluate_library_is_used_with_trust(monkeypatch):
     monkeypatch.setitem(sys.modules, "evaluate", SimpleNamespace(load=load))
     assert graded(opened(**keys("length")), texts=["a", "abcd"])["length"].value == 2.5
     assert 'the metric "lost" cannot be loaded' in refusal(**keys("lost"))
+
+
+def test_a_task_that_would_load_a_tokenizer_with_its_code_needs_trust():
+    config = {"custom_dataset": print, "metadata": {"tokenizer": "org/name"}}
+    with pytest.raises(DataError, match=ASKS_FOR_TRUST):
+        refuse_code_in_config(config)
 
 
 def test_the_script_of_a_dataset_is_never_run():
