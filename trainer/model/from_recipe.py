@@ -107,10 +107,9 @@ def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
 
     def prompted() -> Generation:
         found = saved.generation or generation.of_pretrained(pretrained, kind.text_config)
-        if found.prompts_add_bos is not None:
-            return found
-        # The harness follows a model's tokenizer. One that starts here has only ever seen BOS.
-        return found.model_copy(update={"prompts_add_bos": original.adds_bos or not origin})
+        if found.prompts_add_bos is None and origin:  # as the harness would prompt that model
+            return found.model_copy(update={"prompts_add_bos": original.adds_bos})
+        return found
 
     changes = {
         "model.lora": adapter and adapter.identity(),

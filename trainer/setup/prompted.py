@@ -57,7 +57,7 @@ def prompting_of(recipe: Recipe, model: ModelSpec, generation: Generation | None
         tokenizer.with_template(generation.chat_template or tokenizer.chat_template),
         recipe.data.seq_len,
         model.vocab_size or tokenizer.vocab_size,
-        generation.prompts_add_bos is not False,  # a user's own module is trained with BOS
+        generation.prompts_add_bos is not False,  # plain text is trained with BOS
         stop_ids(generation),
         recipe.seed,
     )

@@ -72,8 +72,8 @@ class Console:
         else:
             self._bars.update(self._training, completed=step, status="  ".join(parts))
 
-    def scoring(self, set_name: str, done: int, total: int | None) -> None:
-        self._work("scoring", set_name, done, total, f"{_fraction(done, total)} samples")
+    def scoring(self, set_name: str, done: int, total: int | None, unit: str = "samples") -> None:
+        self._work("scoring", set_name, done, total, f"{_fraction(done, total)} {unit}")
 
     def tokenising(self, label: str, done: int, total: int | None, seconds: float) -> None:
         """Shows the progress of tokenising a source. `done` and `total` are in bytes."""

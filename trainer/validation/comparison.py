@@ -146,7 +146,7 @@ def compare_scores(
     compared = [entry.compared(a, b) for entry in sets]
     records = [entry.record for entry in compared]
     changes = [
-        Change(Measure.of(r).badness(r["difference"]), r["difference_stderr"], r["documents"])
+        Change.in_measure(Measure.of(r), r["difference"], r["difference_stderr"], r["documents"])
         if r["documents"]
         else None
         for r in records

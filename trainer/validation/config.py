@@ -263,8 +263,7 @@ class ValidationConfig(Section):
         per_set = [*self.declared.values(), *self.loader_options.values()]
         return bool(
             self.eval_interval
-            or (self.samples
-            and self.samples.eval_interval)
+            or (self.samples and self.samples.eval_interval)
             or any(options.eval_interval for options in per_set)
         )
 

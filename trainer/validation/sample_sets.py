@@ -78,7 +78,7 @@ class SampleEvaluator:
         generated = self.inference.generate(
             [entry.prompt.request for entry in wanted],
             wanted[0].prompting.decode,
-            partial(self.console.scoring, "samples"),
+            partial(self.console.scoring, "samples", unit="prompts"),
         )
         if generated is None:
             return {}

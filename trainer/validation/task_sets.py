@@ -1,7 +1,9 @@
 """Benchmarks as sets: each metric of a task is a set, whose documents are the task's questions."""
 
+import logging
+import math
 import time
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -20,6 +22,8 @@ from .schedule import Schedule
 from .statistics import DocumentScores, Estimate
 
 NO_MEAN = "this metric is no mean over questions, so its change has no paired interval"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -122,9 +126,11 @@ class TaskEvaluator:
     def _score_task(self, sets: Sequence[TaskSet]) -> dict[str, Score]:
         """Returns nothing if a stop cuts the task short."""
         task, name = sets[0].task, sets[0].task_name
-        progress: Callable[[int, int], None] = partial(self.console.scoring, name)
+        progress = partial(self.console.scoring, name, unit="requests")
         if (likelihoods := self.inference.likelihoods(task.continuations, progress)) is None:
             return {}
+        if broken := sum(math.isnan(each.log_probability) for each in likelihoods):
+            log.warning("%s: %d log-likelihoods are NaN, so its scores mean nothing", name, broken)
         decode = sets[0].prompting.decode
         if (generated := self.inference.generate(task.prompts, decode, progress)) is None:
             return {}

@@ -185,6 +185,14 @@ def test_your_own_module_answers_tasks_and_samples(tmp_path):
     assert results["samples/1"]["text"] == bytes(ids[1:]).decode(errors="replace")
 
 
+def test_a_model_that_gives_nan_is_warned_of_although_it_has_an_accuracy(tmp_path, capfd):
+    model = Bigram()
+    model.table.weight.data.fill_(math.nan)
+    values = with_tasks(tmp_path, {"rising": quiz(tmp_path, "rising")}, model=...)
+    Trainer(Recipe.model_validate(values), model=model).evaluate()
+    assert "rising: 69 log-likelihoods are NaN" in capfd.readouterr().out
+
+
 def _train_on_own_questions(values):
     task = values["validation"]["tasks"]["rising"]
     task["limit"] = 5 + torch.distributed.get_rank()
