@@ -33,7 +33,7 @@ part() {
   esac
 }
 part "The tests" 270 python -m pytest -q --gpu -n 3 --dist worksteal --durations 5 \
-  tests/test_gpu.py tests/trainer/model/test_attention.py
+  tests/test_gpu.py tests/trainer/model/test_attention.py tests/trainer/inference/test_inference.py
 if python -c 'import torch; card = torch.cuda.get_device_properties(0); exit(card.major < 8 or card.total_memory < 70e9)'; then
   part "The benchmark" 585 python scripts/benchmark.py --parts bf16 validation --repeats 1 --goals-only "$@"
 else

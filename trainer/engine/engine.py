@@ -162,6 +162,12 @@ class Engine:
             for unit in self.model.fsdp_units:
                 unit.reshard()  # FSDP2 leaves the root unsharded after a no-grad forward
 
+    def free_bytes(self) -> float:
+        """Returns the memory that the weights and the optimizer leave, if there is a limit."""
+        moments = self._optimizer.moments if self._optimizer else {}
+        tensors = *self.model.parameters.values(), *moments.values()
+        return (self.mesh.device.capacity or math.inf) - sum(local_shard(t).nbytes for t in tensors)
+
     @contextmanager
     def weights_kept_ready(self) -> Iterator[None]:
         """Gathers and casts the weights once for many small passes, if every rank has room to.
@@ -169,11 +175,9 @@ class Engine:
         Use it inside `scoring`. Every rank must call this.
         """
         device, layout = self.mesh.device, self.mesh.layout
-        held = sum(local_shard(tensor).nbytes for tensor in self.tensors().values())
         values = sum(parameter.numel() for parameter in self.model.parameters.values())
         needed = values * self.model.stages[0].dtype.itemsize / layout.tp
-        too_large = device.capacity > 0 and needed > READY_WEIGHTS_SHARE * (device.capacity - held)
-        if self.mesh.world.highest(int(too_large)):
+        if self.mesh.world.highest(int(needed > READY_WEIGHTS_SHARE * self.free_bytes())):
             yield
             return
         # Autocast keeps the weights that it has cast until its outermost context ends.

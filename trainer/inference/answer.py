@@ -8,6 +8,7 @@ import numpy as np
 from .requests import Prompt, Tokens
 
 Decode = Callable[[Sequence[int]], str]
+_SPARE_TOKENS = 4  # so that a stop text does not begin in a split character or a trimmed space
 
 
 @dataclass(eq=False)
@@ -37,6 +38,13 @@ class Answer:
             return False
         if tokens[-1] in prompt.stop_ids:
             return True
-        # The whole answer is decoded, because how a token reads can depend on those before it.
-        text = decode(tokens) if prompt.stop_texts else ""
-        return any(stop in text for stop in prompt.stop_texts)
+        if not (stops := prompt.stop_texts):
+            return False
+        # Decoding every answer whole at each step would take longer than a GPU's forward pass. But
+        # how a token reads can depend on those before it, so the whole answer confirms a match.
+        recent = tokens[-max(len(stop.encode()) for stop in stops) - _SPARE_TOKENS :]
+        return _holds(decode(recent), stops) and _holds(decode(tokens), stops)
+
+
+def _holds(text: str, stops: Sequence[str]) -> bool:
+    return any(stop in text for stop in stops)

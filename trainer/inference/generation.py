@@ -5,6 +5,7 @@ waiting prompts as there are free slots in the KV cache. An answer that ends giv
 once. A model that cannot use a cache is given its whole sequences again at each step.
 """
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,12 +23,17 @@ from .sampling import choose
 
 # Each running answer has a row of logits, which sampling copies several times.
 MOST_SLOTS = 256
+# The most of a device's free memory that the KV cache may fill.
+CACHE_SHARE = 1 / 3
 
 
 class GenerationWork:
     """This replica's part of the prompts, and their answers so far."""
 
-    def __init__(self, engine: Engine, prompts: Sequence[Prompt], decode: Decode) -> None:
+    def __init__(
+        self, engine: Engine, prompts: Sequence[Prompt], decode: Decode, most_cached: float
+    ) -> None:
+        self._most_cached = most_cached  # tokens
         self._engine, self._decode, self._mesh = engine, decode, engine.mesh
         answers = [Answer(index, prompt) for index, prompt in enumerate(prompts)]
         answers.sort(key=lambda answer: -answer.longest_input)
@@ -43,6 +49,10 @@ class GenerationWork:
     @property
     def finished(self) -> bool:
         return not (self._waiting or self._running)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._cache.nbytes
 
     def step(self, budget: int) -> None:
         if budget != self._budget:  # memory ran out, so the running answers move to a smaller cache
@@ -72,7 +82,8 @@ class GenerationWork:
     def _new_cache(self) -> None:
         """Sizes the slots for the longest waiting prompt, and has as many as the budget allows."""
         length = self._waiting[0].longest_input
-        slots = min(max(1, self._budget // length), len(self._waiting), MOST_SLOTS)
+        tokens = int(min(self._budget, self._most_cached))
+        slots = min(max(1, tokens // length), len(self._waiting), MOST_SLOTS)
         self._cache, self._caches = KVCache(slots, length), self._engine.can_cache(length)
 
     def _take_waiting(self) -> list[Answer]:
@@ -114,3 +125,18 @@ class GenerationWork:
                     moves.append((len(self._running), slot, last.length))
         for move in moves:  # last, so that running out of memory leaves no ended answer running
             self._cache.move(*move)
+
+
+def most_cached_tokens(engine: Engine) -> float:
+    """Returns how many tokens the KV cache has room for on every rank. All must call this.
+
+    A micro-batch is fitted to one layer's activations, but the cache holds every layer's keys and
+    values. Their size depends on the family and the layout, so it is measured on one token.
+    """
+    world, free = engine.mesh.world, engine.free_bytes()
+    if not (engine.can_cache(1) and world.highest(int(math.isfinite(free)))):
+        return math.inf
+    prompts = [Prompt(np.zeros(1, np.int32), 1)] * engine.mesh.layout.replicas
+    trial = GenerationWork(engine, prompts, str, 1)
+    trial.step(1)
+    return min(world.gather(CACHE_SHARE * free / max(1, trial.cache_bytes)))

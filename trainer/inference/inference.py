@@ -2,10 +2,11 @@
 
 The requests are divided among the replicas, which then run forward passes in step, because FSDP
 needs every rank in each of them. A replica that has finished runs filler until all have. A pass
-holds at most as many tokens as a validation micro-batch, and so does the KV cache.
+holds at most as many tokens as a validation micro-batch, and so does the KV cache, if it fits.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..engine.backoff import Backoff
 from ..engine.engine import Engine
 from .answer import Decode
-from .generation import GenerationWork
+from .generation import GenerationWork, most_cached_tokens
 from .likelihoods import LikelihoodWork
 from .logits import read_logits
 from .packing import RowPacker
@@ -53,7 +54,7 @@ class Inference:
         if not continuations:
             return []
         work = LikelihoodWork(self._engine, continuations)
-        with self._engine.scoring():
+        with self._asking():
             complete = self._run(work, len(continuations), progress)
         return work.results() if complete else None
 
@@ -63,30 +64,33 @@ class Inference:
         """Returns each prompt's new tokens, with the one that ended them."""
         if not prompts:
             return []
-        work = GenerationWork(self._engine, prompts, decode)
-        with self._engine.scoring(), self._engine.weights_kept_ready():
+        with self._asking(), self._engine.weights_kept_ready():
+            work = GenerationWork(self._engine, prompts, decode, most_cached_tokens(self._engine))
             complete = self._run(work, len(prompts), progress)
         return work.results() if complete else None
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        # Every pass has another shape, which would make compiled blocks compile again.
+        with self._engine.scoring(), torch.compiler.set_stance("force_eager"):
+            yield
 
     def _run(self, work: ReplicaWork, total: int, progress: Progress) -> bool:
         """Returns whether every replica finished before an interruption."""
         mesh, seq_len, reported = self._engine.mesh, self._engine.seq_len, 0
-        # Every pass has another shape, for which compiled blocks would compile again. So would
-        # cuDNN's attention, which is why it is not among the kernels.
-        with torch.compiler.set_stance("force_eager"), sdpa_kernel(_SDPA_KERNELS):
-            while True:
-                mine = torch.zeros(mesh.layout.replicas, dtype=torch.int64)
-                mine[mesh.replica] = work.done
-                of_each_replica = mesh.world.exchange.post(mine)  # sent along with the stop flag
-                interrupted, done = self._interrupted(), int(of_each_replica().sum())
-                if done > reported:
-                    progress(reported := done, total)
-                if done == total or interrupted:
-                    return done == total
-                if work.finished:
-                    self._run_filler()
-                else:
-                    self._backoff.run(lambda plan: work.step(plan.micro_batch_size * seq_len))
+        while True:
+            mine = torch.zeros(mesh.layout.replicas, dtype=torch.int64)
+            mine[mesh.replica] = work.done
+            of_each_replica = mesh.world.exchange.post(mine)  # sent along with the stop flag
+            interrupted, done = self._interrupted(), int(of_each_replica().sum())
+            if done > reported:
+                progress(reported := done, total)
+            if done == total or interrupted:
+                return done == total
+            if work.finished:
+                self._run_filler()
+            else:
+                self._backoff.run(lambda plan: work.step(plan.micro_batch_size * seq_len))
 
     def _run_filler(self) -> None:
         packed = RowPacker(self._engine.mesh.device).pack([np.zeros(1, np.int32)])

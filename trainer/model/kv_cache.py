@@ -26,6 +26,10 @@ class KVCache:
         self.slots, self.length = slots, length
         self._layers: dict[Hashable, Tensor] = {}
 
+    @property
+    def nbytes(self) -> int:
+        return sum(stored.nbytes for stored in self._layers.values())
+
     def of(self, layer: Hashable, key: Tensor) -> Tensor:
         """Returns `[2, slots, heads, length, head_dim]`, for keys like `key` and their values."""
         if layer not in self._layers:

@@ -26,11 +26,11 @@ def longest_cached(config: Any) -> float:
     # A model with its own code (`auto_map`) may claim any family's name.
     if config.model_type not in CACHING or getattr(config, "auto_map", None):
         return 0
-    # Past these lengths, a token's keys depend on how long its sequence gets.
+    # Past this length, a token's keys depend on how long its sequence gets.
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return int(rope["original_max_position_embeddings"])
-    return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else math.inf
+    return math.inf
 
 
 def cached_logits(lm: Any, inputs: Tensor, cached: CachedAttention) -> Tensor:

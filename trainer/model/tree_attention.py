@@ -8,11 +8,16 @@ Queries are taken a block at a time. Of the tokens before a block, only the ance
 token can be seen from it, so the cost grows with the length of a sequence and not of the row.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from ..devices import Device
 from .masked_attention import AttentionOptions, additive_mask, attend_masked
+
+# Masks grow with the square of a sequence's length. Past this size, each layer makes them anew.
+_MOST_KEPT_MASK_VALUES = 2**27
 
 
 class TreeAttention:
@@ -26,6 +31,7 @@ class TreeAttention:
             own = torch.arange(start, min(start + self._size, len(ends)))
             self._keys.append(device.upload(torch.cat([ancestors, own])))
         self._masks: dict[int | None, list[Tensor]] = {}  # by window, as layers may differ in it
+        self._keeps_masks = self._size * sum(map(len, self._keys)) <= _MOST_KEPT_MASK_VALUES
 
     def __len__(self) -> int:
         return len(self._ends)
@@ -34,23 +40,23 @@ class TreeAttention:
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
         """The tensors are `[tokens, heads, head_dim]`. `key` and `value` may have fewer heads."""
-        if options.window not in self._masks:
-            self._masks[options.window] = self._new_masks(options.window, query.dtype)
+        window = options.window
+        if self._keeps_masks and window not in self._masks:
+            self._masks[window] = list(self._new_masks(window, query.dtype))
         if options.softcap or not self._device.groups_masked_queries:
             group = query.shape[1] // key.shape[1]
             key, value = (x.repeat_interleave(group, dim=1) for x in (key, value))
-        blocks, masks = [], self._masks[options.window]
+        blocks, masks = [], self._masks.get(window) or self._new_masks(window, query.dtype)
         for queries, seen, mask in zip(query.split(self._size), self._keys, masks, strict=True):
             inputs = queries, key.index_select(0, seen), value.index_select(0, seen)
             q, k, v = (x.transpose(0, 1)[None] for x in inputs)
             blocks.append(attend_masked(q, k, v, mask, options)[0].transpose(0, 1))
         return torch.cat(blocks)
 
-    def _new_masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
-        masks, tokens = [], torch.arange(len(self), device=self._ends.device)[:, None]
+    def _new_masks(self, window: int | None, dtype: torch.dtype) -> Iterator[Tensor]:
+        tokens = torch.arange(len(self), device=self._ends.device)[:, None]
         for queries, seen in zip(tokens.split(self._size), self._keys, strict=True):
             visible = (seen <= queries) & (queries < self._ends[seen])
             if window:
                 visible &= self._positions[queries] - window < self._positions[seen]
-            masks.append(additive_mask(visible, dtype)[None, None])
-        return masks
+            yield additive_mask(visible, dtype)[None, None]

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import torch
 
+from heldout.trainer.devices.cpu import Cpu
 from heldout.trainer.engine.forward import ModelWithLoss
 from heldout.trainer.inference.requests import Continuation, Prompt
+from heldout.trainer.model import tree_attention
 from heldout.trainer.model.kv_cache import KVCache
 from tests.runs import SIZES
 from tests.stand_in.gpu import stand_in_gpu
@@ -101,6 +103,29 @@ def test_each_token_is_computed_once_and_an_ended_answer_s_slot_goes_to_the_next
     assert answers == [generated(reference, prompt) for prompt in prompts]
     assert sum(sizes) == 6 * 23 and len(sizes) == 20
     assert caches == {(2 * SEQ_LEN // 23, 23)}
+
+
+def test_the_cache_takes_a_third_of_the_free_memory_at_most(model):
+    folder, reference = model
+    prompts = [Prompt(ids([i]), 10) for i in range(1, 9)]
+    config = reference.config
+    per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4
+    capacity = 4 * reference.num_parameters() + 3 * 39 * per_token  # just short of four slots
+    with (
+        opened(recipe_for(folder)) as (inference, _),
+        patch.object(Cpu, "capacity", capacity),
+        passes() as sizes,
+    ):
+        answers = inference.generate(prompts, decode, ignore)
+    assert answers == [generated(reference, prompt) for prompt in prompts]
+    assert max(sizes) == 3
+
+
+def test_masks_that_are_too_large_to_keep_give_the_same_answers(model, monkeypatch):
+    monkeypatch.setattr(tree_attention, "_MOST_KEPT_MASK_VALUES", 0)
+    folder, reference = model
+    requests = some_continuations(reference), some_prompts()
+    assert_answers(ask(recipe_for(folder), *requests), reference, *requests)
 
 
 def test_one_long_prompt_does_not_keep_the_batch_small_for_the_short_ones(model):

@@ -168,7 +168,7 @@ def test_fsdp_gathers_the_weights_once_for_all_tokens_if_every_rank_has_room(mod
     for roomy, short in run_ranks(2, _gathers_by_capacity, recipe_for(folder), prompts):
         expected = [generated(reference, prompts[0])]
         assert roomy == (1 + 4, expected)  # the root, and each block
-        assert short == (1 + 4 * 5, expected)
+        assert short == (1 + 4 * (1 + 5), expected)  # one more pass measures the cache
 
 
 def _stop_at_the_third_pass(values, continuations, prompts):
