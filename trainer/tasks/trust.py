@@ -39,8 +39,9 @@ def refuse_code_in_config(config: Options) -> None:
         raise DataError(f"use_prompt runs templates outside the sandbox; {_ADVICE}")
     if config.get("dataset_path") == "pandas":
         raise DataError(f"dataset_path: pandas reads pickles, which can run code; {_ADVICE}")
-    if config.get("custom_dataset") and {"pretrained", "tokenizer"} & {*config["metadata"]}:
-        raise DataError(f"this task runs any code of the tokenizer in its metadata; {_ADVICE}")
+    arguments = {*config["metadata"], *(config.get("dataset_kwargs") or ())}  # of `custom_dataset`
+    if config.get("custom_dataset") and {"pretrained", "tokenizer"} & arguments:
+        raise DataError(f"this task runs any code of the tokenizer that it is given; {_ADVICE}")
     if config.get("process_results") or "class" in config:
         return  # Its own code grades, and metric_list only names the results.
     for entry in config.get("metric_list") or ():

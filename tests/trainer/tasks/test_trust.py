@@ -122,8 +122,9 @@ def test_a_metric_of_the_evaluate_library_is_used_with_trust(monkeypatch):
     assert 'the metric "lost" cannot be loaded' in refusal(**keys("lost"))
 
 
-def test_a_task_that_would_load_a_tokenizer_with_its_code_needs_trust():
-    config = {"custom_dataset": print, "metadata": {"tokenizer": "org/name"}}
+@pytest.mark.parametrize("key", ["metadata", "dataset_kwargs"])
+def test_a_task_that_would_load_a_tokenizer_with_its_code_needs_trust(key):
+    config = {"custom_dataset": print, "metadata": {}, key: {"tokenizer": "org/name"}}
     with pytest.raises(DataError, match=ASKS_FOR_TRUST):
         refuse_code_in_config(config)
 
