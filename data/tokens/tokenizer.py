@@ -117,7 +117,8 @@ class Tokenizer:
         """Whether transformers, given the same files, puts BOS before a text."""
         as_saved = tokenizers.Tokenizer.from_buffer(self._as_saved)
         as_saved.no_padding()
-        return bool(as_saved.encode("a").ids[:1] == [self.bos_id])
+        encoded = as_saved.encode(self._backend.id_to_token(self.bos_id))  # a text that it can read
+        return bool(encoded.special_tokens_mask[:1] == [1] and encoded.ids[0] == self.bos_id)
 
     @cached_property
     def special_ids(self) -> dict[str, int]:

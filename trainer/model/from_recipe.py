@@ -107,7 +107,7 @@ def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
 
     def prompted() -> Generation:
         found = saved.generation or generation.of_pretrained(pretrained, kind.text_config)
-        if found.prompts_add_bos is None and origin:  # as the harness would prompt that model
+        if pretrained and not checkpoint:  # as the harness would prompt that model
             return found.model_copy(update={"prompts_add_bos": original.adds_bos})
         return found
 

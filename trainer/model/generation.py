@@ -54,7 +54,7 @@ def after_training(
         config=_stopping_at(before.config, stops),
         chat_template=chats[0].chat_template if chats else before.chat_template,
         adds_bos=adds_bos,
-        # A model that starts from a seed is prompted as its export will be.
+        # Unless the work began from a pretrained model, it is prompted as its export will be.
         prompts_add_bos=adds_bos if before.prompts_add_bos is None else before.prompts_add_bos,
     )
 

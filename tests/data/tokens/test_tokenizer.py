@@ -40,6 +40,18 @@ def test_the_models_ids_win_and_eos_serves_as_bos(tmp_path):
     assert len({t.fingerprint for t in loaded}) == 3
 
 
+@pytest.mark.parametrize(("around", "adds_bos"), [("$A", False), ("$A |", False), ("| $A", True)])
+def test_whether_a_tokenizer_adds_bos_is_found_without_a_word_that_it_lacks(
+    tmp_path, around, adds_bos
+):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"|": 0, "GATC": 1}))
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single=around, special_tokens=[("|", 0)]
+    )
+    backend.save(path := str(tmp_path / "tokenizer.json"))
+    assert load_tokenizer(path, eos_id=0).adds_bos == adds_bos
+
+
 def test_a_missing_or_impossible_eos_names_the_key(tmp_path):
     folder = save_words(tmp_path)
     with pytest.raises(DataError, match=r"set model\.eos_token_id"):
