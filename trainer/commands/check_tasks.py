@@ -14,7 +14,7 @@ _MOST_CHARACTERS = 600
 
 def tasks_of(sets: Iterable[FixedSet]) -> list[TaskSet]:
     """Returns one set for each task: that of the metric which its rules watch."""
-    return [entry for entry in sets if isinstance(entry, TaskSet) and entry.is_watched]
+    return [entry for entry in sets if isinstance(entry, TaskSet) and entry.alias]
 
 
 def task_tokens(task: Task) -> int:

@@ -161,15 +161,6 @@ class Recipe(Section):
         }
         return self.model_copy(update=sections)
 
-    def watching(self, metrics: Mapping[str, str]) -> Self:
-        """Returns the recipe with each task that a rule names replaced by its set in `metrics`."""
-        keep_best = (name := self.checkpoint.keep_best) and metrics.get(name, name)
-        sections = {
-            "validation": self.validation.watching(metrics),
-            "checkpoint": self.checkpoint.model_copy(update={"keep_best": keep_best}),
-        }
-        return self.model_copy(update=sections)
-
     def idle_training_options(self) -> Iterator[str]:
         """Yields a warning for each training option that cannot take effect in this run.
 

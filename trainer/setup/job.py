@@ -25,8 +25,9 @@ from ..parallel.plan import ParallelPlan
 from ..recipe.recipe import Recipe
 from ..state import TrainState
 from ..training.blending import Blending
-from ..validation.decisions import Decisions, without_deferred_groups
-from ..validation.evaluator import AnySet, FixedSet
+from ..validation.decisions import Decisions
+from ..validation.evaluator import AnySet, FixedSet, aliases_of
+from ..validation.groups import without_deferred_groups
 from ..validation.sets import FileSet, check_distinct
 from ..validation.steering import Protection, Steering
 from .released import Precedent
@@ -80,7 +81,7 @@ class StartingPoint:
 class Job:
     """A recipe resolved for a number of ranks: its model spec, layout, batch plans and data."""
 
-    recipe: Recipe  # with its length and ratios as steps, and its rules on tasks' metrics
+    recipe: Recipe  # with its length and its ratios as steps
     written: Recipe  # in the user's own units, as the run stores it
     precedent: Precedent
     model_spec: ModelSpec
@@ -149,13 +150,15 @@ class Job:
         config, measures = self.recipe.validation, {s.name: s.measure for s in sets if s.measure}
         check_distinct([*config.tasks, *(entry.name for entry in sets)])
         schedules = {s.name: s.schedule for s in sets if s.name in measures}
+        aliases = aliases_of(sets)
         if self.train_plan:
-            config = without_deferred_groups(config, list(schedules))
+            config = without_deferred_groups(config, list(schedules), aliases)
         if not watching:
             config = config.model_copy(update={"early_stopping": None})
-            return Decisions(config, None, schedules, {}, measures)
+            return Decisions(config, None, schedules, {}, measures, aliases)
         budgets = {s.name: s.budget for s in sets if s.budget is not None}
-        return Decisions(config, self.recipe.checkpoint.keep_best, schedules, budgets, measures)
+        keep_best = self.recipe.checkpoint.keep_best
+        return Decisions(config, keep_best, schedules, budgets, measures, aliases)
 
     def steering(self, sets: Sequence[AnySet]) -> Steering:
         return Steering(

@@ -95,7 +95,8 @@ def build_parts(
     train_backoff, eval_backoff = fit_micro_batches(job, world, eval_plan, policy, memory)
     engine = start_engine(job, mesh, user.model, weights, resume=start.resume)
     stop = Stop(job.recipe.training, decisions.reason_to_stop, world, state.step, session.started)
-    evaluator = evaluators(engine, eval_backoff, session.console, stop.interrupted, user)
+    scored = [*job.fixed_sets, *loaders.sets]
+    evaluator = evaluators(engine, eval_backoff, session.console, stop.interrupted, user, scored)
     return Parts(
         job, loaders, sets, baseline, decisions, steering, engine, evaluator, stop, train_backoff
     )

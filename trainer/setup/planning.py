@@ -27,7 +27,7 @@ from ..validation.sets import Opener, file_sets, held_out_set, open_test_set
 from .deferred import announce_deferred
 from .guards import check_same_run
 from .job import Job, StartingPoint, UserParts, run_identity
-from .prompted import prompted_sets, watched_metrics
+from .prompted import prompted_sets
 from .released import Precedent, recover_blend
 from .sources import described, match_sources, split_anew
 
@@ -97,8 +97,7 @@ def plan_job(
         recipe, model_spec, generation, precedent.revisions, with_deferred=with_deferred
     )
     return Job(
-        in_steps.watching(watched_metrics(prompted)),
-        *(recipe, precedent, model_spec, layout, train_plan, eval_plan),
+        *(in_steps, recipe, precedent, model_spec, layout, train_plan, eval_plan),
         *(corpora, blending, train_rows, [*sets, *prompted], test_set, generation),
     )
 

@@ -1,7 +1,7 @@
 """Opens a recipe's tasks and sample prompts as sets, for the model that will answer them."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from ...data.reading.revisions import Revisions
 from ..errors import RunError
@@ -74,11 +74,6 @@ def task_sets(
     sets = [TaskSet(name, schedule, source, task, metric, prompting) for metric in task.metrics]
     _warn_of_cuts(label, sets)
     return sets
-
-
-def watched_metrics(sets: Iterable[FixedSet]) -> dict[str, str]:
-    """Returns the set that a rule on each task watches, by the task's name."""
-    return {s.task_name: s.name for s in sets if isinstance(s, TaskSet) and s.is_watched}
 
 
 def _warn_of_cuts(label: str, sets: Sequence[TaskSet]) -> None:

@@ -67,7 +67,7 @@ class ScoreBook:
         for name in backlog.replaced(sets):
             self._warn_once(f"{name} has changed, so its new scores replace its earlier ones")
         self._groups = backlog.group_members(
-            self._job.recipe.validation, self._job.written.validation, self._stored.validation, sets
+            self._job.recipe.validation, self._stored.validation, sets
         )
         work = []
         for step, path in checkpoints.items():
@@ -169,6 +169,11 @@ class ScoreBook:
         stored, now = self._stored.validation, self._job.recipe.validation
         if entry.kind == "test" and now.test != stored.test:
             raise RunError(f"validation.test: {problem}; add this one to validation.sets")
+        if entry.kind == "sample" and now.samples != stored.samples:
+            raise RunError(
+                f"validation.samples: {problem}; keep the run's own prompts and options, and list "
+                "new prompts after them"
+            )
         for name, options in now.declared.items():
             if options is entry.options and options not in stored.declared.values():
                 raise RunError(f"{now.key_of(name)}: {problem}; choose another name")

@@ -40,7 +40,7 @@ class WeightScorer:
         plan = job.eval_plan_for_files() if len(fixed) == len(sets) else job.eval_plan
         _, backoff = fit_micro_batches(job, mesh.world, plan, policy, memory)
         self._engine = start_engine(job, mesh, None, weights)
-        self._evaluator = evaluators(self._engine, backoff, console, interrupted, user)
+        self._evaluator = evaluators(self._engine, backoff, console, interrupted, user, sets)
         self._loaded = weights and weights.tensor_digest
         self.rows_per_pass = backoff.plan.forward_size
 

@@ -8,8 +8,8 @@ from ..errors import RunError
 from ..tracking.record import ROUND_KINDS, SCORE_KINDS, SET_KINDS, Record
 from ..tracking.scores import Key, key_of
 from .config import ValidationConfig
-from .decisions import members_of
-from .evaluator import FixedSet
+from .evaluator import FixedSet, aliases_of
+from .groups import check_alike, members_of
 from .records import group_fields, header
 
 
@@ -64,15 +64,9 @@ class Backlog:
         return [s for s in sets if is_wanted(s) and self.lacks(step, s)]
 
     def group_members(
-        self,
-        config: ValidationConfig,
-        written: ValidationConfig,
-        stored: ValidationConfig,
-        sets: Sequence[FixedSet],
+        self, config: ValidationConfig, stored: ValidationConfig, sets: Sequence[FixedSet]
     ) -> dict[str, list[FixedSet]]:
         """Returns the members of each group that can be averaged from `sets`.
-
-        `written` is `config` as the user gave it, with tasks in place of their watched metrics.
 
         A group's curve must not mix two averages. So one that is in the run's `stored` recipe takes
         no added set, and one of the trainer's is left out unless its members are the same.
@@ -87,14 +81,15 @@ class Backlog:
             has_curve = ("group", group) in self._trainers_latest
             is_trainers = has_curve and not config.deferred_behind(group)
             try:
-                is_stored = written.groups[group] == stored.groups.get(group)
+                is_stored = config.groups[group] == stored.groups.get(group)
                 among = [name for name in names if not (is_stored and name in extra)]
-                members = members_of(group, config.groups[group].sets, among)
+                members = members_of(group, config.groups[group].sets, among, aliases_of(sets))
             except RunError:
                 if not is_trainers:
                     raise
                 continue
             if set(members) <= (by_name.keys() & trainers if is_trainers else by_name.keys()):
+                check_alike(group, {name: by_name[name].measure for name in members})
                 groups[group] = [by_name[name] for name in members]
         return groups
 

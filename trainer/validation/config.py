@@ -28,6 +28,10 @@ from ..tasks.config import SamplePrompts, TaskSource
 from .task_names import named_tasks
 
 MAX_SETS = 10_000
+UNLIKE = (
+    "cannot be averaged. A group has only losses, or only metrics that are better in the same "
+    "direction"
+)
 Window = Literal["rolling", "fixed"]
 _NEED_A_SET = (
     "eval_interval",
@@ -196,8 +200,6 @@ class ValidationConfig(Section):
             self.check_names(list(self.sets))
         if self.test and self.test.split_by:
             raise ValueError("test is one set, so it cannot have split_by")
-        if taken := [name for name in self.tasks if name in self.sets or name in self.groups]:
-            raise ValueError(f"task {taken[0]} has the name of a set or a group; rename one")
         per_set: dict[str, SetOptions] = {**self.sets, **self.loader_options}
         capped = self.eval_iters or any(options.eval_iters for options in per_set.values())
         if self.full_validation and capped:
@@ -209,6 +211,19 @@ class ValidationConfig(Section):
         for name, options in per_set.items():
             if options.eval_window and not self.iters_of(options):
                 raise ValueError(f"set {name}: eval_window has no effect without eval_iters")
+        return self
+
+    @model_validator(mode="after")
+    def _tasks_stand_apart(self) -> Self:
+        if taken := [name for name in self.tasks if name in self.sets or name in self.groups]:
+            raise ValueError(f"task {taken[0]} has the name of a set or a group; rename one")
+        for name, group in self.groups.items() if self.tasks else ():
+            sets, tasks = (
+                [member for member in section if any(fnmatchcase(member, p) for p in group.sets)]
+                for section in (self.sets, self.tasks)
+            )
+            if sets and tasks:  # found here, as a deferred member is not opened until it is scored
+                raise ValueError(f"groups.{name}: {sets[0]} and {tasks[0]} {UNLIKE}")
         return self
 
     @model_validator(mode="after")
@@ -303,16 +318,6 @@ class ValidationConfig(Section):
         ):
             return "validation.eval_window does nothing without eval_iters: sets are scored whole"
         return None
-
-    def watching(self, metrics: Mapping[str, str]) -> Self:
-        """Returns the section with each task that a rule names replaced by its set in `metrics`."""
-        groups = {
-            name: group.model_copy(update={"sets": tuple(metrics.get(s, s) for s in group.sets)})
-            for name, group in self.groups.items()
-        }
-        if stopping := self.early_stopping:
-            stopping = stopping.model_copy(update={"set": metrics.get(stopping.set, stopping.set)})
-        return self.model_copy(update={"groups": groups, "early_stopping": stopping})
 
     def iters_of(self, options: SetOptions) -> int | None:
         return options.eval_iters if "eval_iters" in options.model_fields_set else self.eval_iters

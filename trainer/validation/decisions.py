@@ -8,14 +8,14 @@ history that these rules need is kept in `TrainState`, so it survives a resume.
 import hashlib
 import logging
 import math
-from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
 
-from ..errors import RunError, did_you_mean
+from ..errors import RunError
 from ..state import LowestLoss, TrainState
 from ..tracking.measure import LOSS, Measure, regression
 from ..tracking.record import Record
 from .config import ValidationConfig
+from .groups import check_alike, members_of, no_such_set
 from .schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -29,20 +29,28 @@ class Decisions:
         schedules: Mapping[str, Schedule],
         budgets: Mapping[str, float],
         measures: Mapping[str, Measure] = {},
+        aliases: Mapping[str, str] = {},
     ) -> None:
-        """Takes the sets that have a number. It is a loss, unless `measures` has the set."""
+        """Takes the sets that have a number, which is a loss unless `measures` has the set.
+
+        `aliases` has the set that a rule watches if it names a task.
+        """
+        keep_best = keep_best and aliases.get(keep_best, keep_best)
+        if stopping := config.early_stopping:
+            stopping = stopping.model_copy(update={"set": aliases.get(stopping.set, stopping.set)})
+        config = config.model_copy(update={"early_stopping": stopping})
         self._config, self._keep_best, self._budgets = config, keep_best, budgets
-        self._schedules = schedules
+        self._schedules, self._measures = schedules, measures
         if config.skip_train and not (schedules or config.has_work):
             raise RunError("validation.skip_train leaves nothing to do; name validation.sets")
         if warning := config.idle_options(len(schedules)):
             log.warning(warning)
         self.members = {
-            name: members_of(name, group.sets, list(schedules))
+            name: members_of(name, group.sets, list(schedules), aliases)
             for name, group in config.groups.items()
         }
         for name, members in self.members.items():
-            _check_alike(name, {member: measures.get(member, LOSS) for member in members})
+            check_alike(name, {member: measures.get(member, LOSS) for member in members})
         known = {name: [name] for name in schedules} | self.members
         watched = {f"validation.sets.{name}.max_regression": name for name in budgets}
         if keep_best:
@@ -51,7 +59,7 @@ class Decisions:
             watched["validation.early_stopping"] = config.early_stopping.set
         for key, name in watched.items():
             if name not in known:
-                raise RunError(f"{key}: {_no_such(name, list(known))}")
+                raise RunError(f"{key}: {no_such_set(name, list(known))}")
             if rolling := [member for member in known[name] if schedules[member].rolling]:
                 raise RunError(
                     f"{key}: {rolling[0]} has a rolling window, so its rounds are not comparable; "
@@ -159,10 +167,12 @@ class Decisions:
         return before and before.model_copy(update={"rounds_since": before.rounds_since + 1})
 
     def _basis(self, name: str) -> str:
-        """Hashes what a loss is measured over: its sets, their caps and the kind of average."""
-        group = self._config.groups.get(name)
-        windows = sorted((m, self._schedules[m].limit) for m in self.members.get(name, [name]))
-        return hashlib.sha256(repr((group and group.average, windows)).encode()).hexdigest()[:16]
+        """Hashes what a loss is measured over: its sets, their caps, average and direction."""
+        group, members = self._config.groups.get(name), self.members.get(name, [name])
+        windows = sorted((m, self._schedules[m].limit) for m in members)
+        described = repr((group and group.average, windows))
+        described += "higher" * self._measures.get(members[0], LOSS).higher_is_better
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 
 def past_budget(record: Record, budget: float) -> str:
@@ -171,39 +181,3 @@ def past_budget(record: Record, budget: float) -> str:
     unit, side = " nats" * (measure == LOSS), "below" if measure.higher_is_better else "above"
     amount = measure.badness(record["delta"])
     return f"{amount:.4f}{unit} {side} its baseline, past its max_regression of {budget:g}"
-
-
-def _check_alike(group: str, measures: Mapping[str, Measure]) -> None:
-    kinds = {(m == LOSS, m.higher_is_better): name for name, m in measures.items()}
-    if len(kinds) > 1:
-        first, second, *_ = kinds.values()
-        raise RunError(
-            f"validation.groups.{group}: {first} and {second} cannot be averaged. A group has only "
-            "losses, or only metrics that are better in the same direction"
-        )
-
-
-def members_of(group: str, patterns: Iterable[str], names: list[str]) -> list[str]:
-    """Returns the sets, among `names`, that a group averages."""
-    if group in names:
-        raise RunError(f"validation.groups.{group}: a set has that name; rename the group")
-    members: dict[str, None] = {}
-    for pattern in patterns:
-        found = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
-        if not found:
-            raise RunError(f"validation.groups.{group}: {_no_such(pattern, names)}")
-        members |= dict.fromkeys(found)
-    return list(members)
-
-
-def without_deferred_groups(config: ValidationConfig, names: list[str]) -> ValidationConfig:
-    """Removes the groups that need a deferred set, after checking that their other sets exist."""
-    groups = dict(config.groups)
-    for name in filter(config.deferred_behind, config.groups):
-        members_of(name, [p for p in groups.pop(name).sets if not config.deferred_match(p)], names)
-    return config.model_copy(update={"groups": groups})
-
-
-def _no_such(name: str, names: list[str]) -> str:
-    listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
-    return f'no set matches "{name}" (there are: {listed or "none"}){did_you_mean(name, names)}'

@@ -56,6 +56,11 @@ class AnySet(ABC):
         return LOSS
 
     @property
+    def alias(self) -> str | None:
+        """Another name by which a rule may watch it."""
+        return None
+
+    @property
     def budget(self) -> float | None:
         return self.options.max_regression
 
@@ -107,6 +112,10 @@ class FixedSet(AnySet):
     @property
     def samples_per_round(self) -> int:
         return self.schedule.samples(self.size)
+
+
+def aliases_of(sets: Iterable[AnySet]) -> dict[str, str]:
+    return {entry.alias: entry.name for entry in sets if entry.alias}
 
 
 class Evaluator(Protocol):

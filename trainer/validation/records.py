@@ -44,6 +44,7 @@ def group_fields(members: Sequence[Record], average: str) -> Record:
         **level_fields(measure, weighted_average(levels, weights)),
         **_change(weighted_average(deltas, weights) if all_paired else None),
         **{key: sum(member[key] for member in members) for key in ("documents", size)},
+        **next(({"note": member["note"]} for member in members if "note" in member), {}),
     }
 
 

@@ -19,6 +19,7 @@ from ...data.rows.batch import Batch, LocalBatch
 from ...data.rows.row import NO_TARGET, filler_row
 from .. import devices
 from ..engine.backoff import Backoff
+from ..engine.batch_plan import BatchPlan
 from ..engine.engine import Engine
 from ..engine.micro_batch import MicroBatch, row_totals
 from ..errors import RunError
@@ -34,6 +35,9 @@ class Scorer:
     With `mix_sets`, rows of several file sets can share a micro-batch, so small sets need no filler
     rows. That requires a model without auxiliary losses, because those are reported for a whole
     micro-batch and cannot be divided among its rows.
+
+    `most_rows` is the most that one round has. Tasks may share a larger plan than that, which a
+    compiled model or a pipeline would fill with padding.
     """
 
     def __init__(
@@ -43,10 +47,11 @@ class Scorer:
         console: Console,
         interrupted: Callable[[], bool],
         mix_sets: bool,
+        most_rows: int | None = None,
     ) -> None:
         self._engine, self._backoff, self._console = engine, backoff, console
         self._interrupted, self._mix_sets = interrupted, mix_sets
-        self._mesh = engine.mesh
+        self._mesh, self._most_rows = engine.mesh, most_rows
 
     def score(
         self,
@@ -73,8 +78,13 @@ class Scorer:
             scores |= found
         return scores
 
+    @property
+    def _plan(self) -> BatchPlan:
+        plan = self._backoff.plan
+        return plan.limited_to(self._most_rows) if self._most_rows else plan
+
     def _forward(self, local_batch: LocalBatch) -> list[MicroBatch]:
-        return self._backoff.run(lambda plan: self._engine.score(local_batch, plan))
+        return self._backoff.run(lambda _: self._engine.score(local_batch, self._plan))
 
     def _score_files(
         self, sets: Sequence[FileSet], counters: Mapping[str, int], done: Collection[str]
@@ -91,19 +101,17 @@ class Scorer:
         # A resumed round runs filler in place of the finished sets' rows, so that the other rows
         # fall into the same micro-batches as they would have without the stop.
         at = next(place for place, (index, _) in enumerate(queue) if sets[index].name not in done)
-        at -= at % self._backoff.plan.forward_size
+        at -= at % self._plan.forward_size
         with self._engine.scoring():
             while at < len(queue) and not self._interrupted():
-                chunk = queue[at : at + self._backoff.plan.forward_size]
+                chunk = queue[at : at + self._plan.forward_size]
                 mine = chunk[self._mesh.replica :: self._mesh.layout.replicas]
                 rows = [
                     filler_row(width) if sets[index].name in done else sets[index].rows[row]
                     for index, row in mine
                 ]
                 batch = Batch.stack(rows, width)
-                micro_batches = self._forward(
-                    LocalBatch(batch, self._backoff.plan.sizes(len(chunk)))
-                )
+                micro_batches = self._forward(LocalBatch(batch, self._plan.sizes(len(chunk))))
                 aux += [m.aux for m in micro_batches if m.aux]
                 if self._engine.reports_loss and rows:
                     offsets = torch.tensor([first_document[index] for index, _ in mine])
@@ -165,7 +173,7 @@ class Scorer:
             loader.start_pass(seed=0)
         began, until, samples = loader.taken, None, 0
         while limit is None or samples < limit:
-            wanted = self._backoff.plan.global_batch_size
+            wanted = self._plan.global_batch_size
             if local_batch := loader.take(
                 wanted if limit is None else min(wanted, limit - samples), until
             ):

@@ -1,10 +1,9 @@
 """Benchmarks as sets: each metric of a task is a set, whose documents are the task's questions."""
 
-import logging
 import math
 import time
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 
@@ -23,8 +22,6 @@ from .statistics import DocumentScores, Estimate
 
 NO_MEAN = "this metric is no mean over questions, so its change has no paired interval"
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(eq=False)
 class TaskSet(FixedSet):
@@ -41,9 +38,9 @@ class TaskSet(FixedSet):
         self.fingerprint = self.metric.fingerprint[:16]
 
     @property
-    def is_watched(self) -> bool:
-        """Whether a rule on the task as a whole is a rule on this set."""
-        return self.metric.name == self.task.watched
+    def alias(self) -> str | None:
+        """The task's name, if a rule on the task as a whole watches this metric."""
+        return self.task_name if self.metric.name == self.task.watched else None
 
     @property
     def measure(self) -> Measure:
@@ -51,7 +48,7 @@ class TaskSet(FixedSet):
 
     @property
     def budget(self) -> float | None:
-        return self.options.max_regression if self.is_watched else None
+        return self.options.max_regression if self.alias else None
 
     @property
     def size(self) -> int:
@@ -129,8 +126,6 @@ class TaskEvaluator:
         progress = partial(self.console.scoring, name, unit="requests")
         if (likelihoods := self.inference.likelihoods(task.continuations, progress)) is None:
             return {}
-        if broken := sum(math.isnan(each.log_probability) for each in likelihoods):
-            log.warning("%s: %d log-likelihoods are NaN, so its scores mean nothing", name, broken)
         decode = sets[0].prompting.decode
         if (generated := self.inference.generate(task.prompts, decode, progress)) is None:
             return {}
@@ -138,5 +133,13 @@ class TaskEvaluator:
         with self.world.together(f"grading {name}"):
             if self.world.rank == 0:
                 grades = task.grade(likelihoods, generated)
+                if any(math.isnan(each.log_probability) for each in likelihoods):
+                    grades = {metric: _not_a_number(grade) for metric, grade in grades.items()}
                 scores = {entry.name: entry.score_of(grades[entry.metric.name]) for entry in sets}
         return scores
+
+
+def _not_a_number(grade: Grade) -> Grade:
+    """The harness takes NaN for the first choice, which would give a broken model an accuracy."""
+    each = None if grade.per_question is None else grade.per_question * math.nan
+    return replace(grade, value=math.nan, stderr=None, per_question=each)

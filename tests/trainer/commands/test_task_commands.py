@@ -42,9 +42,20 @@ def test_a_deferred_task_and_added_samples_are_scored_as_if_they_had_been_there(
     assert score(values) == []
 
 
-def test_score_refuses_other_questions_under_the_name_of_the_runs_task(run, capfd):
-    assert heldout("score", run["run_dir"], "validation.tasks.rising.limit=5") == 1
-    assert "validation.tasks.rising: the run scored other samples" in said(capfd)
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (
+            "validation.tasks.rising.limit=5",
+            "validation.tasks.rising: the run scored other samples",
+        ),
+        ("validation.samples.prompts=[new]", "list new prompts after them"),
+        ("validation.groups.mixed=[a, rising/acc]", "a and rising/acc cannot be averaged"),
+    ],
+)
+def test_score_refuses_what_would_not_fit_the_runs_curves(run, capfd, override, message):
+    assert heldout("score", run["run_dir"], override) == 1
+    assert message in said(capfd)
 
 
 def test_compare_pairs_the_questions_of_a_runs_task(run, tmp_path, capfd):

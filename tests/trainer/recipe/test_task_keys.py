@@ -47,6 +47,10 @@ def test_an_override_adds_a_key_to_a_task_or_samples_written_in_short():
         ("validation.tasks.piqa.num_fewshots=2", "unknown key; did you mean num_fewshot"),
         ("validation.tasks.piqa.max_regression=0.1", "task piqa: max_regression needs eval_at"),
         ("validation={sets: {piqa: a.txt}, tasks: [piqa]}", "task piqa has the name of a set"),
+        (
+            "validation={sets: {a: a.txt}, tasks: {piqa: {deferred: true}}, groups: {all: ['*']}}",
+            "groups.all: a and piqa cannot be averaged",
+        ),
     ],
 )
 def test_a_mistake_names_its_key(override, message):

@@ -33,6 +33,18 @@ def test_keep_best_keeps_the_first_step_with_the_highest_accuracy(tmp_path, watc
     assert best["step"] == accuracies.index(max(accuracies))
 
 
+def test_correcting_a_metrics_direction_on_a_resume_starts_keep_best_again(tmp_path):
+    def recipe(higher_is_better, **changes):
+        metrics = [{"metric": "acc", "higher_is_better": higher_is_better}]
+        tasks = {"falling": quiz(tmp_path, "falling", metric_list=metrics)}
+        return with_tasks(tmp_path, tasks, checkpoint={"keep_best": "falling"}, **changes)
+
+    train(recipe(True, training={"exit_interval": 2}))
+    assert state(recipe(True))["best"]["step"] == 0
+    train(recipe(False))
+    assert state(recipe(False))["best"]["step"] == 4
+
+
 def test_early_stopping_watches_the_tasks_own_metric(tmp_path):
     stopping = {"early_stopping": {"set": "falling", "patience": 2}}
     tasks = both(tmp_path, metric="acc_norm")
@@ -71,8 +83,7 @@ def test_export_says_which_task_kept_every_step_from_being_the_best(tmp_path, ca
 
 def test_a_group_averages_the_metrics_that_its_tasks_watch(tmp_path):
     tasks = both(tmp_path, limit=10)
-    members = ["rising", "falling"]
-    groups = {"even": members, "pooled": {"sets": members, "average": "micro"}}
+    groups = {"even": ["rising", "falling/acc"], "pooled": {"sets": ["*ing"], "average": "micro"}}
     results = train(with_tasks(tmp_path, tasks, validation={"groups": groups}))
     a, b = results["rising/acc"], results["falling/acc"]
     for field in ("value", "delta"):
@@ -102,7 +113,10 @@ def test_a_falling_task_raises_the_share_of_its_source(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"validation": {"groups": {"all": ["*"]}}}, "groups.all: a and .* cannot be averaged"),
+        (
+            {"validation": {"groups": {"all": ["a", "*/acc"]}}},
+            "groups.all: a and .* cannot be averaged",
+        ),
         ({"checkpoint": {"keep_best": "rising/f1"}}, 'no set matches "rising/f1".*rising/acc'),
         ({"checkpoint": {"keep_best": "samples/1"}}, 'no set matches "samples/1"'),
     ],

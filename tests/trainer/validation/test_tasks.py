@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from heldout.trainer import Recipe, RunError, Trainer
+from heldout.trainer.engine.engine import Engine
 from heldout.trainer.validation.documents import RunDocuments
 from heldout.trainer.validation.sample_sets import SampleEvaluator
 from tests.quizzes import (
@@ -127,6 +129,16 @@ def test_eval_gives_a_checkpoints_records_again(run):
             assert record[key] == last[name][key], (name, key)
 
 
+def test_a_task_does_not_make_a_small_sets_micro_batch_larger(run):
+    def plans(values):
+        with mock.patch.object(Engine, "score", autospec=True, side_effect=Engine.score) as score:
+            evaluate(changed(values, validation={"eval_micro_batch_size": 8}))
+        return [call.args[2].micro_batch_size for call in score.call_args_list]
+
+    alone = plans(changed(run, validation={"tasks": ..., "samples": ...}))
+    assert plans(run) == alone == [records(run, name="a")[0]["samples"]]
+
+
 def test_a_task_keeps_to_its_own_interval_and_ignores_eval_iters(tmp_path):
     tasks = {"rising": quiz(tmp_path, "rising", eval_interval=3, limit=10)}
     values = with_tasks(tmp_path, tasks, validation={"eval_iters": 1, "eval_global_batch_size": 2})
@@ -138,14 +150,15 @@ def test_a_task_keeps_to_its_own_interval_and_ignores_eval_iters(tmp_path):
 def test_a_metric_that_is_no_mean_has_a_change_but_no_paired_interval(tmp_path):
     keys = {"output_type": "loglikelihood", "metric_list": ["perplexity"]}
     task = {k: v for k, v in echo(tmp_path, **keys).items() if k != "generation_kwargs"}
-    values = with_tasks(tmp_path, {"echo": task})
-    train(values)
+    values = with_tasks(tmp_path, {"echo": task}, validation={"groups": {"all": ["echo"]}})
+    group = train(values)["all"]
     first, *_, last = records(values, name="echo/perplexity")
     assert last["delta"] == pytest.approx(last["value"] - first["value"])
     assert last["delta"] < 0
     assert (last["delta_stderr"], last["delta_low"], last["paired_documents"]) == (None, None, 0)
     assert not last["higher_is_better"]
     assert "no paired interval" in last["note"]
+    assert group["note"] == last["note"]
 
 
 def test_questions_longer_than_seq_len_are_cut_and_counted(tmp_path, capfd):
@@ -185,12 +198,14 @@ def test_your_own_module_answers_tasks_and_samples(tmp_path):
     assert results["samples/1"]["text"] == bytes(ids[1:]).decode(errors="replace")
 
 
-def test_a_model_that_gives_nan_is_warned_of_although_it_has_an_accuracy(tmp_path, capfd):
+def test_a_model_that_gives_nan_has_no_accuracy_and_is_never_the_best(tmp_path):
     model = Bigram()
     model.table.weight.data.fill_(math.nan)
     values = with_tasks(tmp_path, {"rising": quiz(tmp_path, "rising")}, model=...)
-    Trainer(Recipe.model_validate(values), model=model).evaluate()
-    assert "rising: 69 log-likelihoods are NaN" in capfd.readouterr().out
+    values = changed(values, validation={"skip_train": True}, checkpoint={"keep_best": "rising"})
+    trainer = Trainer(Recipe.model_validate(values), model=model)
+    assert math.isnan(trainer.train()["rising/acc"]["value"])
+    assert trainer.state.best is None
 
 
 def _train_on_own_questions(values):
