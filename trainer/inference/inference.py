@@ -71,8 +71,13 @@ class Inference:
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
-        # Every pass has another shape, which would make compiled blocks compile again.
-        with self._engine.scoring(), torch.compiler.set_stance("force_eager"):
+        # Every pass has another shape, for which compiled blocks would compile again. So would
+        # cuDNN's attention, which is why it is not among the kernels.
+        with (
+            self._engine.scoring(),
+            torch.compiler.set_stance("force_eager"),
+            sdpa_kernel(_SDPA_KERNELS),
+        ):
             yield
 
     def _run(self, work: ReplicaWork, total: int, progress: Progress) -> bool:
