@@ -25,7 +25,8 @@ _ADVICE = {  # keyed by a phrase in the parser's error message
     "duplicate key": "keep one of them",
     "character '`'": "remove the Markdown fence",
     "mapping values are not allowed": "check the indentation, and that a plain space follows each "
-    "key's colon, here and on the line above",
+    "key's colon, here and on the line above; put quotes around a value that holds a colon",
+    "unhashable key": "put quotes around a template that starts with {{",
     "expected <block end>": "check the indentation",
     "could not find expected ':'": "write each option as `key: value`",
     "escape": "use single quotes around a value with backslashes",

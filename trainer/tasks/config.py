@@ -226,6 +226,11 @@ class SamplePrompts(Section):
     @field_validator("prompts", "until", mode="before")
     @classmethod
     def _from_one_text(cls, value: Any) -> Any:
+        if isinstance(value, list) and any(isinstance(entry, dict) for entry in value):
+            raise ValueError(
+                "an entry is a mapping; put quotes around a text that holds a colon, and write a "
+                "conversation as a list of messages inside this list"
+            )
         return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")

@@ -43,6 +43,9 @@ def test_an_override_adds_a_key_to_a_task_or_samples_written_in_short():
     [
         ("validation.tasks=[piqa, piqa]", "validation.tasks: piqa is listed twice"),
         ("validation.tasks={path: quiz.jsonl}", "give the task a name"),
+        ("validation.tasks.a.doc_to_choice={{options}}", "put quotes around a template"),
+        ("validation.tasks.a.doc_to_text=Q: why: {{q}}", "put quotes around a value that holds"),
+        ("validation.samples=[Question: why?]", "put quotes around a text that holds a colon"),
         ("validation.tasks.piqa=null", "there is no such task to remove"),
         ("validation.tasks.piqa.num_fewshots=2", "unknown key; did you mean num_fewshot"),
         ("validation.tasks.piqa.max_regression=0.1", "task piqa: max_regression needs eval_at"),
