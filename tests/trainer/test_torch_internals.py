@@ -20,6 +20,7 @@ from tests.ranks import run_ranks
 
 ROOT = Path(__file__).parents[2]
 NOT_TORCH = {"_asdict", "_replace", "_exit", "_attn_implementation"}  # the last is transformers'
+NOT_TORCH |= {"_index", "_yaml_loader"}  # the harness's, to read a task without running its code
 
 
 def private_names(source):

@@ -15,10 +15,10 @@ import torch
 
 from ..engine.engine import Engine
 from ..model.kv_cache import CacheUse, KVCache
-from .answer import Answer, Decode
+from .answer import Answer
 from .logits import read_logits
 from .packing import Indices, Packed, RowPacker, TreePacker
-from .requests import Prompt
+from .requests import Decode, Prompt
 from .sampling import choose
 
 # Each running answer has a row of logits, which sampling copies several times.

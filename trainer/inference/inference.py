@@ -15,12 +15,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..engine.backoff import Backoff
 from ..engine.engine import Engine
-from .answer import Decode
 from .generation import GenerationWork, most_cached_tokens
 from .likelihoods import LikelihoodWork
 from .logits import read_logits
 from .packing import RowPacker
-from .requests import Continuation, Likelihood, Prompt
+from .requests import Continuation, Decode, Likelihood, Prompt
 
 Progress = Callable[[int, int], None]  # is given how many requests are answered, and of how many
 

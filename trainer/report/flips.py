@@ -4,6 +4,7 @@ For a metric with values between right and wrong, such as F1, these are the ques
 changed, with the largest changes first.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +26,7 @@ class Flip:
     values: tuple[float, float]  # before and after, as are the answers
     answers: tuple[str | None, str | None]
     expected: str | None
+    written: tuple[str | None, str | None]  # the answers before a filter took a part of them
     question: str = ""
 
 
@@ -56,8 +58,9 @@ def flipped(before: ScoredSet, after: ScoredSet, measure: Measure, tasks: int) -
             after.files[now],
             after.lines[now],
             (float(old[index]), float(new[index])),
-            (_answer(before, was), _answer(after, now)),
-            after.expected[now] if after.expected else None,
+            (_text(before.answers, was), _text(after.answers, now)),
+            _text(after.expected, now),
+            (_text(before.written, was), _text(after.written, now)),
         )
 
     most = min(max(_EACH_WAY_IN_ALL // tasks, _FEWEST_EACH_WAY), _MOST_EACH_WAY)
@@ -88,5 +91,5 @@ def flips(run: Run) -> dict[Series, Flips]:
     return found
 
 
-def _answer(scored: ScoredSet, row: int) -> str | None:
-    return scored.answers[row] if scored.answers else None
+def _text(column: Sequence[str | None] | None, row: int) -> str | None:
+    return column[row] if column else None

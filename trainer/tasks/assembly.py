@@ -190,6 +190,8 @@ def _warn(asker: Asker, tasks: Mapping[str, Any], label: str, labels: Mapping[st
             "system_instruction are left out, as in the harness"
         )
     for name, task in tasks.items():
+        for doubt in task.doubts() if isinstance(task, CheckedTask) else ():
+            logger.warning(f"{labels[name]}: {doubt}")
         if isinstance(task, CheckedTask) and shows_own_answer(task):
             logger.warning(
                 f"{labels[name]}: a question may be among its own few-shot examples; to leave it "

@@ -4,7 +4,7 @@ It scores a label that names no choice as a wrong answer, writes a missing value
 misspelt field's name for the text itself, and judges every document's shape by the first.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -76,6 +76,27 @@ class CheckedTask(HarnessTask):
                     f'for the index, write doc_to_target: "{{{{{field} | int}}}}", and for the '
                     f"text, {BY_TEXT}"
                 )
+
+    def doubts(self) -> Iterator[str]:
+        """Yields a warning for each thing that is allowed, but is more often a slip."""
+        docs, listed = list(self.task_docs), self.config.doc_to_choice
+        if listed is None or self._choices_are_contexts:
+            return
+        unseen = isinstance(listed, list) and {*listed}.isdisjoint(
+            fields_in(self.config.doc_to_text)
+        )
+        if unseen and all(choice in docs[0] for choice in listed):
+            names = ", ".join(choice.replace(" ", "_") for choice in listed)
+            yield (
+                "the choices are the names of fields, and not their values; for the values, write "
+                f'doc_to_choice: "{{{{[{names}]}}}}"'
+            )
+        field, labels = only_field(self.config.doc_to_target), map(self._target, docs)
+        if field and all(isinstance(label, int) and label > 0 for label in labels):
+            yield (
+                f"no {quoted(field)} is 0, the first choice; if they count from 1, write "
+                f'doc_to_target: "{{{{{field} - 1}}}}"'
+            )
 
     @cached_property
     def _choices_are_contexts(self) -> bool:
@@ -156,7 +177,8 @@ def _explained(error: Exception, key: str, template: object, doc: Options) -> st
             'doc_to_choice does not give a list; write the choices as ["a", "b"], or make the '
             'list in the template, as in "{{options.split(\'|\')}}" or "{{[a, b]}}"'
         )
-    return f"{key} fails ({type(error).__name__}: {error}); correct it, or this question"
+    values = "".join(f", where {name} is {doc[name]!r:.40}" for name in names if len(names) == 1)
+    return f"{key} fails ({type(error).__name__}: {error}){values}; correct it, or this question"
 
 
 def _no_field(key: str, name: str, doc: Options) -> str:

@@ -84,9 +84,8 @@ class TaskGrader:
             value = float(self._aggregate(key, values)) if values else math.nan
             has_stderr = self._aggregation(key) is mean and len(values) > 1
             per_question = None
-            if (
-                metric.is_mean
-            ):  # A question that a task's code passed over leaves the mean as it is.
+            # A question that a task's code passed over leaves the mean as it is.
+            if metric.is_mean:
                 per_question = np.full(len(self._asked), value)
                 per_question[list(by_question)] = values
             grades[key] = Grade(
@@ -94,6 +93,7 @@ class TaskGrader:
                 float(mean_stderr(values)) if has_stderr else None,
                 per_question,
                 [_answer(each, key) for each in self._asked],
+                [_before_the_filter(each, key) for each in self._asked],
             )
         return grades
 
@@ -169,6 +169,13 @@ class TaskGrader:
             [entry["filter"] for entry in config.filter_list or () if entry["name"] == key.filter],
             [self._own_code, self._task.VERSION] if self._own_code else None,
         ]
+
+
+def _before_the_filter(asked: AskedQuestion, key: MetricKey) -> str | None:
+    first = asked.instances[0]
+    if first.request_type != "generate_until" or first.resps[0] == _answer(asked, key):
+        return None
+    return str(first.resps[0])
 
 
 def _answer(asked: AskedQuestion, key: MetricKey) -> str | None:

@@ -51,7 +51,8 @@ class Aggregate:
                 scores = [each * sum(sizes) / (len(sizes) * len(each)) for each in scores]
             per_question = np.concatenate(scores)
         answers = [answer for grade in grades for answer in grade.answers]
-        return Grade(float(value), stderr, per_question, answers)
+        written = [text for grade in grades for text in grade.written]
+        return Grade(float(value), stderr, per_question, answers, written)
 
 
 def aggregates_of(

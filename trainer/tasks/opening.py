@@ -20,12 +20,12 @@ def open_task(
     """
     try:
         import lm_eval.tasks  # noqa: F401
+
+        from .assembly import assemble
     except ImportError as error:
         raise RunError(
             f"{label}: tasks need lm-evaluation-harness ({error}); "
             "install it with `pip install 'heldout[tasks]'`"
         ) from None
-    from .assembly import assemble
-
     is_trusted = trust_remote_code if source.trust_remote_code is None else source.trust_remote_code
     return assemble(source, prompting, label, is_trusted, revisions or Revisions())

@@ -102,13 +102,20 @@ def _read(file: DataFile, source: Source, used: Mapping[str, list[str]]) -> list
 
 
 def _respelled(values: Options, wanted: Iterable[str]) -> Options:
-    """Finds a field whatever its case and the spaces around it, as a validation set does."""
+    """Finds a field whatever its case and the spaces around it, as a validation set does.
+
+    A template cannot spell a space or a hyphen, so `Option_A` also finds `Option A`.
+    """
     for name in wanted:
         if name not in values:
-            alike = [key for key in values if key.strip().casefold() == name.casefold()]
+            alike = [key for key in values if _spelling(key) == _spelling(name)]
             if len(alike) == 1:
                 values[name] = values[alike[0]]
     return values
+
+
+def _spelling(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
 def _refuse_empty_cells(rows: Sequence[QuestionRecord], used: Mapping[str, list[str]]) -> None:

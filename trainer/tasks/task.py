@@ -54,6 +54,7 @@ class Grade:
     # One for each question, whose plain mean is `value`. None if the metric is no mean.
     per_question: NDArray[np.float64] | None
     answers: Sequence[str | None]  # what the model chose or wrote for each question
+    written: Sequence[str | None]  # its whole answer, where a filter kept only a part
 
 
 # Takes a likelihood for each continuation, and the new tokens for each prompt.

@@ -33,6 +33,7 @@ SCORES = pa.schema(
         "value": pa.float64(),
         "answer": pa.string(),
         "expected": pa.string(),
+        "written": pa.string(),
     }
 )
 EXCERPTS = pa.schema({"fingerprint": pa.string(), "document": pa.int64(), "text": pa.string()})
@@ -49,6 +50,7 @@ class ScoredSet:
     # For a task's questions or a sample: what the model chose or wrote, and what would be right.
     answers: Sequence[str | None] | None = None
     expected: Sequence[str | None] | None = None
+    written: Sequence[str | None] | None = None  # each answer before a filter took a part of it
 
 
 class DocumentStore:
@@ -196,6 +198,7 @@ def _as_batch(scored: ScoredSet) -> pa.RecordBatch:
         columns |= {"nats": scores.nats, "targets": scores.targets}
     else:
         columns |= {"value": scores.nats, "answer": scored.answers, "expected": scored.expected}
+        columns |= {"written": scored.written} if scored.written else {}
     arrays = [columns.get(column.name, pa.nulls(count, column.type)) for column in SCORES]
     return pa.record_batch(arrays, schema=SCORES)
 
@@ -208,5 +211,5 @@ def _from_rows(rows: pa.Table) -> ScoredSet:
         scores = DocumentScores(documents, rows["nats"].to_numpy(), rows["targets"].to_numpy())
         return ScoredSet(name, fingerprint, scores, *places)
     scores = DocumentScores.of_values(rows["value"].to_numpy(), documents)
-    texts = rows["answer"].to_pylist(), rows["expected"].to_pylist()
+    texts = (rows[column].to_pylist() for column in ("answer", "expected", "written"))
     return ScoredSet(name, fingerprint, scores, *places, *texts)

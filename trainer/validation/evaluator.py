@@ -39,6 +39,7 @@ class Score:
     aux: dict[str, float] = field(default_factory=dict)
     metric: Estimate | None = None  # a task's result, as the harness aggregates it
     answers: Sequence[str | None] = ()  # what the model chose or wrote, for each of `whole`
+    written: Sequence[str | None] | None = None  # the same, before a filter took a part
 
 
 class AnySet(ABC):

@@ -1,9 +1,10 @@
 """Benchmarks as sets: each metric of a task is a set, whose documents are the task's questions."""
 
+import logging
 import math
 import time
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 
@@ -21,6 +22,10 @@ from .schedule import Schedule
 from .statistics import DocumentScores, Estimate
 
 NO_MEAN = "this metric is no mean over questions, so its change has no paired interval"
+# Some answers of any model run on. More than this share suggests that the limit decides the score.
+_MOST_UNFINISHED = 0.1
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -71,10 +76,11 @@ class TaskSet(FixedSet):
 
     def score_of(self, grade: Grade) -> Score:
         metric = Estimate(grade.value, grade.stderr, self.size - 1)
-        whole, answers = DocumentScores.of_whole_set(grade.value), list[str | None]([None])
-        if grade.per_question is not None:
-            whole, answers = DocumentScores.of_values(grade.per_question), list(grade.answers)
-        return Score(self.size, targets=len(whole), whole=whole, metric=metric, answers=answers)
+        score = partial(Score, self.size, targets=self.stored_documents, metric=metric)
+        if grade.per_question is None:
+            return score(whole=DocumentScores.of_whole_set(grade.value))
+        whole = DocumentScores.of_values(grade.per_question)
+        return score(whole=whole, answers=grade.answers, written=grade.written)
 
     def fields(self, score: Score, baseline: ScoredSet | None) -> Record:
         assert score.metric is not None
@@ -93,10 +99,11 @@ class TaskSet(FixedSet):
     def stored(self, score: Score) -> ScoredSet:
         identity = self.name, self.fingerprint, score.whole
         if not self.metric.is_mean:
-            return ScoredSet(*identity, [None], [None], score.answers, [None])
+            return ScoredSet(*identity, [None], [None], [None], [None])
         questions = self.metric.questions
         places = [q.file for q in questions], [q.line for q in questions]
-        return ScoredSet(*identity, *places, score.answers, [q.expected for q in questions])
+        expected = [question.expected for question in questions]
+        return ScoredSet(*identity, *places, score.answers, expected, score.written)
 
 
 @dataclass(frozen=True)
@@ -106,6 +113,7 @@ class TaskEvaluator:
     inference: Inference
     world: World
     console: Console
+    _warned: set[str] = field(default_factory=set, init=False)
 
     def score(
         self, sets: Sequence[TaskSet], counters: Mapping[str, int], done: Collection[str] = ()
@@ -129,6 +137,7 @@ class TaskEvaluator:
         decode = sets[0].prompting.decode
         if (generated := self.inference.generate(task.prompts, decode, progress)) is None:
             return {}
+        self._warn_of_unfinished(sets[0], generated)
         scores = {entry.name: Score(entry.size) for entry in sets}
         with self.world.together(f"grading {name}"):
             if self.world.rank == 0:
@@ -137,6 +146,19 @@ class TaskEvaluator:
                     grades = {metric: _not_a_number(grade) for metric, grade in grades.items()}
                 scores = {entry.name: entry.score_of(grades[entry.metric.name]) for entry in sets}
         return scores
+
+    def _warn_of_unfinished(self, entry: TaskSet, generated: Sequence[Sequence[int]]) -> None:
+        unfinished = sum(
+            not prompt.has_stopped(tokens, entry.prompting.decode)
+            for prompt, tokens in zip(entry.task.prompts, generated, strict=True)
+        )
+        if unfinished > _MOST_UNFINISHED * len(generated) and entry.task_name not in self._warned:
+            self._warned.add(entry.task_name)
+            log.warning(
+                "%s: %d of %d answers were still going at max_gen_toks, and are graded as they "
+                "stand; raise it in generation_kwargs, or end them with until",
+                *(entry.task_name, unfinished, len(generated)),
+            )
 
 
 def _not_a_number(grade: Grade) -> Grade:

@@ -115,6 +115,7 @@ def test_check_shows_the_first_request_and_prepare_counts_the_questions(run, tmp
     assert heldout("check", recipe) == 0
     text = said(capfd)
     assert f"<|bos|>{first['q']}?⟦ {first['options'][0]}⟧" in text
+    assert f"The right answer: {first['options'][first['label']]}" in text
     assert "3 round(s) of all its questions" in text
     assert heldout("prepare", recipe) == 0
     assert "validation.tasks.rising: 23 questions" in said(capfd)

@@ -179,4 +179,5 @@ def test_generation_reads_from_the_device_once_for_each_token(rig):
 
     with patch.object(torch.Tensor, "cpu", read):
         assert inference.generate(prompts, str, lambda *_: None) == [[1] * 2, [1] * 4]
-    assert reads == [2, 2, 1, 1] and strict.uploads == gpu.pinned and not gpu.waits
+    assert reads == [1, 2, 2, 1, 1]  # the first pass measures the cache
+    assert strict.uploads == gpu.pinned and not gpu.waits

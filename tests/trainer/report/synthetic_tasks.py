@@ -20,9 +20,9 @@ def scored_task(name, values):
     task, count = name.rpartition("/")[0], len(values)
     answers = ["yes" if value == 1 else "no" for value in values]
     places = [f"{task}.jsonl"] * count, range(1, count + 1)
-    return ScoredSet(
-        name, task, DocumentScores.of_values(values), *places, answers, ["yes"] * count
-    )
+    written = ["I think no" if answer == "no" else None for answer in answers]
+    scores = DocumentScores.of_values(values)
+    return ScoredSet(name, task, scores, *places, answers, ["yes"] * count, written)
 
 
 def add_tasks(run_dir, tasks, question="Question {}?", **fields):

@@ -76,9 +76,15 @@ def test_the_questions_that_flipped_are_quoted_with_both_answers(tmp_path, show)
         "97 more",
     ]
     lost, gained = quiz.locator(".worse article"), quiz.locator(".better article").first
-    assert words(lost.locator("p, dt")) == ["quiz.jsonl:1", "Expected", "Baseline", "Latest"]
-    assert texts(lost) == [f"{AWKWARD}0", "yes", "yes", "no"]
-    assert texts(gained) == [f"{AWKWARD}180", "yes", "no", "yes"]
+    assert words(lost.locator("p, dt")) == [
+        "quiz.jsonl:1",
+        "Expected",
+        "Baseline",
+        "Latest",
+        "from",
+    ]
+    assert texts(lost) == [f"{AWKWARD}0", "yes", "yes", "no", "I think no"]
+    assert texts(gained) == [f"{AWKWARD}180", "yes", "no", "I think no", "yes"]
     assert words(page.locator("#questions [data-set='open/f1'] .worse :is(h4, p)")) == [
         "Worse 2 questions",
         "1 → 0 open.jsonl:2",
@@ -182,6 +188,7 @@ def test_the_page_of_compare_has_each_metric_and_the_questions_that_differ(tmp_p
         f"wmt/bleu 100 questions; {NOTE} −2.0000 – 9.000 → 7.000",
     ]
     assert words(page.locator("#questions .worse")) == [
-        "Right in A, wrong in B 1 question quiz.jsonl:1 <i>0 Expected yes A yes B no"
+        "Right in A, wrong in B 1 question quiz.jsonl:1 <i>0 "
+        "Expected yes A yes B no from I think no"
     ]
     assert page.locator("#documents").count() == 0

@@ -223,3 +223,32 @@ def test_an_example_may_have_a_worked_answer_and_fields_of_its_own():
     examples = {"samples": [{"q": "2+3", "steps": "2, 3, so 5"}], "doc_to_target": "{{steps}}"}
     task = opened(path=file({"q": "1+1", "a": 2}), **SUMS, num_fewshot=1, fewshot_config=examples)
     assert bytes(task.prompts[0].tokens.tolist()) == b"2+3 = 2, 3, so 5\n\n1+1 ="
+
+
+SHEET = "Question Text,Option A,Option-B,C,N,Letter\nUp?,sky,sea,mud,1,A\nWet?,sun,sea,ash,2,b\n"
+
+
+def test_a_template_names_a_column_with_underscores_for_its_spaces(tmp_path, caplog):
+    (path := tmp_path / "sheet.csv").write_text(SHEET)
+    keys = {"doc_to_text": "{{Question_Text}}", "doc_to_choice": "{{[Option_A, option_b]}}"}
+    task = opened(path=path, **keys, doc_to_target="{{N - 1}}")
+    assert pairs(task) == [("Up?", " sky"), ("Up?", " sea"), ("Wet?", " sun"), ("Wet?", " sea")]
+    assert expected(task) == ["sky", "sea"]
+    assert not caplog.text
+    assert "where Letter is 'b'" in refusal(
+        path=path, **keys, doc_to_target="{{'AB'.index(Letter)}}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("choices", "target", "warning"),
+    [
+        ("{{[Option_A, Option_B, C]}}", "N", 'write doc_to_target: "{{N - 1}}"'),
+        (["Option A", "C"], "{{N - 1}}", 'write doc_to_choice: "{{[Option_A, C]}}"'),
+    ],
+)
+def test_a_likely_slip_in_a_sheets_keys_is_warned_of(tmp_path, caplog, choices, target, warning):
+    (path := tmp_path / "sheet.csv").write_text(SHEET)
+    opened(path=path, doc_to_text="Question Text", doc_to_choice=choices, doc_to_target=target)
+    (record,) = caplog.records
+    assert warning in record.message

@@ -161,6 +161,16 @@ def test_a_metric_that_is_no_mean_has_a_change_but_no_paired_interval(tmp_path):
     assert group["note"] == last["note"]
 
 
+def test_unfinished_answers_are_warned_of_once_and_kept_as_they_were_written(tmp_path, capfd):
+    first_letter = [{"function": "regex", "regex_pattern": "([a-e])"}, {"function": "take_first"}]
+    task = echo(tmp_path, filter_list=[{"name": "letter", "filter": first_letter}])
+    values = with_tasks(tmp_path, {"echo": task}, checkpoint=KEPT)
+    train(values)
+    assert capfd.readouterr().out.count("echo: 5 of 5 answers were still going") == 1
+    stored = RunDocuments(Path(values["run_dir"])).read("validation", 4)["echo/exact_match,letter"]
+    assert stored.written[0] == greedy(model_at(values, 4), "a =", 5) != stored.answers[0]
+
+
 def test_questions_longer_than_seq_len_are_cut_and_counted(tmp_path, capfd):
     rows = questions(5, rising=True)
     rows[1]["q"] = rows[3]["q"] = "abcde" * 20
