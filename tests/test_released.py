@@ -62,6 +62,7 @@ def test_a_run_that_a_new_one_would_not_repeat_says_so_once(tmp_path, monkeypatc
     for _ in range(2):  # the second time from a checkpoint of this version
         assert heldout("train", "recipe.yaml", "training.exit_interval=2") == 0
         before, warning = said(capsys).split("This run began under an earlier heldout")
+        assert "validation.tasks" not in before + warning  # a newer key that is unused is no change
         for part in ("data.train.notes", "sets.sharegpt", "LongRoPE"):
             assert part in warning and part not in before
     expected = [json.loads(line) for line in Path("expected.jsonl").read_text().splitlines()]

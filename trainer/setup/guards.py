@@ -106,7 +106,10 @@ def check_resume(checkpoint: Checkpoint, job: Job, *, branches: bool) -> None:
     run, step = read_run(checkpoint), checkpoint.step
     now, plan = job.written.resolved(), job.train_plan
     before = read_recipe(checkpoint.path / "recipe.yaml")
-    changes = {key: (old, new) for key, old, new in differences(before, now)}
+    # A mapping that an earlier release did not have is no change while it is empty.
+    changes = {
+        key: (old, new) for key, old, new in differences(before, now) if (old, new) != (None, {})
+    }
     was, parent = before["checkpoint"].get("branch_from"), job.written.checkpoint.branch_from
     if parent and not branches and not (was and Path(was).resolve() == parent.resolve()):
         raise RunError(
