@@ -94,8 +94,10 @@ def _costs(job: Job) -> Table:
             cost = FORWARDS_PER_TRAINING_SAMPLE * samples[name]
             rows.append((name, len(corpus), corpus.targets.sum(), use, cost))
 
+    deferred = {id(config.declared[name]) for name in config.deferred}
+
     def rounds_of(entry: FixedSet, amount: str) -> tuple[int, str]:
-        if job.train_plan and any(entry.options is config.declared[n] for n in config.deferred):
+        if job.train_plan and id(entry.options) in deferred:
             return 0, f"`heldout score` takes {amount} each time"
         rounds = entry.schedule.rounds(iters) if job.train_plan else 1
         return rounds, f"{rounds:,} round(s) of {amount}"

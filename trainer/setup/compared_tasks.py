@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..recipe.of_comparison import ComparisonRequest
 from ..recipe.recipe import Recipe
 from ..tasks.task import Prompting
-from ..validation.comparison import PairedTask
+from ..validation.comparison import OWN_TEMPLATES, PairedTask
 from ..validation.config import ValidationTask
 from .compared_sets import Models
 from .prompted import prompting_of, task_sets
@@ -55,5 +55,5 @@ def _template_notes(source: ValidationTask, models: Models) -> tuple[str, ...]:
     if not source.uses_chat_template() or source.chat_template:
         return ()
     if models[0].tokenizer.chat_template != models[1].tokenizer.chat_template:
-        return ("each model is prompted with its own chat template",)
+        return (OWN_TEMPLATES,)
     return tuple(model.template_note for model in models if model.borrows_template)

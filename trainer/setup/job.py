@@ -104,7 +104,7 @@ class Job:
         return [entry for entry in self.fixed_sets if isinstance(entry, FileSet)]
 
     def eval_plan_for_files(self) -> BatchPlan:
-        """Returns `eval_plan`, limited to the number of samples that one round of the files has.
+        """Returns `eval_plan`, limited to the samples, questions and prompts of one round.
 
         A compiled model pads every micro-batch to one shape, so a larger plan would waste work.
         """

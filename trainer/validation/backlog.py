@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..errors import RunError
-from ..tracking.record import ROUND_KINDS, SCORE_KINDS, SET_KINDS, Record
+from ..tracking.record import RESULT_KINDS, ROUND_KINDS, SET_KINDS, Record
 from ..tracking.scores import Key, key_of
 from .config import ValidationConfig
 from .evaluator import FixedSet, aliases_of
@@ -16,8 +16,7 @@ from .records import group_fields, header
 class Backlog:
     def __init__(self, trained: Iterable[Record], scored: Iterable[Record]) -> None:
         """Takes the trainer's records and the scorer's."""
-        kinds = {*ROUND_KINDS, *SCORE_KINDS}
-        self._trained = {key_of(r): r for r in trained if r["kind"] in kinds}
+        self._trained = {key_of(r): r for r in trained if r["kind"] in RESULT_KINDS}
         self._scored = {key_of(record): record for record in scored}
         self._trainers_latest = {(kind, name): r for (kind, _, name), r in self._trained.items()}
 

@@ -29,6 +29,7 @@ from .statistics import NO_SCORES, DocumentScores, differences, estimate
 from .task_sets import NO_MEAN, TaskSet
 
 Unit = Literal["nats_per_token", "bits_per_byte"]
+OWN_TEMPLATES = "each model is prompted with its own chat template"
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ def pair(name: str, a: Corpus, b: Corpus, notes: Sequence[str] = ()) -> PairedSe
     if left_out := _left_out(a, b, here, there):
         notes.append(left_out)
     if a.chat_template != b.chat_template:
-        notes.append("each model is prompted with its own chat template")
+        notes.append(OWN_TEMPLATES)
     a, b = a.subset(here, a.label), b.subset(there, b.label)
 
     agreement = token_agreement(a, b)

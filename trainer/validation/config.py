@@ -5,7 +5,7 @@ to set here, so the rest of the code handles only that form.
 """
 
 import re
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -246,9 +246,9 @@ class ValidationConfig(Section):
         return self
 
     @property
-    def declared(self) -> dict[str, ValidationSet | ValidationTask]:
-        """Returns the sets and the tasks, by name."""
-        return {**self.sets, **self.tasks}
+    def declared(self) -> Mapping[str, ValidationSet | ValidationTask]:
+        """Returns the sets and then the tasks, by name. It is a view, as loops ask for it."""
+        return ChainMap[str, Any](self.tasks, self.sets)
 
     def key_of(self, name: str) -> str:
         return f"validation.{'tasks' if name in self.tasks else 'sets'}.{name}"
