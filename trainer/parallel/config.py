@@ -14,6 +14,10 @@ class ParallelismConfig(Section):
     """Tensor-parallel ranks, with sequence parallelism."""
     pp: PositiveInt = 1
     """Pipeline ranks."""
+    cp: PositiveInt = 1
+    """Context-parallel ranks, which each take a part of every row."""
+    ep: PositiveInt = 1
+    """Expert-parallel ranks, which each hold some of every layer's experts. Adds no ranks."""
     dp_replicate: PositiveInt = 1
     """Copies of the sharded model. FSDP shards each copy over the ranks that remain."""
     virtual_stages: PositiveInt = 1

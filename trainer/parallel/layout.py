@@ -1,4 +1,4 @@
-"""Divides a job's ranks among TP, PP and DP, and checks that the model can be divided that way."""
+"""Divides a job's ranks among the axes, and checks that the model can be divided that way."""
 
 from dataclasses import dataclass
 
@@ -8,19 +8,24 @@ from .config import ParallelismConfig
 
 @dataclass(frozen=True)
 class Divisibility:
-    """A model's limits on TP and PP. A field that is None sets no limit."""
+    """A model's limits on each axis. A field that is None sets no limit."""
 
     kv_heads: int | None = None
     layers: int | None = None
     no_tp_reason: str | None = None
     no_pp_reason: str | None = None
+    no_cp_reason: str | None = None
+    no_ep_reason: str | None = "the model has no experts"
+    experts: int | None = None  # in each layer that has any
+    split_widths: tuple[int, ...] = ()  # of the layers that TP must divide evenly
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How a job's ranks are divided among tensor, pipeline and data parallelism.
+    """How a job's ranks are divided among tensor, context, data, expert and pipeline parallelism.
 
-    Ranks are numbered with TP innermost, so that a TP group stays on one node, and PP outermost.
+    Ranks are numbered with TP innermost, so that a TP group stays on one node, then CP, and PP
+    outermost. EP takes no ranks of its own: it regroups those that shard the weights.
     """
 
     world_size: int = 1
@@ -28,14 +33,18 @@ class Layout:
     pp: int = 1
     dp_replicate: int = 1
     virtual_stages: int = 1
+    cp: int = 1
+    ep: int = 1
 
     @property
     def replicas(self) -> int:
-        return self.world_size // (self.tp * self.pp)
+        """Into how many parts the batch is split."""
+        return self.world_size // (self.tp * self.cp * self.pp)
 
     @property
     def dp_shard(self) -> int:
-        return self.replicas // self.dp_replicate
+        """Over how many ranks FSDP shards a weight. CP ranks are among them."""
+        return self.replicas * self.cp // self.dp_replicate
 
     @property
     def stages(self) -> int:
@@ -50,25 +59,40 @@ class Layout:
 
     def describe(self) -> str:
         virtual = f" ({self.virtual_stages} virtual stages each)" if self.interleaved else ""
+        within = " and ".join(f"{a} {n}" for a, n in (("cp", self.cp), ("ep", self.ep)) if n > 1)
         return (
             f"{self.world_size} rank(s): tp {self.tp} × pp {self.pp}{virtual} × "
             f"dp_replicate {self.dp_replicate} × FSDP {self.dp_shard}"
-        )
+        ) + (within and f", with {within} among the FSDP ranks")
 
     def problem(self, model: Divisibility) -> str | None:
         """Returns why this layout cannot run the model, or None if it can."""
-        if self.tp > 1 and model.no_tp_reason:
-            return f"tp {self.tp} is not possible: {model.no_tp_reason}"
-        if self.pp > 1 and model.no_pp_reason:
-            return f"pp {self.pp} is not possible: {model.no_pp_reason}"
-        if self.world_size % (self.tp * self.pp * self.dp_replicate):
+        for axis, size, reason in (
+            ("tp", self.tp, model.no_tp_reason),
+            ("pp", self.pp, model.no_pp_reason),
+            ("cp", self.cp, model.no_cp_reason),
+            ("ep", self.ep, model.no_ep_reason),
+        ):
+            if size > 1 and reason:
+                return f"{axis} {size} is not possible: {reason}"
+        if self.world_size % (self.tp * self.cp * self.pp * self.dp_replicate):
+            cp = f" × cp {self.cp}" if self.cp > 1 else ""
             return (
-                f"tp {self.tp} × pp {self.pp} × dp_replicate {self.dp_replicate} does not divide "
-                f"the job's {self.world_size} rank(s), which torchrun's --nproc-per-node sets "
-                "(for `heldout check`, --world-size)"
+                f"tp {self.tp}{cp} × pp {self.pp} × dp_replicate {self.dp_replicate} does not "
+                f"divide the job's {self.world_size} rank(s), which torchrun's --nproc-per-node "
+                "sets (for `heldout check`, --world-size)"
             )
         if model.kv_heads and model.kv_heads % self.tp:
             return f"tp {self.tp} does not divide the model's {model.kv_heads} KV heads"
+        if uneven := [width for width in model.split_widths if width % self.tp]:
+            return f"tp {self.tp} does not divide the model's layers of width {uneven[0]}"
+        if model.experts and model.experts % self.ep:
+            return f"ep {self.ep} does not divide the model's {model.experts} experts"
+        if self.dp_shard % self.ep:
+            return (
+                f"ep {self.ep} does not divide the {self.dp_shard} rank(s) that are left of the "
+                f"job's {self.world_size} after tp, pp and dp_replicate"
+            )
         if model.layers and self.stages > model.layers:
             return f"{self.stages} pipeline stages are more than the model's {model.layers} layers"
         return None
@@ -82,7 +106,8 @@ def possible_layouts(world_size: int, model: Divisibility) -> list[Layout]:
 
 
 def choose_layout(config: ParallelismConfig, world_size: int, model: Divisibility) -> Layout:
-    layout = Layout(world_size, config.tp, config.pp, config.dp_replicate, config.virtual_stages)
+    sizes = config.model_dump(include={"tp", "pp", "cp", "ep", "dp_replicate", "virtual_stages"})
+    layout = Layout(world_size, **sizes)
     if problem := layout.problem(model):
         working = [f"{{tp: {o.tp}, pp: {o.pp}}}" for o in possible_layouts(world_size, model)]
         raise RunError(f"parallelism: {problem}. These would work: {', '.join(working[:12])}")

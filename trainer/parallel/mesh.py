@@ -10,7 +10,17 @@ from .world import World
 
 
 class Mesh:
-    """The process groups for each axis of a layout: PP, DP replicate, DP shard and TP.
+    """The process groups for each axis of a layout.
+
+    | Axis | Its ranks |
+    |---|---|
+    | `pp` | hold different layers |
+    | `replicate` | hold copies of the same shards, and sum their gradients |
+    | `shard` | hold different shards of each weight, by FSDP |
+    | `tp` | hold different slices of each layer, and run the same tokens |
+    | `cp` | are neighbours on `shard` that run different parts of the same rows |
+    | `ep` | are neighbours on `shard` that hold different experts |
+    | `expert_shard` | are those on `shard` that have the same experts, and shard them by FSDP |
 
     A `rehearsal` mesh is for a trial run that tests whether a micro-batch fits in memory. Its
     collectives use their real memory, but return at once and move no data.
@@ -18,50 +28,75 @@ class Mesh:
 
     def __init__(self, world: World, layout: Layout, *, rehearsal: bool = False) -> None:
         self.world, self.layout, self.device = world, layout, world.device
-        self.pipeline_rank, within_stage = divmod(world.rank, layout.replicas * layout.tp)
-        self.replica, self.tp_rank = divmod(within_stage, layout.tp)
-        self._ranks = torch.arange(world.size).view(layout.pp, layout.dp_replicate, -1, layout.tp)
+        self.rehearsal = rehearsal
+        self.pipeline_rank, within_stage = divmod(world.rank, world.size // layout.pp)
+        self.replica, within_replica = divmod(within_stage, layout.cp * layout.tp)
+        self.cp_rank, self.tp_rank = divmod(within_replica, layout.tp)
         # DTensor caches by mesh, and tells meshes apart by their names but not by their groups.
-        prefix = "rehearsal_" if rehearsal else ""
-        self._names = tuple(prefix + name for name in ("pp", "replicate", "shard", "tp"))
+        self._prefix = "rehearsal_" if rehearsal else ""
+        self.context: dist.ProcessGroup | None = None  # of the `cp` axis, if rows are split
         # A CPU group of the ranks that work on the same samples.
         self.replica_host: dist.ProcessGroup | None = None
         if world.size == 1:
             return
-        backend = fake_backend() if rehearsal else None
-        groups = [
-            self._group_among(self._ranks.movedim(axis, -1), backend)
-            for axis in range(self._ranks.ndim)
-        ]
-        self.pipeline = groups[0]
-        if layout.replicas < world.size and not rehearsal:
-            self.replica_host = self._group_among(
-                self._ranks.permute(1, 2, 0, 3).flatten(2), "gloo"
-            )
-        self._devices = DeviceMesh.from_group(
-            groups, self.device.location.type, self._ranks, mesh_dim_names=self._names
-        )
-        if not rehearsal:
-            self._connect(groups)
+        self._groups: dict[str, dist.ProcessGroup] = {}
+        outer = {"pp": layout.pp, "replicate": layout.dp_replicate}
+        self._dense = self._device_mesh(**outer, shard=layout.dp_shard, tp=layout.tp)
+        self.pipeline = self._groups["pp"]
+        by_replica = torch.arange(world.size).view(layout.pp, -1, layout.cp, layout.tp)
+        if layout.cp > 1:
+            self.context = self._group("cp", by_replica.movedim(2, -1))
+        if layout.ep > 1:
+            rest = layout.dp_shard // layout.ep
+            self._sparse = self._device_mesh(**outer, expert_shard=rest, ep=layout.ep, tp=layout.tp)
+        if rehearsal:
+            return
+        if layout.replicas < world.size:
+            self.replica_host = self._group_among(by_replica.transpose(0, 1).flatten(1), "gloo")
+        self._connect(list(self._groups.values()))
 
     @property
     def tensor_parallel(self) -> DeviceMesh:
-        return self._devices[self._names[3]]
+        return self._dense[f"{self._prefix}tp"]
 
     @property
     def data_parallel(self) -> DeviceMesh:
-        return self._devices[self._names[1:3] if self.layout.dp_replicate > 1 else self._names[2]]
+        return self._for_fsdp(self._dense, "shard")
+
+    @property
+    def expert_parallel(self) -> DeviceMesh:
+        return self._sparse[f"{self._prefix}ep"]
+
+    @property
+    def expert_data_parallel(self) -> DeviceMesh:
+        return self._for_fsdp(self._sparse, "expert_shard")
 
     @property
     def leads_replica(self) -> bool:
-        return self.pipeline_rank == 0 and self.tp_rank == 0
+        return self.pipeline_rank == self.cp_rank == self.tp_rank == 0
 
     def from_last_stage(self, values: torch.Tensor) -> torch.Tensor:
-        """Gives all ranks of this replica the host tensor that its last stage has on TP rank 0."""
+        """Gives all ranks of this replica the host tensor that its last stage's first rank has."""
         if self.replica_host:
-            source = (self.layout.pp - 1) * self.layout.tp
+            source = (self.layout.pp - 1) * self.layout.cp * self.layout.tp
             dist.broadcast(values, group=self.replica_host, group_src=source)
         return values
+
+    def _for_fsdp(self, devices: DeviceMesh, shard: str) -> DeviceMesh:
+        axes = ("replicate", shard) if self.layout.dp_replicate > 1 else (shard,)
+        return devices[tuple(self._prefix + axis for axis in axes)]
+
+    def _device_mesh(self, **sizes: int) -> DeviceMesh:
+        ranks = torch.arange(self.world.size).view(*sizes.values())
+        groups = [self._group(name, ranks.movedim(axis, -1)) for axis, name in enumerate(sizes)]
+        names = tuple(self._prefix + name for name in sizes)
+        return DeviceMesh.from_group(groups, self.device.location.type, ranks, mesh_dim_names=names)
+
+    def _group(self, axis: str, ranks: torch.Tensor) -> dist.ProcessGroup:
+        if axis not in self._groups:
+            backend = fake_backend() if self.rehearsal else None
+            self._groups[axis] = self._group_among(ranks, backend)
+        return self._groups[axis]
 
     def _connect(self, groups: list[dist.ProcessGroup]) -> None:
         """Uses each process group once, in each way that a run will, to make NCCL allocate.

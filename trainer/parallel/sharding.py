@@ -114,18 +114,19 @@ class ShardedModel:
         parameters = (e for e in self.parameters.items() if weights or not e[1].is_floating_point())
         for name, tensor in chain(parameters, buffers):
             like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-            value = initialize(name, like)
+            # Always indexed, so that `initialize` may give something that reads only that part.
+            part: tuple[slice, ...] = (slice(None),) * tensor.ndim
             if isinstance(tensor, DTensor):  # cut on the host, so only the shard goes to a GPU
                 block = local_blocks({name: tensor})[name]
                 spans = zip(block.offsets, block.sizes, strict=True)
-                value = value[tuple(slice(start, start + size) for start, size in spans)]
-            if value.numel():
+                part = tuple(slice(start, start + size) for start, size in spans)
+            if (value := initialize(name, like)[part]).numel():
                 local_shard(tensor).copy_(value)
 
     def copies(self, name: str) -> int:
         """How many ranks hold each element of this parameter."""
         parameter, layout = self.parameters[name], self.mesh.layout
-        count = layout.replicas * layout.tp * len(self._holders[name])
+        count = layout.world_size // layout.pp * len(self._holders[name])
         if isinstance(parameter, DTensor):
             for size, placement in zip(
                 parameter.device_mesh.shape, parameter.placements, strict=True
