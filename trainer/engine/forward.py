@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...data.rows.row import NO_TARGET
-from ..model.interface import batch_arguments, split_output
+from ..model.interface import Counts, batch_arguments, split_output
 from ..parallel.stage import Stage
 from .loss import Kernels, cross_entropy
 from .micro_batch import MicroBatch
@@ -46,6 +46,9 @@ class ModelWithLoss(Stage):
             if torch.is_grad_enabled() and not output.requires_grad:
                 output.requires_grad_()  # a schedule runs backward through a frozen stage too
         for name, value in aux.items():
+            if isinstance(value, Counts):
+                micro_batch.counts[name] = value.values
+                continue
             if value.ndim == 0:
                 total = value.double() * micro_batch.targets
             else:

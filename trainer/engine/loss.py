@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from ...data.rows.row import NO_TARGET
 from .. import devices
-from ..model.interface import Projection
+from ..model.interface import DeferredLogits
 from ..torch_internals import assert_on_device
 
 
@@ -39,11 +39,16 @@ def _target_logits(logits: Tensor, columns: Tensor) -> Tensor:
     return _at_least_fp32(logits.gather(1, inside[:, None])[:, 0]) * (inside == columns)
 
 
-def _to_gradient(logits: Tensor, log_partition: Tensor, columns: Tensor) -> None:
+def _to_gradient(
+    logits: Tensor, log_partition: Tensor, columns: Tensor, softcap: float | None
+) -> None:
     """Overwrites `logits` with the loss's gradient: their softmax minus the one-hot target."""
     is_target = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
     probabilities = (_at_least_fp32(logits) - log_partition[:, None]).exp()
-    logits.copy_(torch.where(is_target, probabilities - 1, probabilities))
+    gradient = torch.where(is_target, probabilities - 1, probabilities)
+    if softcap:  # the slope of tanh, from its value
+        gradient *= 1 - (_at_least_fp32(logits) / softcap).square()
+    logits.copy_(gradient)
 
 
 def _add(total: Tensor, part: Tensor) -> None:
@@ -55,7 +60,7 @@ class Kernels:
     """The steps of the chunked loss that can be compiled. By default they run eagerly."""
 
     log_partition: Callable[[Tensor], Tensor] = _log_partition
-    to_gradient: Callable[[Tensor, Tensor, Tensor], None] = _to_gradient
+    to_gradient: Callable[[Tensor, Tensor, Tensor, float | None], None] = _to_gradient
     add: Callable[[Tensor, Tensor], None] = _add
 
     def compiled(self) -> "Kernels":
@@ -70,13 +75,21 @@ class VocabularySlice(NamedTuple):
     first_token: int
     widest: int  # the most rows that any rank has
     group: dist.ProcessGroup | None  # the ranks that have the other slices
+    bias: Tensor | None
+    softcap: float | None
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = devices.of(hidden.device).matmul(hidden, self.weight.T)
+        if self.bias is not None:
+            logits += self.bias
+        return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
 
 
-def vocabulary_slice(projection: Projection) -> VocabularySlice:
+def vocabulary_slice(projection: DeferredLogits) -> VocabularySlice:
     """Every TP rank must call this."""
-    hidden, weight = projection
+    hidden, weight, bias, softcap = projection
     if not isinstance(weight, DTensor):
-        return VocabularySlice(hidden, weight, 0, len(weight), None)
+        return VocabularySlice(hidden, weight, 0, len(weight), None, bias, softcap)
     mesh = weight.device_mesh
     assert weight.placements[0].is_shard(0), "TP must divide a Projection's weight by row"
     if not isinstance(hidden, DTensor):  # without sequence parallelism, each rank has it whole
@@ -84,11 +97,12 @@ def vocabulary_slice(projection: Projection) -> VocabularySlice:
     widest = math.ceil(len(weight) / mesh.size())  # the last slices may be narrower, or empty
     hidden = hidden.redistribute(mesh, [Replicate()]).to_local(grad_placements=[Partial()])
     first_token = widest * mesh.get_local_rank()
-    return VocabularySlice(hidden, weight.to_local(), first_token, widest, mesh.get_group())
+    rows, bias = weight.to_local(), bias.to_local() if isinstance(bias, DTensor) else bias
+    return VocabularySlice(hidden, rows, first_token, widest, mesh.get_group(), bias, softcap)
 
 
 def cross_entropy(
-    output: Tensor | Projection, targets: Tensor, kernels: Kernels
+    output: Tensor | DeferredLogits, targets: Tensor, kernels: Kernels
 ) -> tuple[Tensor, Tensor]:
     """Returns the differentiable sum of nats, and each position's nats (0 if it has no target)."""
     if isinstance(output, Tensor):
@@ -100,17 +114,18 @@ def cross_entropy(
 
     # A target past the vocabulary would match no logit, and get a wrong but plausible loss.
     assert_on_device(targets.max() < len(output.weight), "a target is past the model's vocabulary")
-    hidden, weight, first_token, widest, group = vocabulary_slice(output)
+    mine = vocabulary_slice(output)
+    device = devices.of(mine.hidden.device)
     # Each chunk has a collective, so their count must not depend on this rank's own slice.
-    chunks = math.ceil(targets.numel() * widest / devices.of(hidden.device).logits_per_chunk)
-    with torch.autocast(hidden.device.type, enabled=False):
+    chunks = math.ceil(targets.numel() * mine.widest / device.logits_per_chunk)
+    with torch.autocast(device.location.type, enabled=False):
         total, nats = _ChunkedCrossEntropy.apply(  # type: ignore[no-untyped-call]
-            hidden.flatten(0, 1),
-            weight,
+            mine.hidden.flatten(0, 1),
+            mine.weight,
+            mine.bias,
+            mine,
             targets.flatten(),
-            first_token,
             chunks,
-            group,
             kernels,
             torch.is_grad_enabled(),
         )
@@ -128,39 +143,41 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
+        bias: Tensor | None,
+        mine: VocabularySlice,  # has the same tensors, which autograd cannot see in it
         targets: Tensor,
-        first_token: int,
         chunks: int,
-        group: dist.ProcessGroup | None,
         kernels: Kernels,
         training: bool,
     ) -> tuple[Tensor, Tensor]:
         tokens, device = len(hidden), devices.of(hidden.device)
         size = math.ceil(tokens / chunks)
-        matrix, present, columns = (
-            weight.to(hidden.dtype),
-            targets != NO_TARGET,
-            targets - first_token,
-        )
+        mine = mine._replace(weight=weight.to(hidden.dtype))
+        present, columns = targets != NO_TARGET, targets - mine.first_token
         nats = _at_least_fp32(hidden.new_empty(tokens))
         if training:
-            ctx.hidden_gradient, ctx.weight_gradient = torch.empty_like(hidden), None
+            ctx.hidden_gradient = torch.empty_like(hidden)
+            ctx.weight_gradient = ctx.bias_gradient = None
             if ctx.needs_input_grad[1]:  # a frozen head saves a third of the work
                 ctx.weight_gradient = torch.zeros_like(weight, dtype=nats.dtype)
+            if bias is not None and bias.requires_grad:
+                ctx.bias_gradient = torch.zeros_like(bias, dtype=nats.dtype)
 
         for start in range(0, tokens, size):
             chunk = slice(start, start + size)
-            logits = device.matmul(hidden[chunk], matrix.T)
+            logits = mine.logits(hidden[chunk])
             log_partition = kernels.log_partition(logits)
             picked = _target_logits(logits, columns[chunk])
-            if group is not None:
-                log_partition, picked = _across_vocabulary(log_partition, picked, group)
+            if mine.group is not None:
+                log_partition, picked = _across_vocabulary(log_partition, picked, mine.group)
             nats[chunk] = torch.where(present[chunk], log_partition - picked, 0)
             if training:
                 # An infinite partition zeroes the gradient where there is no target.
                 log_partition = torch.where(present[chunk], log_partition, torch.inf)
-                kernels.to_gradient(logits, log_partition, columns[chunk])
-                ctx.hidden_gradient[chunk] = device.matmul(logits, matrix)
+                kernels.to_gradient(logits, log_partition, columns[chunk], mine.softcap)
+                ctx.hidden_gradient[chunk] = device.matmul(logits, mine.weight)
+                if ctx.bias_gradient is not None:
+                    ctx.bias_gradient += logits.sum(0, dtype=nats.dtype)
                 if ctx.weight_gradient is not None:
                     device.add_product(ctx.weight_gradient, logits.T, hidden[chunk], kernels.add)
             del logits  # before the next chunk's are made
@@ -169,10 +186,10 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        stored = ctx.hidden_gradient, ctx.weight_gradient
+        stored = ctx.hidden_gradient, ctx.weight_gradient, ctx.bias_gradient
         gradients = [None if gradient is None else gradient.mul_(scale) for gradient in stored]
-        del ctx.hidden_gradient, ctx.weight_gradient
-        return *gradients, None, None, None, None, None, None
+        del ctx.hidden_gradient, ctx.weight_gradient, ctx.bias_gradient
+        return *gradients, None, None, None, None, None
 
 
 def _across_vocabulary(

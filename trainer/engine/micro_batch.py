@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ...data.rows.batch import Batch
 from ..devices import Device
-from ..model.interface import Projection
+from ..model.interface import DeferredLogits
 from ..model.kv_cache import CachedAttention
 
-Readout = Callable[[Tensor | Projection], Tensor]
+Readout = Callable[[Tensor | DeferredLogits], Tensor]
 
 
 @dataclass
@@ -25,6 +25,7 @@ class MicroBatch:
     repack: Tensor | None = None  # from `Batch.unpacked`: where each original target was moved to
     nats: Tensor | None = None  # [rows, width]: each target's loss, set only on the last stage
     aux: dict[str, Tensor] = field(default_factory=dict)  # auxiliary losses, summed over targets
+    counts: dict[str, Tensor] = field(default_factory=dict)  # of this rank's tokens, for the log
     cached: CachedAttention | None = None  # for inference: takes the place of the model's attention
     readout: Readout | None = None  # for inference: takes the place of the loss
 

@@ -14,10 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .. import devices
 from ..engine.engine import Engine
 from ..engine.loss import VocabularySlice, vocabulary_slice
-from ..model.interface import Projection
+from ..model.interface import DeferredLogits
 from .packing import Indices, Packed
 
 
@@ -45,8 +44,8 @@ def read_logits(
             results.append(read(to_logits(rows[chunk])[:, :vocabulary].to(exact), chunk))
         return torch.cat(results)
 
-    def readout(output: Tensor | Projection) -> Tensor:
-        if isinstance(output, Projection):
+    def readout(output: Tensor | DeferredLogits) -> Tensor:
+        if isinstance(output, DeferredLogits):
             mine = vocabulary_slice(output)
             mine = mine._replace(weight=mine.weight.to(mine.hidden.dtype))
             return in_chunks(select(mine.hidden), len(output.weight), partial(_project, mine))
@@ -59,7 +58,7 @@ def read_logits(
 
 def _project(mine: VocabularySlice, hidden: Tensor) -> Tensor:
     """Under TP, the result may have padding after the vocabulary. All TP ranks must call this."""
-    logits = devices.of(hidden.device).matmul(hidden, mine.weight.T)
+    logits = mine.logits(hidden)
     if mine.group is None:
         return logits
     logits = F.pad(logits, (0, mine.widest - logits.shape[1]))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..errors import RunError
 
 _BOUNDS = {"positions", "document_ids", "offsets", "host_offsets"}
+_OTHERS = {"window_lengths", "row_split"}
 
 
 class Projection(NamedTuple):
@@ -23,11 +24,28 @@ class Projection(NamedTuple):
     weight: Tensor  # [vocabulary, hidden_size]
 
 
+class DeferredLogits(NamedTuple):
+    """A `Projection` as the engine takes it, with what some families do to their logits."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None = None  # [vocabulary]
+    softcap: float | None = None  # a logit x becomes softcap * tanh(x / softcap)
+
+
+class Counts(NamedTuple):
+    """Stands among a model's auxiliary losses for counts that are only summed and logged."""
+
+    values: Tensor
+
+
 class CachingModel(nn.Module, ABC):
     """A model whose `forward` takes `cached`, a `CachedAttention` to use in place of its own.
 
-    Given that, it returns a `Projection`, or else the logits of only the tokens `cached.wanted`.
+    Given that, it defers its logits, or else returns those of only the tokens `cached.wanted`.
     """
+
+    isolates_documents = True  # whether it can take packed rows
 
     @abstractmethod
     def can_cache(self, length: int) -> bool:
@@ -40,20 +58,25 @@ def can_cache(model: nn.Module, length: int) -> bool:
 
 def batch_arguments(model: nn.Module) -> set[str]:
     """Returns the names of the optional batch tensors that the model's `forward` takes."""
-    return inspect.signature(model.forward).parameters.keys() & {*_BOUNDS, "window_lengths"}
+    return inspect.signature(model.forward).parameters.keys() & {*_BOUNDS, *_OTHERS}
 
 
 def takes_document_bounds(model: nn.Module) -> bool:
     """A model that asks where packed documents start is trusted to keep them apart."""
+    if isinstance(model, CachingModel):
+        return model.isolates_documents
     return bool(batch_arguments(model) & _BOUNDS)
 
 
-def split_output(result: Any) -> tuple[Tensor | Projection, Mapping[str, Tensor]]:
+def split_output(result: Any) -> tuple[Tensor | DeferredLogits, Mapping[str, Tensor | Counts]]:
     """Splits what `forward` returned into the main output and the auxiliary losses by name."""
-    if isinstance(result, Tensor | Projection):
-        return result, {}
+    aux: Mapping[str, Tensor | Counts] = {}
     if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
-        return result[0], result[1]
+        result, aux = result
+    if isinstance(result, Tensor):
+        return result, aux
+    if isinstance(result, Projection | DeferredLogits):
+        return DeferredLogits(*result), aux
     raise RunError(
         "a model must return logits, or (logits, {name: auxiliary loss}); "
         f"got {type(result).__name__}"

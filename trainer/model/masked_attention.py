@@ -12,6 +12,8 @@ class AttentionOptions(NamedTuple):
     window: int | None = None  # how many tokens a query sees, counting itself
     scale: float | None = None  # by default 1 / sqrt(head_dim)
     softcap: float | None = None  # a score s becomes softcap * tanh(s / softcap)
+    sinks: Tensor | None = None  # [heads]: one more score in each softmax, which has no value
+    dropout: float = 0.0  # on the attention weights
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:

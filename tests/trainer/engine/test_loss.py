@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from heldout.trainer.devices import cpu
 from heldout.trainer.engine.loss import Kernels, cross_entropy
-from heldout.trainer.model.interface import Projection
+from heldout.trainer.model.interface import DeferredLogits
 from tests.memory import data_bytes, limit_to
 from tests.ranks import run_ranks
 
@@ -50,7 +50,7 @@ def either_library(request, monkeypatch):
 def test_chunked_loss_and_gradients_equal_the_plain_ones(monkeypatch, chunk, dtype, tolerance):
     monkeypatch.setattr(cpu.Cpu, "logits_per_chunk", chunk * VOCABULARY)
     hidden, weight, targets = problem(dtype)
-    total, nats = cross_entropy(Projection(hidden, weight), targets, Kernels())
+    total, nats = cross_entropy(DeferredLogits(hidden, weight), targets, Kernels())
     gradients = torch.autograd.grad(total / 2, (hidden, weight))
 
     logits = hidden.double() @ weight.double().T
@@ -65,7 +65,7 @@ def test_all_the_logits_never_exist_at_once(monkeypatch):
     monkeypatch.setattr(cpu.Cpu, "logits_per_chunk", 5 * VOCABULARY)
     hidden, weight, targets = problem(torch.float32)
     with Calls() as calls:
-        cross_entropy(Projection(hidden, weight), targets, Kernels())[0].backward()
+        cross_entropy(DeferredLogits(hidden, weight), targets, Kernels())[0].backward()
     assert max(x.numel() for x in calls.results) == 5 * VOCABULARY
 
 
@@ -75,7 +75,7 @@ def test_onednn_is_not_given_a_weight_with_gaps(monkeypatch, width, products):
     monkeypatch.setattr(cpu, "_ONEDNN", True)
     hidden, weight, targets = problem(torch.float32)
     with Calls() as calls:
-        cross_entropy(Projection(hidden[..., :width], weight[:, :width]), targets, Kernels())
+        cross_entropy(DeferredLogits(hidden[..., :width], weight[:, :width]), targets, Kernels())
     # Of the three products, only the weight's gradient does not read the weight.
     assert sum(name.startswith("mkldnn") for name in calls.names) == products
 
@@ -84,7 +84,7 @@ def test_non_finite_value_counts_at_a_target_and_not_in_padding():
     hidden, weight, targets = problem(torch.float32)
     with torch.no_grad():
         hidden[0, 0] = hidden[1, 0] = torch.nan
-        _, nats = cross_entropy(Projection(hidden, weight), targets, Kernels())
+        _, nats = cross_entropy(DeferredLogits(hidden, weight), targets, Kernels())
     assert nats.isnan().nonzero().tolist() == [[0, 0]]
 
 
@@ -92,7 +92,7 @@ def test_target_past_the_vocabulary_is_an_error():
     hidden, weight, targets = problem(torch.float32)
     targets[0, 0] = VOCABULARY
     with pytest.raises(RuntimeError, match="past the model's vocabulary"):
-        cross_entropy(Projection(hidden, weight), targets, Kernels())
+        cross_entropy(DeferredLogits(hidden, weight), targets, Kernels())
 
 
 def _score_new_shapes_with_little_memory():
@@ -100,7 +100,7 @@ def _score_new_shapes_with_little_memory():
     hidden, weight, targets = torch.ones(1, 300, 64), torch.ones(64, 64), torch.zeros(1, 300).long()
 
     def score(width):
-        output = Projection(hidden[:, :width], weight)
+        output = DeferredLogits(hidden[:, :width], weight)
         return cross_entropy(output, targets[:, :width], Kernels())[0].item() / width
 
     score(300)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from heldout.trainer.devices.cpu import Cpu
 from heldout.trainer.engine.loss import Kernels, cross_entropy
-from heldout.trainer.model.interface import Projection
+from heldout.trainer.model.interface import DeferredLogits
 from tests.collectives import Collectives
 from tests.ranks import run_ranks
 from tests.runs import assert_same_run, changed, tiny, train
@@ -30,7 +30,7 @@ def _losses_over_uneven_sizes():
         weight = distribute_tensor(whole, mesh, [Shard(0)], src_data_rank=None)
         inputs = [x.requires_grad_() for x in (hidden, weight, whole)]
         with patch.object(Cpu, "logits_per_chunk", chunk), Collectives() as seen:
-            total, _ = cross_entropy(Projection(hidden, weight), targets, Kernels())
+            total, _ = cross_entropy(DeferredLogits(hidden, weight), targets, Kernels())
             for_hidden, for_weight = torch.autograd.grad(total, inputs[:2])
         expected = F.cross_entropy(hidden[0] @ whole.T, targets[0], reduction="sum")
         torch.testing.assert_close(

@@ -1,0 +1,1 @@
+"""Runs the models of the optional `transformers` package. Start at `model.py`."""
