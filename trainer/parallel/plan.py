@@ -64,3 +64,9 @@ class ParallelPlan:
     """
     after_tensor: Callable[[nn.Module], None] | None = None
     """For TP: is given the model once its styles are applied, to place any parameter otherwise."""
+    experts: Callable[[nn.Module], Iterable[nn.Module]] | None = None
+    """For EP: returns the modules that each hold one layer's experts, given the model or a stage.
+
+    Such a module has a `num_experts`, and its own parameters stack the experts on dimension 0. It
+    is called with `[tokens, hidden]` states, and `[tokens, top_k]` expert indices and weights.
+    """
