@@ -18,6 +18,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from .. import devices
 from ..devices.base import AttentionKernel
+from ..parallel.context import RowSplit
 from ..torch_internals import mark_length_as_varying
 from .architecture import Rope
 from .kv_cache import CachedAttention
@@ -194,3 +195,31 @@ def _frequencies(rope: Rope, head_dim: int, dtype: torch.dtype, device: torch.de
     band = rope.high_freq_factor - rope.low_freq_factor
     kept = ((cycles - rope.low_freq_factor) / band).clamp(0, 1)
     return frequencies * kept + frequencies / rope.factor * (1 - kept)
+
+
+class DocumentBounds(NamedTuple):
+    positions: Tensor
+    window: int | None
+
+
+def document_bounds(
+    positions: Tensor, host_offsets: Tensor, window: int | None, row_split: RowSplit | None
+) -> DocumentBounds:
+    return DocumentBounds(positions, window)
+
+
+def attend_in_documents(
+    query: Tensor, key: Tensor, value: Tensor, bounds: DocumentBounds, options: AttentionOptions
+) -> Tensor:
+    exact = torch.promote_types(value.dtype, torch.float32)
+    q, k, v = (_ungroup(x, query).transpose(1, 2).to(exact) for x in (query, key, value))
+    with torch.autocast(q.device.type, enabled=False):
+        scores = q @ k.mT * (options.scale or q.shape[-1] ** -0.5)
+        if options.softcap:
+            scores = (scores / options.softcap).tanh() * options.softcap
+        scores = scores + _mask(bounds.positions, bounds.window, exact)
+        if options.sinks is not None:
+            sinks = options.sinks[:, None, None].expand(*scores.shape[:-1], 1)
+            scores = torch.cat([scores, sinks], -1)
+        weights = F.dropout(scores.softmax(-1)[..., : k.shape[2]], options.dropout)
+        return (weights @ v).transpose(1, 2).to(value.dtype)
