@@ -7,17 +7,20 @@ the weights of one ordinary model: the base with the adapter merged in, and the 
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
 from ..errors import RunError
 from .architecture import Architecture, architecture_of
 from .base import BaseFinder
 from .decoder import Decoder, initial_weight
+from .hf.building import blank_lm
+from .hf.lazy import Block, LazyTensor
+from .hf.stored import stored_weights, tied_names
 from .names import embedding_and_head
 from .pretrained import PretrainedWeights, read_config
 from .saved import MODEL_FOLDER, SavedModel, WeightSource
@@ -31,6 +34,7 @@ from .transforms import lora
 from .transforms.added_tokens import DELTAS, with_new_rows
 
 Reader = Callable[[str], Tensor]
+LazyReader = Callable[[str], LazyTensor | None]
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,26 @@ class Weights:
             return with_new_rows(value, range(*source.new_rows)) if by_token else value
 
         return read
+
+    def of_transformers(self, source: WeightSource, config: Any) -> LazyReader:
+        """The reader takes the wrapper's names. It gives None for what the source does not hold."""
+        config = copy.deepcopy(config)
+        config.get_text_config().vocab_size = source.vocab_size
+        lm = blank_lm(config, self.trust_remote_code)
+        stored: dict[str, LazyTensor] = {}
+        if source.pretrained:
+            stored = stored_weights(source.pretrained, lm)
+        elif source.checkpoint:
+            stored = MergedCheckpoint(open_checkpoint(source.checkpoint), self).tensors_of(lm)
+        if stored and (new := range(*source.new_rows)):
+            layers = lm.get_input_embeddings(), lm.get_output_embeddings()
+            by_token = {id(parameter) for layer in layers for parameter in layer.parameters()}
+            for name, parameter in lm.named_parameters(remove_duplicate=False):
+                if id(parameter) in by_token:
+                    # An adapter holds no bias, so spare ones stay as PEFT will find them.
+                    rows = new if parameter.ndim > 1 else range(source.vocab_size, new.stop)
+                    stored[name] = _with_new_rows(stored[name], rows)
+        return {f"lm.{name}": tensor for name, tensor in stored.items()}.get
 
     @torch.no_grad()
     def in_transformers_model(self, source: WeightSource, config: Any) -> TransformersModel:
@@ -112,6 +136,19 @@ class MergedCheckpoint:
         self._checkpoint.load({f"model.{name}": value}, None)
         return value
 
+    def tensors_of(self, lm: nn.Module) -> dict[str, LazyTensor]:
+        """Returns a transformers model's weights by its own names, a tied one under each."""
+
+        def read(name: str, block: Block) -> Tensor:
+            return self(name)[block]
+
+        tensors, state = {}, lm.state_dict()
+        for names in tied_names(lm):
+            name, like = f"lm.{names[0]}", state[names[0]]
+            lazy = LazyTensor(like.shape, like.dtype, partial(read, name))
+            tensors |= dict.fromkeys(names, lazy)
+        return tensors
+
     @torch.no_grad()
     def load_into(self, model: TransformersModel) -> None:
         for name, parameter in model.named_parameters():  # a tied weight, under its first name
@@ -128,7 +165,19 @@ class MergedCheckpoint:
         if not (values := read_config(folder)).get(USES_TRANSFORMERS):
             return weights.of_decoder(self.base, architecture_of(values))
         config = load_transformers_config(folder, {}, weights.trust_remote_code)
-        return weights.in_transformers_model(self.base, config).state_dict().__getitem__
+        read = weights.of_transformers(self.base, config)
+        return lambda name: lazy[...] if (lazy := read(name)) else self._missing(name)
 
     def _missing(self, name: str) -> Tensor:
         raise RunError(f"{self.path} is for another model: it has no weight {name}")
+
+
+def _with_new_rows(stored: LazyTensor, new: range) -> LazyTensor:
+    shape = torch.Size([max(stored.shape[0], new.stop), *stored.shape[1:]])
+
+    def read(block: Block) -> Tensor:
+        if block[0].indices(shape[0])[1] <= new.start:
+            return stored[block]
+        return with_new_rows(stored[...], new)[block]  # their mean needs every row
+
+    return LazyTensor(shape, torch.float32, read)
