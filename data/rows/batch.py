@@ -1,7 +1,7 @@
 """Defines `Batch`, the stacked rows that the engine runs, and converts a user's batches to it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import DataError
+from .extras import NO_EXTRAS, Extras
 from .row import NO_DOCUMENT, NO_TARGET, Row
+from .user_extras import extras_of
 
 _SHIFTED = {"inputs", "targets", "positions", "document_ids"}
 _UNSHIFTED = {"input_ids", "labels", "attention_mask", "position_ids"}  # Hugging Face's form
 _KEYS = {*_SHIFTED, *_UNSHIFTED, "loss_mask"}  # ignoring any of these would change the loss
+_MASKS = {"completion_mask", "assistant_masks"}  # TRL's and transformers': 0 is not a target
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,16 @@ class Batch:
     inputs: Tensor
     targets: Tensor  # the token that follows each input, or -100
     positions: Tensor  # 0 starts a new sequence, which attends to nothing before it
-    document_ids: Tensor
+    document_ids: Tensor  # -1 in padding
+    extras: Extras = NO_EXTRAS  # further tensors, such as images; read them with `further`
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     def __getitem__(self, rows: slice) -> "Batch":
-        return self.map(lambda tensor: tensor[rows])
+        inputs, targets, positions, document_ids = (tensor[rows] for tensor in self.tensors)
+        extras = self.extras and self.extras.of_rows(range(len(self))[rows])
+        return Batch(inputs, targets, positions, document_ids, extras)
 
     @property
     def width(self) -> int:
@@ -44,7 +50,21 @@ class Batch:
         return self.inputs, self.targets, self.positions, self.document_ids
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch(*map(function, self.tensors))
+        """Applies `function` to the four tensors. The extras stay as they are, on the host."""
+        inputs, targets, positions, document_ids = map(function, self.tensors)
+        return Batch(inputs, targets, positions, document_ids, self.extras)
+
+    def extra_names(self) -> set[str]:
+        return self.extras.names()
+
+    def further(self, names: Collection[str] | None = None) -> dict[str, Tensor]:
+        """Returns the extras, or those among `names`, on the host and as a model takes them.
+
+        One with an entry for each token or row is shaped like the batch, with 0 in the padding.
+        Images are joined in the order of their tokens.
+        """
+        names = self.extra_names() if names is None else names
+        return self.extras.joined(names, len(self), self.width)
 
     def targets_per_row(self) -> Tensor:
         return (self.targets != NO_TARGET).sum(1)
@@ -68,6 +88,7 @@ class Batch:
             F.pad(self.targets, margin, value=NO_TARGET),
             positions,
             F.pad(self.document_ids, margin, value=NO_DOCUMENT),
+            self.extras,
         )
 
     def unpacked(self) -> tuple["Batch", Tensor] | None:
@@ -87,32 +108,44 @@ class Batch:
         source = (starts[:, None] + columns).clamp(max=len(present) - 1)
         batch = self.map(lambda tensor: tensor.flatten()[source])
         past_end = columns - lengths[:, None]  # what follows a document is padding
+        batch.inputs[past_end >= 0] = 0  # a copy of an image's token would ask for its pixels
         batch.targets[past_end >= 0] = NO_TARGET
+        batch.document_ids[past_end >= 0] = NO_DOCUMENT
         batch.positions.copy_(torch.where(past_end >= 0, past_end, batch.positions))
         column = torch.arange(len(present)) - offsets[document]
         index = torch.searchsorted(kept, document) * len(columns) + column
+        places = torch.stack([starts // self.width, starts % self.width, lengths], 1)
+        batch = replace(batch, extras=self.extras.unpacked(places.tolist()))
         return batch, torch.where(present, index, -1).view_as(self.targets)
 
     @staticmethod
     def empty(width: int) -> "Batch":
-        return Batch(*torch.zeros(4, 0, width, dtype=torch.int64))
+        inputs, targets, positions, document_ids = torch.zeros(4, 0, width, dtype=torch.int64)
+        return Batch(inputs, targets, positions, document_ids)
 
     @staticmethod
     def stack(rows: Sequence[Row], width: int) -> "Batch":
         if not rows:
             return Batch.empty(width)
         columns = list(zip(*rows, strict=True))[:4]
-        return Batch(*(torch.from_numpy(np.stack(column)) for column in columns))
+        inputs, targets, positions, document_ids = (torch.from_numpy(np.stack(c)) for c in columns)
+        extras = Extras.concatenate((row.extras, 1) for row in rows)
+        return Batch(inputs, targets, positions, document_ids, extras)
 
     @staticmethod
     def concatenate(batches: Sequence["Batch"]) -> "Batch":
         width = max(batch.width for batch in batches)
         parts = (batch.padded(len(batch), width).tensors for batch in batches)
-        return Batch(*map(torch.cat, zip(*parts, strict=True)))
+        inputs, targets, positions, document_ids = map(torch.cat, zip(*parts, strict=True))
+        extras = Extras.concatenate((batch.extras, len(batch)) for batch in batches)
+        return Batch(inputs, targets, positions, document_ids, extras)
 
     @staticmethod
-    def of(value: Any) -> "Batch":
-        """Makes a `Batch` from what a user's loader yielded, in any form that docs/api.md lists."""
+    def of(value: Any, image_token_id: int | None = None) -> "Batch":
+        """Makes a `Batch` from what a user's loader yielded, in any form that docs/api.md lists.
+
+        The model's `image_token_id` helps to tell which row each image belongs to.
+        """
         if isinstance(value, Batch):
             value = vars(value)
         elif isinstance(value, list | tuple) and len(value) in (1, 2):
@@ -128,7 +161,9 @@ class Batch:
                 "a batch has input_ids (with any of labels, attention_mask and position_ids), or "
                 f"inputs and targets (with any of positions and document_ids); got {found}"
             )
+        masks = {key for key in value.keys() & _MASKS if value[key] is not None}
         tensors = {key: _ids(value[key]) for key in known}
+        tensors |= {key: _ids(value[key], is_mask=True) for key in masks}
         inputs = tensors["input_ids" if shift else "inputs"]
         for key in known & {"positions", "position_ids"}:
             if len(tensors[key]) == 1:  # a single row of positions applies to every row
@@ -138,10 +173,18 @@ class Batch:
         counting = torch.arange(inputs.shape[1]).repeat(len(inputs), 1)
         positions = tensors.get("positions", tensors.get("position_ids", counting))
         documents = tensors.get("document_ids", (positions == 0).cumsum(1) - 1)
+        targets = _labels(tensors) if shift else tensors["targets"]
+        for key in masks:
+            targets = targets.masked_fill(tensors[key] == 0, NO_TARGET)
+        if not isinstance(extras := value.get("extras"), Extras):
+            others = {k: v for k, v in value.items() if isinstance(k, str) and k not in tensors}
+            extras = extras_of(others, inputs, inputs.shape[1] - shift, image_token_id)
         if not shift:
-            return Batch(inputs, tensors["targets"], positions, documents)
-        targets = _labels(tensors).masked_fill(positions == 0, NO_TARGET)  # no pair spans documents
-        return Batch(inputs[:, :-1], targets[:, 1:], positions[:, :-1], documents[:, :-1])
+            return Batch(inputs, targets, positions, documents, extras)
+        if "attention_mask" in tensors:
+            documents = documents.masked_fill(tensors["attention_mask"] == 0, NO_DOCUMENT)
+        targets = targets.masked_fill(positions == 0, NO_TARGET)  # no pair spans documents
+        return Batch(inputs[:, :-1], targets[:, 1:], positions[:, :-1], documents[:, :-1], extras)
 
 
 @dataclass(frozen=True)
@@ -152,12 +195,14 @@ class LocalBatch:
     sizes: list[int]  # how many rows of this global batch each replica has
 
 
-def _ids(value: Any) -> Tensor:
+def _ids(value: Any, *, is_mask: bool = False) -> Tensor:
     expected = "a batch holds integers as [rows, tokens]"
     try:
         tensor = torch.as_tensor(value)
     except (RuntimeError, TypeError, ValueError) as error:
         raise DataError(f"{expected}: {error}") from error
+    if is_mask:
+        tensor = tensor != 0
     if tensor.ndim != 2 or tensor.is_floating_point():
         raise DataError(f"{expected}; got {tensor.dtype} as {list(tensor.shape)}")
     return tensor.to("cpu", torch.int64)

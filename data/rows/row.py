@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..tokens.corpus import Corpus, Ints, Role
+from .extras import NO_EXTRAS, Extras
 
 NO_TARGET = -100
 NO_DOCUMENT = -1
@@ -19,6 +20,7 @@ class Row(NamedTuple):
     positions: NDArray[np.int64]  # 0 starts a new sequence, which attends to nothing before it
     document_ids: NDArray[np.int64]  # the index of each pair's document in its corpus
     is_text: NDArray[np.bool_]  # true for targets that are text, not an EOS or end of turn
+    extras: Extras = NO_EXTRAS  # its images
 
 
 def read_row(corpus: Corpus, documents: Ints, firsts: Ints, counts: Ints, seq_len: int) -> Row:

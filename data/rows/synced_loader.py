@@ -9,8 +9,8 @@ same division of the next global batch, and sees the end of the data at the same
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, replace
+from itertools import chain, islice, starmap, zip_longest
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from ..errors import DataError
 from .batch import Batch, LocalBatch
+from .extras import Extras, Piece
 from .row import NO_TARGET
 
 _FAILED = 2**62  # sent in place of a replica's row count when its loader gave a bad batch
@@ -68,6 +69,7 @@ class SyncedLoader:
         local_batch_size: int,
         seq_len: int,
         vocab_size: int | None = None,
+        image_token_id: int | None = None,
     ) -> None:
         if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
             raise DataError(f"{label}: a loader must be iterable; got {type(loader).__name__}")
@@ -77,6 +79,7 @@ class SyncedLoader:
             seq_len,
             vocab_size,
         )
+        self._image_token_id = image_token_id
         self._iterator: Iterator[Any] | None = None
         self._buffer: deque[Batch] = deque()
         self._pending_counts: Callable[[], torch.Tensor] | None = None
@@ -136,6 +139,8 @@ class SyncedLoader:
             state["loader"] = copy.deepcopy(self._loader.state_dict())
         if "loader" in state:
             state["buffer"] = [batch.tensors for batch in self._buffer]
+            if any(batch.extras for batch in self._buffer):
+                state["extras"] = [list(map(tuple, b.extras.pieces)) for b in self._buffer]
             state["ended"], state["rng"] = self._ended, self._rng
         return state
 
@@ -146,7 +151,9 @@ class SyncedLoader:
             self._to_skip = self.taken[self._replicas.index]  # replayed from the pass's start
             return
         self._loader.load_state_dict(copy.deepcopy(state["loader"]))
-        self._buffer.extend(Batch(*tensors) for tensors in state["buffer"])
+        for tensors, pieces in zip_longest(state["buffer"], state.get("extras", ()), fillvalue=()):
+            extras = Extras(tuple(starmap(Piece, pieces)))
+            self._buffer.append(replace(Batch(*tensors), extras=extras))
         self._ended, self._rng, self._restored = state["ended"], state["rng"], state
 
     def _wait_for_counts(self) -> list[int]:
@@ -185,7 +192,7 @@ class SyncedLoader:
             torch.set_rng_state(self._rng)
         while sum(map(len, self._buffer)) < self._local_batch_size:
             try:
-                batch = Batch.of(next(self._iterator))
+                batch = Batch.of(next(self._iterator), self._image_token_id)
             except StopIteration:
                 self._ended = True
                 break
