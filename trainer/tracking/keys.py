@@ -78,6 +78,8 @@ def points(record: Record, *, ignores_case: bool = False) -> Iterator[Point]:
     if record["kind"] == "steering":  # a dashboard plots neither words nor booleans
         fields["action"] = _ACTIONS[record["action"]]
         fields["out_of_reach"] = int(record["out_of_reach"])
+    if loads := fields.pop("expert_load", None):  # nor lists: the busiest expert over the mean
+        fields["expert_imbalance"] = {name: max(load) * len(load) for name, load in loads.items()}
     for path, value in leaves(fields):
         if isinstance(value, int | float):
             names = (safe_name(name, ignores_case=ignores_case) for name in path)

@@ -10,7 +10,7 @@ from ..engine.backoff import Backoff
 from ..engine.batch_plan import BatchPlan
 from ..engine.engine import Engine
 from ..engine.micro_batch import MicroBatch, row_totals
-from ..engine.tally import Tally
+from ..engine.tally import Tally, count_shares
 from ..state import SpikeHistory, TrainState
 from ..tracking.record import Record
 from .config import TrainingConfig
@@ -88,8 +88,12 @@ class Stepper:
             for source, nats, count in zip(sources, sums.tolist(), counts, strict=True):
                 mine.add(source, nats, count)
         memory, largest = engine.mesh.device.peak_memory() / 1e9, max(m.rows for m in micro_batches)
-        everyone = engine.mesh.world.gather((mine, memory, largest, *self.meter.take_counts()))
-        tallies, memories, sizes, targets, tokens = zip(*everyone, strict=True)
+        # The ranks of a TP group run the same tokens, so only one of them counts.
+        counted = [m.counts for m in micro_batches if engine.mesh.tp_rank == 0]
+        lengths = {name: len(values) for named in counted for name, values in named.items()}
+        report = mine, memory, largest, lengths, *self.meter.take_counts()
+        everyone = engine.mesh.world.gather(report)
+        tallies, memories, sizes, all_lengths, targets, tokens = zip(*everyone, strict=True)
 
         tally = Tally.merged(tallies)
         nats, count = tally.overall()
@@ -104,6 +108,7 @@ class Stepper:
         }
         if aux := engine.auxiliary([m.aux for m in micro_batches], count):
             record["aux"] = aux
+        record |= count_shares(counted, all_lengths, engine.mesh.world)
         if progress := self.stream.progress(consumed):
             losses = tally.means()
             record["sources"] = {n: {"loss": losses.get(n), **p} for n, p in progress.items()}
