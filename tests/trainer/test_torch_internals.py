@@ -21,6 +21,9 @@ from tests.ranks import run_ranks
 ROOT = Path(__file__).parents[2]
 NOT_TORCH = {"_asdict", "_replace", "_exit", "_attn_implementation"}  # the last is transformers'
 NOT_TORCH |= {"_index", "_yaml_loader"}  # the harness's, to read a task without running its code
+# transformers', to read and write its files without a whole model in memory
+NOT_TORCH |= {"_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"}
+NOT_TORCH |= {"_init_weights", "_auto_class"}
 
 
 def private_names(source):

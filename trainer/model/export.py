@@ -16,13 +16,14 @@ from ..errors import RunError
 from .architecture import FAMILIES, architecture_of
 from .decoder import Decoder
 from .export_adapter import write_adapter
+from .hf.building import blank_lm
+from .hf.saving import as_saved, save_config
 from .names import hugging_face_name
 from .pretrained import GENERATION_CONFIG, INDEX, read_config
 from .saved import MODEL_FOLDER, Generation, is_own_module
 from .spec import saved_tokenizer
 from .transformers_model import (
     USES_TRANSFORMERS,
-    build_transformers_model,
     load_transformers_config,
 )
 from .weights import MergedCheckpoint, Weights
@@ -93,9 +94,11 @@ def _write_transformers_model(
     merged: MergedCheckpoint, dtype: torch.dtype, out: Path, trust_remote_code: bool
 ) -> None:
     config = load_transformers_config(str(merged.path / MODEL_FOLDER), {}, trust_remote_code)
-    model = build_transformers_model(config, None, trust_remote_code).to(dtype)
-    merged.load_into(model)
-    model.lm.save_pretrained(out)  # type: ignore[operator]
+    lm = blank_lm(config, trust_remote_code)
+    tensors = as_saved(merged.tensors_of(lm), lm, dtype)
+    blanks = {key: tensor.blank() for key, tensor in tensors.items()}
+    _write_shards(blanks, lambda key: tensors[key][...], out)
+    save_config(lm, dtype, out)
 
 
 def _write_decoder(merged: MergedCheckpoint, dtype: torch.dtype, out: Path) -> None:
@@ -125,6 +128,7 @@ def _write_shards(blanks: Mapping[str, Tensor], read: Callable[[str], Tensor], o
     for filename, members in split.filename_to_tensors.items():
         tensors = {name: read(name).to(blanks[name].dtype).contiguous() for name in members}
         save_file(tensors, out / filename, {"format": "pt"})
+        del tensors  # before the next file's are read
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (out / INDEX).write_text(json.dumps(index, indent=2))

@@ -139,13 +139,20 @@ class MergedCheckpoint:
     def tensors_of(self, lm: nn.Module) -> dict[str, LazyTensor]:
         """Returns a transformers model's weights by its own names, a tied one under each."""
 
-        def read(name: str, block: Block) -> Tensor:
-            return self(name)[block]
+        def read(name: str, shape: torch.Size, block: Block) -> Tensor:
+            if (value := self(name)).shape != shape:  # a block of it might fit all the same
+                raise RunError(
+                    f"{self.path} is for another model: its {name} is {list(value.shape)}, "
+                    f"not {list(shape)}"
+                )
+            return value[block]
 
         tensors, state = {}, lm.state_dict()
         for names in tied_names(lm):
             name, like = f"lm.{names[0]}", state[names[0]]
-            lazy = LazyTensor(like.shape, like.dtype, partial(read, name))
+            if name not in self.shapes and self.base is None:
+                self._missing(name)
+            lazy = LazyTensor(like.shape, like.dtype, partial(read, name, like.shape))
             tensors |= dict.fromkeys(names, lazy)
         return tensors
 
