@@ -94,3 +94,44 @@ class RowwiseWithForward(RowwiseParallel):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         module.forward = partial(self.forward, module)
         return super()._apply(module, device_mesh)
+
+
+def cpu_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Runs SDPA's CPU kernel. SDPA itself does not return the log of each softmax's sum."""
+    output, log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, attn_mask=mask, scale=scale
+    )
+    return output, log_sums
+
+
+def cpu_attention_backward(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    log_sums: Tensor,
+    mask: Tensor | None,
+    scale: float,
+) -> tuple[Tensor, ...]:
+    """Returns the gradients of query, key and value, where the softmax has further scores.
+
+    `output` and `log_sums` include those. Autograd would pass the kernel's own results.
+    """
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    inputs = gradient, query, key, value, output, log_sums
+    return tuple(backward(*inputs, 0.0, False, attn_mask=mask, scale=scale))
+
+
+def varlen_attention_backward(
+    gradient: Tensor, *arguments: Any, scale: float, window_size: tuple[int, int]
+) -> tuple[Tensor, ...]:
+    """As `cpu_attention_backward`, for `varlen_attn`, whose log-sums get no gradient.
+
+    `arguments` are query, key, value, output, log-sums, the two offsets and the two maxima.
+    """
+    causal, no_dropout = window_size == (-1, 0), gradient.new_empty(2, dtype=torch.uint64)
+    backward = torch.ops.torch_attn._varlen_attn_backward
+    return tuple(backward(gradient, *arguments, causal, no_dropout, scale, list(window_size)))

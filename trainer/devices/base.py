@@ -10,9 +10,9 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-# `varlen` is FlashAttention over each document. The others are SDPA with a mask: in one call, or
-# in blocks of queries.
-AttentionKernel = Literal["varlen", "masked", "blocks"]
+# `varlen` is FlashAttention over each document. The others compute the scores a tile at a time:
+# with SDPA's CPU kernel, or with plain matmuls, which can run anything.
+AttentionKernel = Literal["varlen", "fused_tiles", "plain_tiles"]
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,13 @@ class Device(ABC):
 
     # Computing
 
+    @property
+    def has_flash_attention(self) -> bool:
+        return False
+
     @abstractmethod
-    def attention_kernel(self, dtype: torch.dtype, head_dim: int) -> AttentionKernel: ...
+    def attention_kernel(self, dtype: torch.dtype, head_dim: int) -> AttentionKernel:
+        """Returns the fastest kernel for attention that has neither a soft cap nor dropout."""
 
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         return left @ right

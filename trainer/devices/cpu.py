@@ -34,7 +34,7 @@ class Cpu(Device):
     groups_masked_queries = True
 
     def attention_kernel(self, dtype: torch.dtype, head_dim: int) -> AttentionKernel:
-        return "blocks"
+        return "fused_tiles"
 
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         if not _prefers_onednn(left):

@@ -82,9 +82,13 @@ class Cuda(Device):
             outcome = "training.compile: true will fail" if compiled else "nothing is compiled"
             yield f"Compiling needs Triton and compute capability 7.0 ({card}), so {outcome}"
 
+    @property
+    def has_flash_attention(self) -> bool:
+        return self.capability >= BF16_CAPABILITY
+
     def attention_kernel(self, dtype: torch.dtype, head_dim: int) -> AttentionKernel:
-        flash = self.capability >= BF16_CAPABILITY and flash_attention_takes(dtype, head_dim)
-        return "varlen" if flash else "masked"
+        flash = self.has_flash_attention and flash_attention_takes(dtype, head_dim)
+        return "varlen" if flash else "plain_tiles"
 
     def sum_of_squares(self, tensors: list[Tensor]) -> Tensor:
         return torch.stack(norms(tensors)).double().square().sum()

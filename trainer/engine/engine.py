@@ -18,6 +18,7 @@ from ..errors import RunError
 from ..model.interface import can_cache, takes_document_bounds
 from ..model.kv_cache import CachedAttention
 from ..parallel.blocks import Execution
+from ..parallel.context import CHUNKS_PER_RANK, RowSplit
 from ..parallel.pipeline import Pipeline
 from ..parallel.sharding import ShardedModel, local_shard
 from ..state import TrainState
@@ -54,6 +55,10 @@ class Engine:
         self.seq_len = seq_len
         self._isolates_documents = takes_document_bounds(model.stages[0].model)
         self._fixed_shapes = execution.compile or self._pipeline is not None
+        group, layout = self.mesh.context, self.mesh.layout
+        self._row_split = RowSplit(group, self.mesh.cp_rank, layout.cp) if group else None
+        # CP cuts a row into equal chunks, and sequence parallelism divides a rank's part again.
+        self._width_unit = layout.cp * math.lcm(layout.tp, CHUNKS_PER_RANK if group else 1)
 
     @property
     def optimizer(self) -> AdamW:
@@ -63,7 +68,7 @@ class Engine:
     @property
     def reports_loss(self) -> bool:
         """Whether this rank reports its replica's loss. Exactly one rank of each replica does."""
-        return self.model.stages[-1].last and self.mesh.tp_rank == 0
+        return self.model.stages[-1].last and self.mesh.tp_rank == self.mesh.cp_rank == 0
 
     def _micro_batches(self, local_batch: LocalBatch, plan: BatchPlan) -> list[MicroBatch]:
         """Cuts the local batch into micro-batches on the device, adding filler where needed."""
@@ -71,7 +76,7 @@ class Engine:
         return [self._micro_batch(local_batch.batch[part], plan.micro_batch_size) for part in parts]
 
     def _micro_batch(self, batch: Batch, micro_batch_size: int) -> MicroBatch:
-        counts, repack, tp = batch.targets_per_row().tolist(), None, self.mesh.layout.tp
+        counts, repack = batch.targets_per_row().tolist(), None
         if not self._isolates_documents and (unpacked := batch.unpacked()):
             if self._pipeline:
                 raise RunError(PACKED_PIPELINE)
@@ -81,10 +86,11 @@ class Engine:
             shape = micro_batch_size, self.seq_len
         else:
             shape = max(1, len(batch)), batch.width
-        width = math.ceil(shape[1] / tp) * tp  # sequence parallelism splits it evenly
+        width = math.ceil(shape[1] / self._width_unit) * self._width_unit
         if repack is not None:
             repack += (repack // batch.width).clamp(min=0) * (width - batch.width)
-        return MicroBatch.of(batch.padded(shape[0], width), counts, self.mesh.device, repack)
+        batch = batch.padded(shape[0], width)
+        return MicroBatch.of(batch, counts, self.mesh.device, repack, self._row_split)
 
     def accumulate(self, local_batch: LocalBatch, plan: BatchPlan) -> list[MicroBatch]:
         """Runs forward and backward on each micro-batch. Every rank must call this.
@@ -199,7 +205,8 @@ class Engine:
     ) -> Tensor | None:
         """Runs one forward pass of any shape, and returns what `readout` makes of its output.
 
-        A rank without the last stage gets None. Every rank must call this equally often.
+        A rank without the last stage gets None. Every rank must call this equally often. CP does
+        not split these rows: each of its ranks runs them whole.
         """
         tp = self.mesh.layout.tp
         batch = batch.padded(len(batch), math.ceil(batch.width / tp) * tp)

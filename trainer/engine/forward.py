@@ -37,6 +37,8 @@ class ModelWithLoss(Stage):
             return micro_batch.readout(output)
         if self.last:
             output, nats = cross_entropy(output, batch.targets, self.kernels)
+            if micro_batch.row_split:
+                nats = micro_batch.row_split.gather(nats.detach())
             if micro_batch.repack is not None:
                 nats = torch.where(micro_batch.repack >= 0, nats.flatten()[micro_batch.repack], 0)
             micro_batch.nats = nats[: micro_batch.rows]
@@ -49,10 +51,11 @@ class ModelWithLoss(Stage):
             if isinstance(value, Counts):
                 micro_batch.counts[name] = value.values
                 continue
+            present = batch.targets != NO_TARGET  # under CP, each rank adds its own tokens' part
             if value.ndim == 0:
-                total = value.double() * micro_batch.targets
+                total = value.double() * present.sum()
             else:
-                total = torch.where(batch.targets != NO_TARGET, value, 0).sum(dtype=torch.float64)
+                total = torch.where(present, value, 0).sum(dtype=torch.float64)
             micro_batch.aux[name] = micro_batch.aux.get(name, 0) + total.detach()
             output = _AttachAuxLoss.apply(output, total)  # type: ignore[no-untyped-call]
         assert isinstance(output, Tensor)

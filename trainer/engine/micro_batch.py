@@ -10,13 +10,17 @@ from ...data.rows.batch import Batch
 from ..devices import Device
 from ..model.interface import DeferredLogits
 from ..model.kv_cache import CachedAttention
+from ..parallel.context import RowSplit
 
 Readout = Callable[[Tensor | DeferredLogits], Tensor]
 
 
 @dataclass
 class MicroBatch:
-    """One micro-batch on the device, with the losses that this rank's stages add to it."""
+    """One micro-batch on the device, with the losses that this rank's stages add to it.
+
+    Under CP, `batch` has only this rank's tokens. The offsets and `nats` are of the whole rows.
+    """
 
     batch: Batch
     offsets: Tensor  # where each document starts in the flattened rows, and where the last ends
@@ -28,30 +32,39 @@ class MicroBatch:
     counts: dict[str, Tensor] = field(default_factory=dict)  # of this rank's tokens, for the log
     cached: CachedAttention | None = None  # for inference: takes the place of the model's attention
     readout: Readout | None = None  # for inference: takes the place of the loss
+    row_split: RowSplit | None = None
 
     @classmethod
     def of(
-        cls, batch: Batch, counts: list[int], device: Device, repack: Tensor | None
+        cls,
+        batch: Batch,
+        counts: list[int],
+        device: Device,
+        repack: Tensor | None,
+        row_split: RowSplit | None = None,
     ) -> "MicroBatch":
         offsets = batch.offsets()
+        if row_split:
+            batch = batch.map(row_split.take)
         return cls(
             batch.map(device.upload),
             device.upload(offsets),
             offsets,
             counts,
             None if repack is None else device.upload(repack),
+            row_split=row_split,
         )
 
-    def argument(self, name: str) -> Tensor:
-        """Returns one of the tensors that a model's `forward` may ask for."""
-        tensor: Tensor = getattr(self.batch if name in vars(self.batch) else self, name)
-        return tensor
+    def argument(self, name: str) -> object:
+        """Returns one of the arguments that a model's `forward` may ask for."""
+        return getattr(self.batch if name in vars(self.batch) else self, name)
 
     @property
     def window_lengths(self) -> Tensor:
         """The length of the sequence that each position is in, as `[rows, width]`."""
-        lengths, inputs = self.offsets.diff(), self.batch.inputs
-        return lengths.repeat_interleave(lengths, output_size=inputs.numel()).view_as(inputs)
+        lengths, tokens = self.offsets.diff(), int(self.host_offsets[-1])
+        whole = lengths.repeat_interleave(lengths, output_size=tokens).view(len(self.batch), -1)
+        return self.row_split.take(whole) if self.row_split else whole
 
     @property
     def rows(self) -> int:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..parallel.context import RowSplit
 from .architecture import Architecture
 from .attention import AttentionMetadata, attend, attention_metadata
 from .interface import CachingModel, Projection
@@ -102,6 +103,7 @@ class Decoder(CachingModel):
         positions: Tensor,
         host_offsets: Tensor,
         cached: CachedAttention | None = None,
+        row_split: RowSplit | None = None,
     ) -> Tensor | Projection:
         arch, device = self.arch, x.device.type
         if self.embed_tokens is not None:
@@ -110,7 +112,7 @@ class Decoder(CachingModel):
             x = x.to(torch.get_autocast_dtype(device))
         window = arch.sliding_window
         metadata = attention_metadata(
-            positions, host_offsets, arch.rope, arch.head_dim, window, x.dtype, cached
+            positions, host_offsets, arch.rope, arch.head_dim, window, x.dtype, cached, row_split
         )
         for block in self.layers.values():
             x = block(x, metadata)

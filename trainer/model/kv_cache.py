@@ -24,23 +24,25 @@ class KVCache:
 
     def __init__(self, slots: int, length: int) -> None:
         self.slots, self.length = slots, length
-        self._layers: dict[Hashable, Tensor] = {}
+        self._layers: dict[Hashable, list[Tensor]] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(stored.nbytes for stored in self._layers.values())
+        return sum(stored.nbytes for layer in self._layers.values() for stored in layer)
 
-    def of(self, layer: Hashable, key: Tensor) -> Tensor:
-        """Returns `[2, slots, heads, length, head_dim]`, for keys like `key` and their values."""
+    def of(self, layer: Hashable, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Returns the room for such keys and such values, each as `[slots, heads, length, dim]`."""
         if layer not in self._layers:
             # Zeros, because a NaN in unused memory would get through the mask.
-            heads, head_dim = key.shape[-2:]
-            self._layers[layer] = key.new_zeros(2, self.slots, heads, self.length, head_dim)
+            self._layers[layer] = [
+                x.new_zeros(self.slots, x.shape[-2], self.length, x.shape[-1]) for x in (key, value)
+            ]
         return self._layers[layer]
 
     def move(self, source: int, target: int, length: int) -> None:
-        for stored in self._layers.values():
-            stored[:, target, :, :length] = stored[:, source, :, :length]
+        for layer in self._layers.values():
+            for stored in layer:
+                stored[target, :, :length] = stored[source, :, :length]
 
 
 @dataclass
@@ -72,10 +74,11 @@ class CachedAttention:
             query, key = query.to(value.dtype), key.to(value.dtype)
         parts, first = [], self.use.continued if self.use else 0
         if self.use:
-            stored, (tokens, slots, positions) = self.use.cache.of(layer, key), self.use.writes
-            stored[:, slots, :, positions] = torch.stack([key, value], 1).index_select(0, tokens)
+            both, (tokens, slots, positions) = self.use.cache.of(layer, key, value), self.use.writes
+            for stored, new in zip(both, (key, value), strict=True):
+                stored[slots, :, positions] = new.index_select(0, tokens)
             if first:
-                keys, values = stored[:, :first, :, : self.use.longest].unbind()
+                keys, values = (stored[:first, :, : self.use.longest] for stored in both)
                 parts.append(self._attend_to_slots(query[:first], keys, values, options))
         if len(self.tree):
             rest = slice(first, first + len(self.tree))

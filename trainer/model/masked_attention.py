@@ -24,13 +24,22 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
 def attend_masked(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions
 ) -> Tensor:
-    """The tensors are `[rows, heads, tokens, head_dim]`. `mask` must already hold the window."""
-    if not options.softcap:
+    """The tensors are `[rows, heads, tokens, head_dim]`. `mask` must already hold the window.
+
+    There is a sink for each head or, if a head's queries stand for several heads, for each query.
+    """
+    if not options.softcap and options.sinks is None:
         grouped = query.shape[1] != key.shape[1]
         return F.scaled_dot_product_attention(
             query, key, value, mask, scale=options.scale, enable_gqa=grouped
         )
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        key, value = (x.repeat_interleave(group, dim=1) for x in (key, value))
     scores = query @ key.mT * (options.scale or query.shape[-1] ** -0.5)
-    scores = (scores / options.softcap).tanh() * options.softcap + mask
-    exact = torch.promote_types(scores.dtype, torch.float32)
-    return scores.softmax(-1, dtype=exact).to(value.dtype) @ value
+    if options.softcap:
+        scores = (scores / options.softcap).tanh() * options.softcap
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32)) + mask
+    if options.sinks is not None:
+        sinks = options.sinks.to(scores.dtype).reshape(query.shape[1], -1, 1)
+        scores = torch.cat([scores, sinks.expand(*scores.shape[:3], 1)], dim=-1)
+    return scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value

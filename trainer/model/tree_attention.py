@@ -43,7 +43,7 @@ class TreeAttention:
         window = options.window
         if self._keeps_masks and window not in self._masks:
             self._masks[window] = list(self._new_masks(window, query.dtype))
-        if options.softcap or not self._device.groups_masked_queries:
+        if not self._device.groups_masked_queries:
             group = query.shape[1] // key.shape[1]
             key, value = (x.repeat_interleave(group, dim=1) for x in (key, value))
         blocks, masks = [], self._masks.get(window) or self._new_masks(window, query.dtype)

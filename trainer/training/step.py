@@ -47,7 +47,8 @@ class Stepper:
 
         def accumulate(plan: BatchPlan) -> list[MicroBatch]:
             # Each step reseeds dropout, so there is no RNG state to save or to disturb.
-            torch.manual_seed(derived_seed(self.seed, step, mesh.replica, mesh.pipeline_rank))
+            seed = derived_seed(self.seed, step, mesh.replica, mesh.pipeline_rank)
+            torch.manual_seed(seed + mesh.cp_rank)
             with watching_for_dropout(mesh.world) if self._first_step else nullcontext():
                 return engine.accumulate(local_batch, plan)
 

@@ -50,7 +50,9 @@ class Strict(TorchDispatchMode):
         given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         if any(x.is_meta for x in tree_leaves((given, result)) if isinstance(x, torch.Tensor)):
             self.ran.add(function.overloadpacket.__name__)
-            if any(x.is_cpu and x.ndim for x in given):
+            if function.namespace == "heldout":  # the list of tiles is meant to be on the host
+                assert [x.ndim for x in given if x.is_cpu] == [1]
+            elif any(x.is_cpu and x.ndim for x in given):
                 assert function is torch.ops.aten._to_copy.default, f"{function} mixes devices"
                 assert kwargs.get("non_blocking"), "this copy waits for the device"
                 self.uploads += 1
@@ -116,7 +118,8 @@ def test_updates_wait_for_the_device_only_at_a_log_point(rig):
     assert stepper.step(state) == stepper.step(state) == []
 
     flash = {"_varlen_attn", "_varlen_attn_backward"}
-    assert strict.ran & flash == (flash if gpu.capability >= (8, 0) else set())
+    tiles = {"attend_in_tiles", "attend_in_tiles_backward"}
+    assert strict.ran & (flash | tiles) == (flash if gpu.capability >= (8, 0) else tiles)
     assert {"_foreach_norm", "_fused_adamw_"} <= strict.ran
     assert strict.uploads == gpu.pinned > 0 and gpu.waits == 0
     with pytest.raises(RuntimeError, match="meta tensor"):
