@@ -135,3 +135,12 @@ def varlen_attention_backward(
     causal, no_dropout = window_size == (-1, 0), gradient.new_empty(2, dtype=torch.uint64)
     backward = torch.ops.torch_attn._varlen_attn_backward
     return tuple(backward(gradient, *arguments, causal, no_dropout, scale, list(window_size)))
+
+
+def side_effects_run_once() -> Any:
+    """Returns a context in which a recomputed function that changes Python objects can compile.
+
+    The changes are made in the forward pass only. Otherwise the whole function would run eagerly.
+    The setting has no public name.
+    """
+    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)

@@ -153,3 +153,21 @@ def _count_rows():
 @pytest.mark.slow
 def test_a_rowwise_style_shards_the_rows_and_runs_the_given_forward():
     assert run_ranks(2, _count_rows) == [(3, 5), (2, 5)]
+
+
+def test_recomputed_function_that_keeps_a_tensor_compiles_whole_and_keeps_it_once():
+    kept = []
+
+    def keeping(x):
+        kept.append(x.sin())
+        return kept[-1] * x
+
+    def recomputed(x):
+        return torch.utils.checkpoint.checkpoint(keeping, x, use_reentrant=False)
+
+    x = torch.tensor(0.5, requires_grad=True)
+    with internals.side_effects_run_once():
+        y = torch.compile(recomputed, backend="aot_eager", fullgraph=True)(x)
+    (y + kept[0]).backward()
+    assert len(kept) == 1
+    torch.testing.assert_close(x.grad, x.sin() + x.cos() * (x + 1))

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from ..torch_internals import ATTENTION_OPERATORS, finish_collectives
+from ..torch_internals import ATTENTION_OPERATORS, finish_collectives, side_effects_run_once
 from .config import Recompute
 
 # What selective recomputation keeps: the results that cost the most to make again.
@@ -76,6 +76,7 @@ def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     def compiled(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = finish_collectives((args, kwargs))
-        return graph(*args, **kwargs)
+        with side_effects_run_once():  # such as a hook that keeps a router's logits
+            return graph(*args, **kwargs)
 
     return compiled

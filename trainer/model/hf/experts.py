@@ -7,8 +7,8 @@ That structure is what is looked for here, so no family is named.
 
 import inspect
 import re
-from collections.abc import Callable
 from itertools import chain
+from types import MethodType
 from typing import Any
 
 import torch
@@ -50,14 +50,15 @@ def expert_limits(lm: Any) -> tuple[int | None, str | None]:
 def prepare_experts(lm: Any) -> None:
     """Makes the experts run in every precision and size, and each get a gradient in every step.
 
-    It adds no parameter or module, and calling it again changes nothing.
+    It adds no parameter or module, and changes no value.
     """
     for module in lm.modules():
+        # transformers wraps the `forward` of those experts that have several kernels.
         if takes_choices(module) and hasattr(type(module).forward, "__wrapped__"):
-            module.forward = _ExpertsKernel(module)  # it has several kernels to choose from
-        is_list = isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict)
-        if is_list and not isinstance(module.forward, _UsingEveryExpert):
-            module.forward = _UsingEveryExpert(module)
+            # A method, as torch.compile would compile each layer anew for a callable object.
+            module.forward = MethodType(_run_experts, module)
+        if isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict):
+            module.register_forward_hook(_using_every_expert)
 
 
 def _is_stacked(module: Any) -> bool:
@@ -66,30 +67,26 @@ def _is_stacked(module: Any) -> bool:
     return 0 < len(own) == len(tensors) and all(t.shape[:1] == (module.num_experts,) for t in own)
 
 
-class _ExpertsKernel:
+def _run_experts(experts: nn.Module, hidden: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
     """Runs transformers' grouped matmuls where they work, and otherwise its loop over experts.
 
     They refuse float64 and rows that are not aligned. They also ignore autocast, so with fp32
     weights they would be slower, and round differently, than under FSDP.
     """
-
-    def __init__(self, experts: nn.Module) -> None:
-        self.experts = experts
-        self.matrices = [name for name, p in experts.named_parameters(recurse=False) if p.ndim == 3]
-        self.grouped: Callable[..., Tensor] = type(experts).forward
-        self.loop: Callable[..., Tensor] = inspect.unwrap(self.grouped)
-
-    def __call__(self, hidden: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
-        weights = {name: getattr(self.experts, name) for name in self.matrices}
-        if torch.is_autocast_enabled(device := hidden.device.type):
-            weights = {name: w.to(torch.get_autocast_dtype(device)) for name, w in weights.items()}
-        can_group = all(
-            weight.dtype != torch.float64 and size * weight.element_size() % _ALIGNMENT == 0
-            for weight in weights.values()
-            for size in weight.shape[1:]
-        )
-        kernel = self.grouped if can_group else self.loop
-        return kernel(_WithWeights(self.experts, weights), hidden, *routing, **named)
+    # Read as attributes, since EP puts this rank's part of each weight there.
+    own = experts.named_parameters(recurse=False)
+    weights = {name: getattr(experts, name) for name, weight in own if weight.ndim == 3}
+    if torch.is_autocast_enabled(device := hidden.device.type):
+        weights = {name: w.to(torch.get_autocast_dtype(device)) for name, w in weights.items()}
+    can_group = all(
+        weight.dtype != torch.float64 and size * weight.element_size() % _ALIGNMENT == 0
+        for weight in weights.values()
+        for size in weight.shape[1:]
+    )
+    grouped: Any = type(experts).forward
+    kernel = grouped if can_group else grouped.__wrapped__
+    output: Tensor = kernel(_WithWeights(experts, weights), hidden, *routing, **named)
+    return output
 
 
 class _WithWeights:
@@ -102,21 +99,15 @@ class _WithWeights:
         return self._weights[name] if name in self._weights else getattr(self._module, name)
 
 
-class _UsingEveryExpert:
+def _using_every_expert(block: Any, args: Any, result: Any) -> Any:
     """Gives a zero gradient to each expert that is a module of its own and was sent no token.
 
     FSDP needs gradients for the same parameters on every rank. AdamW, too, would skip an expert
     without one, and so update it differently on one process than on several.
     """
-
-    def __init__(self, block: Any) -> None:
-        self.block = block
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = type(self.block).forward(self.block, *args, **kwargs)
-        trained = [p for p in self.block.experts.parameters() if p.requires_grad]
-        if not (trained and torch.is_grad_enabled()):
-            return result
-        output = result[0] if isinstance(result, tuple) else result
-        output = output + torch.cat([p.flatten()[:0] for p in trained]).sum().to(output.dtype)
-        return (output, *result[1:]) if isinstance(result, tuple) else output
+    trained = [p for p in block.experts.parameters() if p.requires_grad]
+    if not (trained and torch.is_grad_enabled()):
+        return result
+    output = result[0] if isinstance(result, tuple) else result
+    output = output + torch.cat([p.flatten()[:0] for p in trained]).sum().to(output.dtype)
+    return (output, *result[1:]) if isinstance(result, tuple) else output

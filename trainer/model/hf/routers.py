@@ -78,7 +78,8 @@ class Balancing:
         """Hooks the routers and experts in `layers`. Returns None if there are none."""
         routers = _published_routers(lm)
         routings = [r for i, layer in enumerate(layers) for r in _watch(str(i), layer, routers)]
-        has_experts = any(m in routers or hasattr(m, "experts") for m in layers.modules())
+        parts = layers.named_modules()
+        has_experts = any(part in routers or name.endswith(".experts") for name, part in parts)
         if not (routings or has_experts):
             return None
         return cls(routings, *_coefficient(lm.config.get_text_config()))
