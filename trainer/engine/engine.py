@@ -23,6 +23,7 @@ from ..parallel.pipeline import Pipeline
 from ..parallel.sharding import ShardedModel, local_shard
 from ..state import TrainState
 from .batch_plan import BatchPlan
+from .extras import ExtraInputs
 from .gate import Gate
 from .micro_batch import MicroBatch, Readout
 from .optimizer import AdamW
@@ -54,6 +55,7 @@ class Engine:
         self._pipeline = Pipeline(model) if self.mesh.layout.pp > 1 else None
         self.seq_len = seq_len
         self._isolates_documents = takes_document_bounds(model.stages[0].model)
+        self._extras = ExtraInputs(model.stages[0].model, self.mesh)
         self._fixed_shapes = execution.compile or self._pipeline is not None
         group, layout = self.mesh.context, self.mesh.layout
         self._row_split = RowSplit(group, self.mesh.cp_rank, layout.cp) if group else None
@@ -90,7 +92,9 @@ class Engine:
         if repack is not None:
             repack += (repack // batch.width).clamp(min=0) * (width - batch.width)
         batch = batch.padded(shape[0], width)
-        return MicroBatch.of(batch, counts, self.mesh.device, repack, self._row_split)
+        micro_batch = MicroBatch.of(batch, counts, self.mesh.device, repack, self._row_split)
+        micro_batch.extras = self._extras.of(batch)
+        return micro_batch
 
     def accumulate(self, local_batch: LocalBatch, plan: BatchPlan) -> list[MicroBatch]:
         """Runs forward and backward on each micro-batch. Every rank must call this.
@@ -99,6 +103,9 @@ class Engine:
         """
         self.optimizer.clear_gradients()
         micro_batches = self._micro_batches(local_batch, plan)
+        step_has_extras = self._extras.on_any_rank(local_batch.batch)
+        for micro_batch in micro_batches:
+            micro_batch.step_has_extras = step_has_extras
         if self._pipeline:
             self._pipeline.train(micro_batches)
             self.model.sum_tied_gradients()

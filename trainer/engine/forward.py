@@ -31,7 +31,7 @@ class ModelWithLoss(Stage):
         if micro_batch.cached is not None:
             arguments["cached"] = micro_batch.cached
         with torch.autocast(x.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            result = self.model(x, **arguments)
+            result = self.model(x, **arguments, **micro_batch.extras)
         output, aux = split_output(result)
         if self.last and micro_batch.readout:
             return micro_batch.readout(output)

@@ -33,6 +33,8 @@ class MicroBatch:
     cached: CachedAttention | None = None  # for inference: takes the place of the model's attention
     readout: Readout | None = None  # for inference: takes the place of the loss
     row_split: RowSplit | None = None
+    extras: dict[str, Tensor] = field(default_factory=dict)  # further tensors that the model takes
+    step_has_extras: bool = False  # in training: whether any rank's batch has some in this step
 
     @classmethod
     def of(

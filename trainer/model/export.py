@@ -17,15 +17,12 @@ from .architecture import FAMILIES, architecture_of
 from .decoder import Decoder
 from .export_adapter import write_adapter
 from .hf.building import blank_lm
+from .hf.configs import USES_TRANSFORMERS, load_transformers_config
 from .hf.saving import as_saved, save_config
 from .names import hugging_face_name
 from .pretrained import GENERATION_CONFIG, INDEX, read_config
 from .saved import MODEL_FOLDER, Generation, is_own_module
 from .spec import saved_tokenizer
-from .transformers_model import (
-    USES_TRANSFORMERS,
-    load_transformers_config,
-)
 from .weights import MergedCheckpoint, Weights
 
 SHARD_BYTES = 4 * 2**30

@@ -20,9 +20,11 @@ from ..errors import RunError
 from . import generation
 from .base import BaseFinder, absolute, as_recorded
 from .config import ModelConfig
+from .hf.kind import ModelRules, TransformersKind
 from .names import embedding_and_head
 from .plain import NativeKind, kind_of
-from .saved import MODEL_FOLDER, Adapter, Generation, SavedModel, WeightSource
+from .pretrained import read_config
+from .saved import MODEL_FOLDER, Adapter, Generation, SavedModel, WeightSource, is_own_module
 from .spec import ModelSpec, saved_tokenizer, tokenizer_for
 from .transforms.transforms import Transforms, is_added
 from .vocabulary import Vocabulary, warn_if_unrelated
@@ -43,7 +45,7 @@ class ModelContext:
     checkpoint: Checkpoint | None  # the one that the job starts from
     finetune_from: Path | None
     is_new_run: bool  # False if `checkpoint` is the run's own
-    rope_per_window: bool
+    rules: ModelRules
 
 
 def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
@@ -54,7 +56,9 @@ def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
     origin = pretrained = named and context.revisions.model(named, section.revision)
     if checkpoint and not origin and "hidden_size" not in section.settings():
         origin = str(checkpoint.path / MODEL_FOLDER)
-    kind = kind_of(section, origin, context.seq_len, context.rope_per_window)
+    kind = kind_of(section, origin, context.seq_len, context.rules)
+    if checkpoint and isinstance(kind, TransformersKind) and not is_own_module(checkpoint.path):
+        kind = kind.like_stored(read_config(str(checkpoint.path / MODEL_FOLDER)))
 
     original = _tokenizer(kind.text_config, origin, saved, context)
     vocabulary = Vocabulary(original, saved.added_tokens, section.add_tokens or ())

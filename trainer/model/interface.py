@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..errors import RunError
 
 _BOUNDS = {"positions", "document_ids", "offsets", "host_offsets"}
-_OTHERS = {"window_lengths", "row_split"}
+_OTHERS = {"window_lengths", "row_split", "inputs", "step_has_extras"}
 
 
 class Projection(NamedTuple):
@@ -47,6 +47,9 @@ class CachingModel(nn.Module, ABC):
 
     isolates_documents = True  # whether it can take packed rows
 
+    def extra_names(self) -> set[str]:
+        return set()
+
     @abstractmethod
     def can_cache(self, length: int) -> bool:
         """Whether `cached` gives the right result for sequences of up to `length` tokens."""
@@ -58,7 +61,18 @@ def can_cache(model: nn.Module, length: int) -> bool:
 
 def batch_arguments(model: nn.Module) -> set[str]:
     """Returns the names of the optional batch tensors that the model's `forward` takes."""
-    return inspect.signature(model.forward).parameters.keys() & {*_BOUNDS, *_OTHERS}
+    return _later_arguments(model) & {*_BOUNDS, *_OTHERS}
+
+
+def extra_arguments(model: nn.Module) -> set[str]:
+    """Returns the names under which the model takes a batch's further tensors, such as images."""
+    if isinstance(model, CachingModel):
+        return model.extra_names()
+    return _later_arguments(model) - batch_arguments(model)
+
+
+def _later_arguments(model: nn.Module) -> set[str]:
+    return set(list(inspect.signature(model.forward).parameters)[1:])
 
 
 def takes_document_bounds(model: nn.Module) -> bool:

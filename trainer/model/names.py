@@ -17,7 +17,16 @@ def hugging_face_name(name: str) -> str:
 
 
 def embedding_and_head(model: Any) -> tuple[nn.Module, nn.Module]:
-    if isinstance(model, Decoder):
-        assert model.embed_tokens is not None and model.lm_head is not None
-        return model.embed_tokens, model.lm_head
-    return model.lm.get_input_embeddings(), model.lm.get_output_embeddings()
+    embedding = (
+        model.embed_tokens if isinstance(model, Decoder) else model.lm.get_input_embeddings()
+    )
+    assert embedding is not None
+    return embedding, head_of(model)
+
+
+def head_of(model: Any) -> Any:
+    return model.lm_head if isinstance(model, Decoder) else model.lm.get_output_embeddings()
+
+
+def defers_logits(model: Any) -> bool:
+    return isinstance(model, Decoder) or model.shortcuts.logits is not None

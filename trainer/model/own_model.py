@@ -46,6 +46,8 @@ def from_module(
         Divisibility(
             no_tp_reason=None if plan.tensor else "give Trainer a ParallelPlan with `tensor`",
             no_pp_reason=None if plan.keep_stage and plan.hidden_size else no_stages,
+            no_cp_reason="heldout cannot split the attention of your own module",
+            no_ep_reason="heldout cannot find the experts of your own module",
         ),
         {"tensors": _digest({name: list(t.shape) for name, t in model.state_dict().items()})},
         takes_document_bounds(model),

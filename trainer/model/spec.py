@@ -13,6 +13,7 @@ from torch import nn
 from ...data.tokens.tokenizer import Tokenizer, load_tokenizer
 from ..errors import RunError
 from ..parallel.layout import Divisibility
+from ..parallel.mesh import Mesh
 from ..parallel.plan import ParallelPlan
 from .architecture import Architecture, Widths
 from .pretrained import read_config, text_part
@@ -44,6 +45,10 @@ class ModelSpec:
     trains_token: Callable[[int], bool] = lambda token: True  # False if its row is frozen
     saved: Callable[[], SavedModel] = SavedModel
     generation: Callable[[], Generation | None] = lambda: None  # as it is before this job trains
+    # Raises on every rank if the plan turns out not to be exact on these ranks.
+    check_layout: Callable[[Mesh], None] = lambda mesh: None
+    recomputes: bool = True  # False if recomputation would change its gradient
+    notes: tuple[str, ...] = ()  # for the user, one line each
 
 
 def tokenizer_for(spec: str | None, config: dict[str, Any]) -> Tokenizer:

@@ -1,4 +1,4 @@
-"""Reads a plain model's weights, whole and one at a time, from wherever they are kept.
+"""Reads a plain model's weights, one at a time, from wherever they are kept.
 
 A checkpoint may hold an adapter, whose base may be another such checkpoint. Reading it here gives
 the weights of one ordinary model: the base with the adapter merged in, and the added tokens' rows.
@@ -19,17 +19,11 @@ from .architecture import Architecture, architecture_of
 from .base import BaseFinder
 from .decoder import Decoder, initial_weight
 from .hf.building import blank_lm
+from .hf.configs import USES_TRANSFORMERS, load_transformers_config
 from .hf.lazy import Block, LazyTensor
 from .hf.stored import stored_weights, tied_names
-from .names import embedding_and_head
 from .pretrained import PretrainedWeights, read_config
 from .saved import MODEL_FOLDER, SavedModel, WeightSource
-from .transformers_model import (
-    USES_TRANSFORMERS,
-    TransformersModel,
-    build_transformers_model,
-    load_transformers_config,
-)
 from .transforms import lora
 from .transforms.added_tokens import DELTAS, with_new_rows
 
@@ -83,23 +77,6 @@ class Weights:
                     rows = new if parameter.ndim > 1 else range(source.vocab_size, new.stop)
                     stored[name] = _with_new_rows(stored[name], rows)
         return {f"lm.{name}": tensor for name, tensor in stored.items()}.get
-
-    @torch.no_grad()
-    def in_transformers_model(self, source: WeightSource, config: Any) -> TransformersModel:
-        config = copy.deepcopy(config)
-        config.get_text_config().vocab_size = source.vocab_size
-        model: Any = build_transformers_model(config, source.pretrained, self.trust_remote_code)
-        if source.checkpoint:
-            MergedCheckpoint(open_checkpoint(source.checkpoint), self).load_into(model)
-        if new := range(*source.new_rows):
-            model.lm.resize_token_embeddings(source.grown_vocab_size, mean_resizing=False)
-            for layer in embedding_and_head(model):
-                for parameter in layer.parameters():
-                    # An adapter holds no bias, so spare ones stay as PEFT will find them.
-                    rows = new if parameter.ndim > 1 else range(source.vocab_size, new.stop)
-                    parameter.copy_(with_new_rows(parameter, rows))
-        assert isinstance(model, TransformersModel)
-        return model
 
 
 class MergedCheckpoint:
@@ -155,14 +132,6 @@ class MergedCheckpoint:
             lazy = LazyTensor(like.shape, like.dtype, partial(read, name, like.shape))
             tensors |= dict.fromkeys(names, lazy)
         return tensors
-
-    @torch.no_grad()
-    def load_into(self, model: TransformersModel) -> None:
-        for name, parameter in model.named_parameters():  # a tied weight, under its first name
-            parameter.copy_(self(name))
-        for name, buffer in model.named_buffers():
-            if name in self.shapes:
-                buffer.copy_(self.stored(name))
 
     @cached_property
     def _read_base(self) -> Reader:

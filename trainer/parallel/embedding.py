@@ -1,10 +1,10 @@
 """A TP style for an embedding whose vocabulary is divided among the ranks."""
 
+import copy
 import math
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 from torch.distributed.tensor.parallel import ParallelStyle
 
@@ -19,12 +19,16 @@ def vocabulary_parallel_embedding(output_layout: Placement) -> ParallelStyle:
     return RowwiseWithForward(_look_up, input_layouts=Replicate(), output_layouts=output_layout)
 
 
-def _look_up(embedding: nn.Module, ids: DTensor) -> DTensor:
+def _look_up(embedding: Any, ids: DTensor) -> DTensor:
     table, mesh = embedding.weight, ids.device_mesh
-    assert isinstance(table, DTensor)
     rows = table.to_local()
     first_token = math.ceil(len(table) / mesh.size()) * mesh.get_local_rank()
     index = ids.to_local() - first_token
     mine = (index >= 0) & (index < len(rows))
-    found = torch.where(mine[..., None], F.embedding(index * mine, rows), 0)
+    # Its own `forward` runs on this rank's rows, as some families scale what they look up.
+    local = copy.copy(embedding)
+    padding = -1 if embedding.padding_idx is None else embedding.padding_idx - first_token
+    vars(local).update(weight=rows, padding_idx=padding if 0 <= padding < len(rows) else None)
+    vars(local).update({name: buffer.to_local() for name, buffer in embedding.named_buffers()})
+    found = torch.where(mine[..., None], type(embedding).forward(local, index * mine), 0)
     return DTensor.from_local(found, mesh, [Partial()], run_check=False)

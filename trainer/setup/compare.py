@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from ...data.rows.packing import ValidationRows
 from ..devices import release_memory
 from ..errors import RunError
-from ..parallel.mesh import Mesh
 from ..parallel.world import World
 from ..recipe.of_comparison import ComparisonRequest
 from ..validation.comparison import ComparedSet, PairedSet, SkippedSet, compare_scores
@@ -101,7 +100,7 @@ def _agree(model: ComparedModel, sets: Sequence[FixedSet], world: World) -> None
 
 def _score(model: ComparedModel, sets: Sequence[FixedSet], session: Session) -> dict[str, Score]:
     log.info("Scoring %s: %s", model.named.letter, model.title)
-    mesh = Mesh(session.world, model.job.layout)
+    mesh = model.job.mesh(session.world)
     scorer = WeightScorer(model.job, mesh, session.console, sets, model.weights, UserParts())
     scores = scorer.score(sets)
     del scorer  # so that the two models are never in memory together

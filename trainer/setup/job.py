@@ -21,7 +21,9 @@ from ..model.saved import Generation
 from ..model.spec import ModelSpec
 from ..parallel.blocks import Execution
 from ..parallel.layout import Layout
+from ..parallel.mesh import Mesh
 from ..parallel.plan import ParallelPlan
+from ..parallel.world import World
 from ..recipe.recipe import Recipe
 from ..state import TrainState
 from ..training.blending import Blending
@@ -139,7 +141,14 @@ class Job:
         config = self.recipe.training
         precision = defaults.precision if config.precision == "auto" else config.precision
         compiled = defaults.compile if config.compile == "auto" else config.compile
-        return Execution(DTYPES[precision], compiled, config.recompute)
+        recompute = config.recompute if self.model_spec.recomputes else "none"
+        return Execution(DTYPES[precision], compiled, recompute)
+
+    def mesh(self, world: World) -> Mesh:
+        """Makes the process groups, and tries the model's plan there. Every rank must call this."""
+        mesh = Mesh(world, self.layout)
+        self.model_spec.check_layout(mesh)
+        return mesh
 
     def decisions(self, sets: Sequence[AnySet], *, watching: bool = True) -> Decisions:
         """Builds the `Decisions` that act on the results of `sets`.

@@ -11,7 +11,6 @@ from ..engine.backoff import Backoff
 from ..engine.engine import Engine
 from ..engine.search import policy_of
 from ..parallel.blocks import Execution
-from ..parallel.mesh import Mesh
 from ..parallel.world import World
 from ..recipe.recipe import Recipe
 from ..saving.user_loaders import UserLoaders
@@ -65,7 +64,7 @@ def build_parts(
     with world.together():
         policy = user.backoff_policy or policy_of(recipe.training)
     job = _checked_job(recipe, user, world, start, training)
-    mesh = Mesh(world, job.layout)
+    mesh = job.mesh(world)
     with world.together("making its loaders"):
         loaders = open_loaders(mesh, job, user)
 

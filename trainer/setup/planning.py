@@ -54,13 +54,17 @@ def plan_job(
     start = start or StartingPoint.of_new_run(recipe)
     precedent = start.precedent()
     model_spec = model_spec_of(recipe, user, start, precedent)
+    precedent = precedent.settled_for(model_spec)
     if start.resume and start.weights:
         check_same_run(start.weights, run_identity(recipe, model_spec, trains=training))
     layout = choose_layout(recipe.parallelism, world_size, model_spec.divisibility)
     train_plan, eval_plan = _batch_plans(recipe, layout, training)
-    pack, batch = model_spec.isolates_documents, eval_plan.global_batch_size
-    if training and data.train and data.mask_documents and layout.pp > 1 and not pack:
+    pack, batch = bool(precedent.packs_sets), eval_plan.global_batch_size
+    has_packed_rows = pack or (training and data.train and data.mask_documents)
+    if has_packed_rows and layout.pp > 1 and not model_spec.isolates_documents:
         raise RunError(PACKED_PIPELINE)
+    for note in model_spec.notes:
+        log.info(note)
 
     def opener(source: Source, label: str) -> Corpus:
         if model_spec.tokenizer is None:
@@ -125,7 +129,7 @@ def model_spec_of(
         checkpoint=start.weights,
         finetune_from=recipe.checkpoint.finetune_from,
         is_new_run=start.is_new_run,
-        rope_per_window=precedent.rope_per_window,
+        rules=precedent.model_rules,
     )
     return from_recipe(section, context)
 

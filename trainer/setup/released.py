@@ -8,7 +8,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice, permutations
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,7 +26,9 @@ from ...data.tokens.sources import open_corpus
 from ...data.tokens.tokenizer import Tokenizer
 from ..errors import RunError
 from ..model.generation import after_training, of_pretrained
-from ..model.longrope import original_context
+from ..model.hf.configs import USES_TRANSFORMERS
+from ..model.hf.kind import ModelRules
+from ..model.hf.longrope import original_context
 from ..model.pretrained import read_config, text_part
 from ..model.saved import MODEL_FOLDER, Generation, is_own_module
 from ..model.spec import ModelSpec, saved_tokenizer
@@ -35,7 +37,11 @@ from ..saving.saver import read_run
 from ..state import TrainedSource, TrainState
 
 # 1 recorded no number. 2 reads conversations whole, and chooses LongRoPE's factors for each window.
-BEHAVIOUR = 2
+# 3 packs any transformers model that the probe allows, and trains its routers' balancing loss.
+BEHAVIOUR = 3
+_PACKED_BEFORE_3 = {
+    *("gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3")
+}
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +52,7 @@ class Precedent:
 
     behaviour: int = BEHAVIOUR
     revisions: Revisions = field(default_factory=Revisions)
+    packs_sets: bool | None = None  # whether validation rows hold several windows
     _differences: list[str] = field(default_factory=list)
 
     @classmethod
@@ -53,15 +60,28 @@ class Precedent:
         run = read_run(checkpoint)
         if (behaviour := run.get("behaviour", 1)) > BEHAVIOUR:
             raise RunError(f"{checkpoint.path} was written by a later heldout; upgrade heldout")
-        return cls(behaviour, Revisions(run.get("revisions")))
+        return cls(behaviour, Revisions(run.get("revisions")), run.get("packs_sets"))
 
     def record(self) -> dict[str, Any]:
         """Returns the values for a checkpoint's run.json."""
-        return {"behaviour": self.behaviour, "revisions": self.revisions.commits}
+        return {
+            "behaviour": self.behaviour,
+            "revisions": self.revisions.commits,
+            "packs_sets": self.packs_sets,
+        }
 
     @property
-    def rope_per_window(self) -> bool:
-        return self.behaviour >= 2
+    def model_rules(self) -> ModelRules:
+        if self.behaviour >= 3:
+            return ModelRules()
+        return ModelRules(self.behaviour >= 2, False, _PACKED_BEFORE_3)
+
+    def settled_for(self, model: ModelSpec) -> "Precedent":
+        """Fixes the validation rows for good, as another transformers may pass another probe."""
+        packs, config = model.isolates_documents, model.config
+        if self.behaviour < 3 and config.get(USES_TRANSFORMERS):
+            packs = config["model_type"] in _PACKED_BEFORE_3 and not config.get("auto_map")
+        return replace(self, packs_sets=packs) if self.packs_sets is None else self
 
     def open_corpus(self, source: Source, tokenizer: Tokenizer, **options: Any) -> Corpus:
         source = self.revisions.source(source)
@@ -75,8 +95,13 @@ class Precedent:
     def warn_of_differences(self, model: ModelSpec, seq_len: int) -> None:
         """Says what a new run would do differently. Call it once the corpora are open."""
         differences = list(self._differences)
-        if not self.rope_per_window and seq_len > (original_context(model.config) or seq_len):
+        rules = self.model_rules
+        if not rules.rope_per_window and seq_len > (original_context(model.config) or seq_len):
             differences.append("A new run would choose LongRoPE's factors by each window's length")
+        if model.isolates_documents and not self.packs_sets:
+            differences.append("A new run would pack several documents into a validation row")
+        if not rules.balances_experts and text_part(model.config).get("router_aux_loss_coef"):
+            differences.append("A new run would train on the routers' balancing loss")
         if differences:
             log.warning(
                 "This run began under an earlier heldout, and goes on as it began. %s",

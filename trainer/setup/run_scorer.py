@@ -9,7 +9,6 @@ from pathlib import Path
 from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
 from ...checkpointing.errors import CheckpointError
 from ..devices import release_memory
-from ..parallel.mesh import Mesh
 from ..state import TrainState
 from ..tracking.lineage import Origin
 from ..tracking.record import Record
@@ -39,7 +38,7 @@ class RunScorer:
 
     def __post_init__(self) -> None:
         self._world = self.session.world
-        self._mesh = Mesh(self._world, self.job.layout)
+        self._mesh = self.job.mesh(self._world)
         self._scorer: WeightScorer | None = None
         self._unshown: list[Record] = []
 

@@ -28,5 +28,5 @@ def build_tuning_parts(recipe: Recipe, world: World) -> TuningParts:
         policy = policy_of(recipe.training)
     planning = partial(plan_job, recipe, world.size, UserParts(), training=True)
     job = world.first_then_others("preparing the data", planning)
-    headroom, mesh = Headroom(world.device), Mesh(world, job.layout)
+    headroom, mesh = Headroom(world.device), job.mesh(world)
     return TuningParts(job, mesh, policy, headroom, rehearser(job, world, headroom))

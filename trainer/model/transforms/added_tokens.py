@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from ...parallel.sharding import local_shard
-from ..decoder import Decoder
-from ..interface import Projection
-from ..names import embedding_and_head
+from ..interface import split_output
+from ..names import defers_logits, embedding_and_head, head_of
 
 DELTAS, IDS = "token_deltas", "token_ids"
 
@@ -46,7 +45,7 @@ def add_token_deltas(model: nn.Module, ids: Sequence[int]) -> None:
         layer.register_buffer(IDS, weight.new_empty(len(ids), dtype=torch.int64), persistent=False)
         if layer is embedding:
             layer.register_forward_hook(_add_to_embeddings)
-        elif isinstance(model, Decoder):  # it returns the head's weight, and never calls the head
+        elif defers_logits(model):  # it returns the head's weight, and never runs the head
             model.register_forward_hook(_add_to_projection)
         else:
             layer.register_forward_hook(_add_to_logits)
@@ -62,7 +61,8 @@ def _add_to_embeddings(embedding: Any, inputs: tuple[Tensor, ...], output: Tenso
     slots = torch.searchsorted(ids, tokens).clamp(max=len(ids) - 1)
     rows = F.embedding(slots, local_shard(embedding.token_deltas))
     # Some families, such as Gemma, scale what they look up.
-    change = rows * (ids[slots] == tokens)[..., None] * getattr(embedding, "embed_scale", 1)
+    scale = local_shard(getattr(embedding, "embed_scale", 1))  # type: ignore[arg-type]
+    change = rows * (ids[slots] == tokens)[..., None] * scale
     if isinstance(output, DTensor):
         change = DTensor.from_local(change, output.device_mesh, [Replicate()])
     total: Tensor = output + change
@@ -73,12 +73,14 @@ def _add_to_logits(head: Any, inputs: tuple[Tensor, ...], logits: Tensor) -> Ten
     return logits.index_add(-1, head.token_ids, F.linear(inputs[0], head.token_deltas))
 
 
-def _add_to_projection(decoder: Any, inputs: Any, output: Tensor | Projection) -> Any:
-    if not isinstance(output, Projection):  # an earlier pipeline stage
-        return output
-    weight, deltas, ids = output.weight, decoder.lm_head.token_deltas, decoder.lm_head.token_ids
+def _add_to_projection(model: nn.Module, inputs: Any, result: Any) -> Any:
+    output, aux = split_output(result)
+    if isinstance(output, Tensor):  # an earlier pipeline stage
+        return result
+    head = head_of(model)
+    weight, deltas, ids = output.weight, head.token_deltas, head.token_ids
     if not isinstance(weight, DTensor):
-        return output._replace(weight=weight.index_add(0, ids, deltas.to(weight.dtype)))
+        return output._replace(weight=weight.index_add(0, ids, deltas.to(weight.dtype))), aux
     mesh, rows = weight.device_mesh, weight.to_local()
     index = local_shard(ids) - math.ceil(len(weight) / mesh.size()) * mesh.get_local_rank()
     mine = (index >= 0) & (index < len(rows))
@@ -87,4 +89,4 @@ def _add_to_projection(decoder: Any, inputs: Any, output: Tensor | Projection) -
     whole = DTensor.from_local(
         rows, mesh, weight.placements, shape=weight.shape, stride=weight.stride()
     )
-    return output._replace(weight=whole)
+    return output._replace(weight=whole), aux

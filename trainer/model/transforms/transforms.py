@@ -65,8 +65,13 @@ class Transforms:
         def initialize(others: Callable[[str, Tensor], Tensor], name: str, like: Tensor) -> Tensor:
             return (self._initial_value if is_added(name) else others)(name, like)
 
+        def after_tensor(model: nn.Module) -> None:
+            if plan.after_tensor:
+                plan.after_tensor(model)
+            _place_added_parameters(model)
+
         own = plan.initialize and partial(initialize, plan.initialize)
-        return replace(plan, initialize=own, after_tensor=_place_added_parameters)
+        return replace(plan, initialize=own, after_tensor=after_tensor)
 
     def adapter_of(self, model: nn.Module) -> Adapter | None:
         """Describes the adapter that `apply` gave to `model`, in PEFT's terms."""

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .pretrained import text_part
+from ..pretrained import text_part
 
 
 class LongRopePerWindow(nn.Module):

@@ -1,0 +1,121 @@
+"""Puts heldout's attention in a transformers model, through its two registries.
+
+A model asks one registry for its masks, and hands each layer's mask to a function from the other.
+Our mask is no tensor but a `Visibility`, which says where the documents are. It reaches each layer
+as an ordinary argument, so a recomputed or compiled layer finds it too. A model that does anything
+else with its mask fails at once, which the probe takes as a no.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...parallel.context import RowSplit
+from ..attention import DocumentBounds, attend_in_documents, document_bounds
+from ..kv_cache import CachedAttention
+from ..masked_attention import AttentionOptions, additive_mask, attend_masked
+
+IMPLEMENTATION = "heldout"
+# Tensors that models pass to an attention function, and that do not change its result.
+_IGNORED = {"position_ids", "cache_position", "position_embeddings"}
+
+
+class Visibility(NamedTuple):
+    """Which keys each query sees. One of the first three fields is set."""
+
+    bounds: DocumentBounds | None
+    cached: CachedAttention | None
+    mask: Tensor | None  # [rows, 1, width, width], where an image's tokens see each other
+    window: int | None
+    caps_scores: bool
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of the running forward pass, from which its masks are made."""
+
+    positions: Tensor
+    host_offsets: Tensor
+    row_split: RowSplit | None
+    cached: CachedAttention | None
+    has_images: bool
+    caps_scores: bool  # False if the model's own attention ignores its soft cap
+    window: int | None = None  # for the probe: takes the place of each layer's own
+
+
+_ROWS: ContextVar[Rows] = ContextVar("rows")
+
+
+def register() -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(IMPLEMENTATION, _attend)
+    AttentionMaskInterface.register(IMPLEMENTATION, _visibility)
+
+
+@contextmanager
+def attending_to(rows: Rows) -> Iterator[None]:
+    before = _ROWS.set(rows)
+    try:
+        yield
+    finally:
+        _ROWS.reset(before)
+
+
+def _visibility(
+    *, mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any
+) -> Visibility:
+    rows = _ROWS.get()
+    window, positions = rows.window or local_size, rows.positions
+    if rows.cached is not None:
+        return Visibility(None, rows.cached, None, window, rows.caps_scores)
+    if rows.has_images and (options.get("use_vmap") or _looks_ahead(mask_function, positions)):
+        from transformers.masking_utils import sdpa_mask
+
+        mask = sdpa_mask(mask_function=mask_function, **options | {"allow_is_causal_skip": False})
+        documents = (positions == 0).cumsum(1)
+        mask = mask & (documents[:, None, :, None] == documents[:, None, None, :])
+        return Visibility(None, None, mask, None, rows.caps_scores)
+    bounds = document_bounds(positions, rows.host_offsets, window, rows.row_split)
+    return Visibility(bounds, None, None, window, rows.caps_scores)
+
+
+def _looks_ahead(mask_function: Callable[..., Tensor], positions: Tensor) -> bool:
+    """Whether any token sees the next, as those of one image do in Gemma 3."""
+    rows, tokens = (torch.arange(size, device=positions.device) for size in positions.shape)
+    return bool(mask_function(rows[:, None], rows[:1], tokens[:-1], tokens[1:]).any())
+
+
+def _attend(
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Visibility,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes `[rows, heads, width, head_dim]`, and returns `[rows, width, heads, head_dim]`."""
+    for name, other in others.items():
+        # Such as the keys that a sparse attention chose, which a short probe would not miss.
+        if isinstance(other, Tensor) and name not in _IGNORED:
+            raise NotImplementedError(f"its attention also takes {name}")
+    bounds, cached, mask, window, caps_scores = attention_mask
+    options = AttentionOptions(window, scaling, softcap if caps_scores else None, s_aux, dropout)
+    if mask is not None:
+        query, key = query.to(value.dtype), key.to(value.dtype)
+        output = attend_masked(query, key, value, additive_mask(mask, value.dtype), options)
+        return output.transpose(1, 2).contiguous(), None
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if cached is not None:
+        return cached.attend(layer, query, key, value, options).contiguous(), None
+    assert bounds is not None
+    return attend_in_documents(query, key, value, bounds, options).contiguous(), None

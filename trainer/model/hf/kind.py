@@ -1,0 +1,181 @@
+"""Makes the `ModelSpec` of a transformers model, from its config and what the probe finds."""
+
+import copy
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ....data.tokens.tokenizer import Tokenizer
+from ...parallel.layout import Divisibility
+from ...parallel.mesh import Mesh
+from ...parallel.plan import ParallelPlan
+from ..decoder_plan import layers_of_stage
+from ..saved import WeightSource
+from ..spec import ModelSpec
+from ..weights import Weights
+from .building import blank_lm
+from .configs import causal_part, describe, left_out_vision, widths_of
+from .experts import expert_limits, expert_modules, prepare_experts
+from .miniature import miniature
+from .model import TransformersModel
+from .probe import Findings, probe
+from .stages import stage_parts
+from .tensor_check import check_tensor_plan
+from .tensor_plan import published_plan, split_widths, sum_shared_key_gradients, tensor_styles
+
+_IDS = ("bos_token_id", "eos_token_id")
+_SIZES = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
+_PROBED: dict[str, Findings] = {}  # by config, as a command may plan one model several times
+
+
+@dataclass(frozen=True)
+class ModelRules:
+    """What a run's first version settled of its transformers model. The defaults are today's."""
+
+    rope_per_window: bool = True
+    balances_experts: bool = True
+    # If given, a model with dropout keeps its own attention and is packed only if it is of one of
+    # these families, because the shapes of its tensors decide which random numbers it gets.
+    packed_under_dropout: Collection[str] | None = None
+
+
+@dataclass(frozen=True)
+class TransformersKind:
+    config: Any
+    origin: str
+    overrides: dict[str, Any]
+    rules: ModelRules
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        text = self.config.get_text_config()
+        return {key: getattr(text, key, None) for key in (*_SIZES, *_IDS, "pad_token_id")}
+
+    def like_stored(self, stored: Mapping[str, Any]) -> "TransformersKind":
+        """Leaves out the vision tower if the checkpoint that has this config.json did."""
+        return replace(self, config=causal_part(self.config)) if left_out_vision(stored) else self
+
+    def spec(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        weights: Weights,
+        source: Callable[[], WeightSource],
+    ) -> ModelSpec:
+        config, trusted, rules = copy.deepcopy(self.config), weights.trust_remote_code, self.rules
+        config.get_text_config().vocab_size = vocab_size
+        described = describe(config, self.origin)
+        found = _under_rules(_probed(config, trusted, repr(described)), config, rules)
+
+        def wrapped(lm: Any) -> TransformersModel:
+            prepare_experts(lm)
+            options = {"rope_per_window": rules.rope_per_window, "balances": rules.balances_experts}
+            return TransformersModel(lm, found.shortcuts, **options)
+
+        def build() -> TransformersModel:
+            return wrapped(blank_lm(config, trusted))
+
+        def check_layout(mesh: Mesh) -> None:
+            if (tp := mesh.layout.tp) > 1:
+                small = partial(miniature, config, trusted, tp)
+                check_tensor_plan(lambda: TransformersModel(small(), found.shortcuts), mesh)
+
+        blank = build()
+        reader = cache(lambda: weights.of_transformers(source(), config))
+        overrides = {key: value for key, value in self.overrides.items() if key not in _IDS}
+        return ModelSpec(
+            build,
+            build,
+            _plan(blank, found, reader),
+            _divisibility(blank, found),
+            {key: self.text_config[key] for key in _SIZES} | {"vocab_size": vocab_size},
+            found.shortcuts.packing,
+            tokenizer,
+            described,
+            vocab_size,
+            widths_of,
+            check_weights=reader,
+            changes={"model.config": overrides or None},
+            check_layout=check_layout,
+            recomputes=found.recomputes,
+            notes=_notes(blank, found),
+        )
+
+
+def _probed(config: Any, trusted: bool, key: str) -> Findings:
+    if key not in _PROBED:
+        _PROBED[key] = probe(config, trusted)
+    return _PROBED[key]
+
+
+def _under_rules(found: Findings, config: Any, rules: ModelRules) -> Findings:
+    if rules.packed_under_dropout is None or not found.draws_random_numbers:
+        return found
+    packing = config.model_type in rules.packed_under_dropout
+    shortcuts = replace(found.shortcuts, attention=False, packing=packing, mixers=())
+    reason = "the run has dropout, and keeps the attention that it began with"
+    return replace(found, shortcuts=shortcuts, no_cp_reason=reason)
+
+
+def _plan(blank: TransformersModel, found: Findings, reader: Callable[[], Any]) -> ParallelPlan:
+    buffers, lm = dict(blank.named_buffers(remove_duplicate=False)), blank.lm
+    persistent = blank.state_dict().keys()
+
+    def initialize(name: str, like: Tensor) -> Any:
+        stored = reader()(name) if name in persistent else None
+        return buffers[name] if stored is None else stored
+
+    def keep_stage(model: nn.Module, stage: int, stages: int) -> None:
+        parts = stage_parts(lm, blank.layers_name)
+        assert isinstance(model, TransformersModel) and not isinstance(parts, str)
+        model.keep_layers(parts, layers_of_stage(model.depth, stage, stages), found.layer_outputs)
+
+    return ParallelPlan(
+        blocks=TransformersModel.blocks,  # type: ignore[arg-type]
+        tensor=tensor_styles,
+        keep_stage=keep_stage,
+        hidden_size=getattr(lm.config.get_text_config(), "hidden_size", None),
+        initialize=initialize,
+        after_tensor=sum_shared_key_gradients,
+        experts=expert_modules,
+    )
+
+
+def _divisibility(blank: TransformersModel, found: Findings) -> Divisibility:
+    text, no_tp_reason = blank.lm.config.get_text_config(), found.failure
+    if not published_plan(text):
+        no_tp_reason = f"{text.model_type} publishes no tensor-parallel plan (base_model_tp_plan)"
+    widths = {} if no_tp_reason else split_widths(blank)
+    splits_keys = any(name.endswith(".k_proj") for name in widths)
+    experts, no_ep_reason = expert_limits(blank.lm)
+    return Divisibility(
+        kv_heads=getattr(text, "num_key_value_heads", None) if splits_keys else None,
+        layers=blank.depth,
+        no_tp_reason=no_tp_reason,
+        no_pp_reason=found.failure or found.no_pp_reason,
+        no_cp_reason=found.failure or found.no_cp_reason,
+        no_ep_reason=no_ep_reason,
+        experts=experts,
+        split_widths=tuple(sorted(set(widths.values()))),
+    )
+
+
+def _notes(blank: TransformersModel, found: Findings) -> tuple[str, ...]:
+    """Tells the user of the slower ways that the model takes, in one line."""
+    shortcuts, notes = found.shortcuts, []
+    taken = {
+        "takes one document to a row": not shortcuts.packing,
+        f"runs {' and '.join(shortcuts.mixers)} on each document alone": shortcuts.mixers,
+        "keeps its own attention": not (shortcuts.attention or shortcuts.mixers),
+        "computes all its logits at once": not shortcuts.logits,
+        "is never recomputed": not found.recomputes,
+    }
+    if ways := ", ".join(way for way, is_taken in taken.items() if is_taken):
+        why = f", because {found.failure}" if found.failure else ""
+        notes.append(f"To stay exact, {blank.lm.config.model_type} {ways}{why}. That is slower")
+    if blank.balancing and blank.balancing.problem:
+        notes.append(blank.balancing.problem)
+    return tuple(notes)
