@@ -82,6 +82,8 @@ class _Conversion:
         from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose
 
         first, *others = self.converter.operations
+        # Older versions of transformers end with this one, which only copies.
+        others = [other for other in others if type(other).__name__ != "Force16BytesAlignment"]
         shape = next(iter(self.sources.values()))[0].shape
         if isinstance(first, MergeModulelist) and first.dim == 0 and len(shape) == 2:
             return all(isinstance(other, Concatenate) and other.dim > 0 for other in others)

@@ -16,6 +16,7 @@ from tests.trainer.model.test_pretrained import edit_weights
 pytestmark = pytest.mark.slow
 EXPERTS = {"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "num_key_value_heads": 4, "first_k_dense_replace": 1}
+LATENT |= {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 2}
 FAMILIES = {
     "gpt2": {},
     "gpt_neox": {},
