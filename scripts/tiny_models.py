@@ -9,12 +9,13 @@ random, so that no norm, bias or sink can be left out without changing the loss.
 import copy
 import inspect
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from tiny_sizes import HIDDEN, NOT_TESTED, OVERRIDES, SIZES, WHERE_UNSET
+from tiny_sizes import HIDDEN, OVERRIDES, PERTURBATION, SIZES, WHERE_UNSET
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -24,12 +25,10 @@ FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 BOS, EOS = 256, 257  # of the `bytes` tokenizer
 LAYER_COUNTS = "num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers"
 NOISE = re.compile(r"dropout|pdrop|layerdrop|jitter|drop_path")
-ROUTER_LOSS = re.compile(r"aux_loss_coef|moe_loss_weight")
+ROUTER_LOSS = re.compile("aux_loss_coef|moe_loss_weight")
 
 
 def tiny_config(family: str) -> Any:
-    if family in NOT_TESTED:
-        raise ValueError(NOT_TESTED[family])
     return AutoConfig.for_model(family, **_shrunk(AutoConfig.for_model(family)))
 
 
@@ -97,6 +96,17 @@ def write_tiny_model(family: str, folder: Path) -> None:
             if tensor.is_floating_point():
                 # A wide matrix gets less, so that it keeps the size of what passes through it.
                 width = max(HIDDEN, tensor.shape[-1]) if tensor.ndim > 1 else HIDDEN
-                tensor += 0.6 * width**-0.5 * torch.randn_like(tensor)
+                tensor += PERTURBATION.get(family, 0.6) * width**-0.5 * torch.randn_like(tensor)
     model.save_pretrained(folder)
     load_tokenizer("bytes").save(folder)
+
+
+def with_router_loss(folder: Path, copy_to: Path) -> Path | None:
+    """Copies a tiny model with its router's balancing loss turned on, if it has one."""
+    config = (folder / "config.json").read_text()
+    changed = re.sub(rf'({ROUTER_LOSS.pattern})": 0\.0\b', r'\1": 0.1', config)
+    if changed == config:
+        return None
+    shutil.copytree(folder, copy_to)
+    (copy_to / "config.json").write_text(changed)
+    return copy_to

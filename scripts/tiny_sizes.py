@@ -12,7 +12,7 @@ _KEYS_BY_VALUE: list[tuple[Any, str]] = [
         out_hidden_size output_proj_dims projection_dim ple_embed_dim adapter_in_dim
         adapter_out_dim vision_output_dim projector_input_dim projector_output_dim output_channels
         mlp_dim ext_pw_out_channel depthwise_separable_out_channel nemo_conv_channels base_channels
-        codebook_size hidden_size_global""",
+        codebook_size hidden_size_global adapter_input_size""",
     ),
     (
         48,
@@ -66,6 +66,7 @@ _KEYS_BY_VALUE: list[tuple[Any, str]] = [
     (0.7, "residual_multiplier lm_head_multiplier logit_scale"),
     (0.3, "attention_multiplier"),
     (0.02, "init_std initializer_range"),
+    (1e-3, "rms_norm_eps"),  # or the norm of a narrow head that is near zero magnifies rounding
     (56, "image_size"),
     (True, "is_decoder"),
 ]
@@ -92,6 +93,7 @@ _ZAMBA = _layers("hybrid", _LINEAR, "hybrid", key="layers_block_type") | {"n_mam
 # By `model_type`, which may be that of a config's part. Some defaults do not run at any size, and
 # some leave out a kind of layer that the family's published models have.
 OVERRIDES: dict[str, dict[str, Any]] = {
+    "bailing_hybrid": {"linear_head_dim": 16, "rms_norm_eps": 1e-2},
     "bamba": {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 64, "patch_in_forward": False},
     "cohere_compass_text": _layers(_SLIDING, _FULL)
@@ -159,8 +161,12 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "zaya": {"num_experts_per_tok": 1},
 }
 
+# These magnify rounding to near the tolerance, unless their weights are perturbed less.
+PERTURBATION = {"dory": 0.1, "gemma3n_text": 0.3, "gemma4": 0.15, "gemma4_text": 0.15}
+
 _DRAFTS = "drafts from another model's hidden states, and does not run on tokens alone"
 NOT_TESTED = {
+    "gemma3n": "its vision tower needs timm; `gemma3n_text` is its language model",
     "gemma4_assistant": _DRAFTS,
     "gemma4_unified_assistant": _DRAFTS,
     "musicgen": "predicts several streams of audio codes, not text",
