@@ -63,7 +63,7 @@ def score(model: Path) -> None:
     values = {
         "model": {"from_pretrained": str(model)},
         "data": {"seq_len": 16},
-        "validation": {"sets": {"a": str(model.with_name("a.jsonl"))}, "micro_batch_size": 1},
+        "validation": {"sets": {"a": str(model.with_name("a.jsonl"))}},
     }
     Trainer(Recipe.model_validate(values)).evaluate()
 

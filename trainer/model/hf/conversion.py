@@ -17,6 +17,8 @@ from torch import Tensor
 
 from .lazy import Block, LazyTensor, stacked
 
+_ALIGNMENT = "Force16BytesAlignment"
+
 
 def converted(stored: Mapping[str, LazyTensor], lm: Any) -> dict[str, LazyTensor]:
     """Returns the stored tensors as `lm` has them. One that it has no place for keeps its shape."""
@@ -24,7 +26,9 @@ def converted(stored: Mapping[str, LazyTensor], lm: Any) -> dict[str, LazyTensor
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
     rules: list[Any] = get_model_conversion_mapping(lm)
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    converters: list[Any] = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    for rule in converters:  # older versions end some with this, which only copies a whole tensor
+        rule.operations = [o for o in rule.operations if type(o).__name__ != _ALIGNMENT]
     renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     wanted, prefix = lm.state_dict(), lm.base_model_prefix
@@ -35,7 +39,7 @@ def converted(stored: Mapping[str, LazyTensor], lm: Any) -> dict[str, LazyTensor
         name, pattern = rename_source_key(key, renamings, converters, prefix, wanted)
         if name not in wanted and key in wanted:  # the file already has the class's name
             name, pattern = key, None
-        if pattern is None or name not in wanted:
+        if pattern is None or name not in wanted or not by_pattern[pattern].operations:
             tensors[name] = stored[key]
         else:
             conversion = conversions.setdefault(name, _Conversion(name, by_pattern[pattern], lm))
@@ -82,8 +86,6 @@ class _Conversion:
         from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose
 
         first, *others = self.converter.operations
-        # Older versions of transformers end with this one, which only copies.
-        others = [other for other in others if type(other).__name__ != "Force16BytesAlignment"]
         shape = next(iter(self.sources.values()))[0].shape
         if isinstance(first, MergeModulelist) and first.dim == 0 and len(shape) == 2:
             return all(isinstance(other, Concatenate) and other.dim > 0 for other in others)
