@@ -130,5 +130,5 @@ def _shared_length(first: Tokens, second: Tokens) -> int:
 
 
 def _batch(inputs: Indices, positions: Indices, documents: Indices) -> Batch:
-    arrays = inputs, np.full_like(inputs, NO_TARGET), positions, documents
-    return Batch(*map(torch.from_numpy, arrays))
+    tokens, places, ids = map(torch.from_numpy, (inputs, positions, documents))
+    return Batch(tokens, torch.full_like(tokens, NO_TARGET), places, ids)

@@ -81,6 +81,13 @@ def plan_job(
     corpora = corpora if training else {}
     sets[:0] = [held_out_set(validation, *part, data.seq_len, pack, batch) for part in held_out]
     precedent.warn_of_differences(model_spec, data.seq_len)
+    scored = [entry.rows.corpus for entry in (*sets, test_set) if entry]
+    for corpus in (*corpora.values(), *scored) if layout.cp > 1 else ():
+        if corpus.has_images:
+            raise RunError(
+                f"parallelism: cp {layout.cp} is not possible: {corpus.label} has images, and the "
+                "vision tower's layers cannot be split"
+            )
 
     blending = _blending(recipe, corpora, whole, start) if corpora else None
     in_steps, train_rows = recipe, None
@@ -95,7 +102,6 @@ def plan_job(
             announce_deferred(recipe, user)
     generation = None
     if train_plan or start.weights:
-        scored = [entry.rows.corpus for entry in (*sets, test_set) if entry]
         generation = _generation(model_spec, list(corpora.values()), scored, start.is_new_run)
     prompted = prompted_sets(
         recipe, model_spec, generation, precedent.revisions, with_deferred=with_deferred

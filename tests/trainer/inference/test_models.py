@@ -2,7 +2,6 @@
 
 import pytest
 
-from heldout.trainer.model.transformers_cache import CACHING
 from tests.runs import SIZES
 from tests.trainer.inference.asking import (
     SEQ_LEN,
@@ -22,6 +21,7 @@ OPTIONS = {
     "gemma": {"head_dim": 4},
     "gemma2": MIXED | {"head_dim": 4, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 3},
     "gemma3_text": MIXED | {"head_dim": 4, "query_pre_attn_scalar": 3},
+    "gpt_oss": MIXED | {"head_dim": 4, "num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "granite": {"attention_multiplier": 0.3, "logits_scaling": 2.0},
     "mistral": WINDOW,
@@ -52,7 +52,7 @@ def test_the_native_decoder_answers_as_transformers_does(tmp_path, family, optio
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", sorted(CACHING))
+@pytest.mark.parametrize("family", [*OPTIONS, "gpt_neox", "llama", "olmo2", "phi"])
 def test_each_family_that_takes_the_cache_answers_as_it_does_with_its_own(tmp_path, family):
     reference = write_model(folder := tmp_path / "model", family, **OPTIONS.get(family, {}))
     values = recipe_for(folder, THROUGH_TRANSFORMERS)

@@ -6,11 +6,11 @@ import sys
 import pytest
 import torch
 
-from heldout.trainer import Recipe, RunError
-from heldout.trainer.model.transformers_model import ISOLATING
-from heldout.trainer.setup.job import UserParts
-from heldout.trainer.setup.planning import model_spec_of
-from tests.runs import SIZES, changed, evaluate, records, train
+from heldout.trainer import RunError
+from heldout.trainer.model.hf import kind
+from heldout.trainer.model.hf.model import Shortcuts
+from heldout.trainer.model.hf.probe import Findings
+from tests.runs import SIZES, assert_same_run, changed, evaluate, records, train
 from tests.trainer.model.folders import (
     edit_config,
     exported,
@@ -26,32 +26,35 @@ SMALL = {key: value for key, value in SIZES.items() if key != "num_key_value_hea
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 
 
-@pytest.mark.parametrize("family", sorted(ISOLATING))
-def test_each_family_that_is_packed_keeps_documents_apart(tmp_path, family):
-    window = {"sliding_window": 4} if family in ("gemma2", "mistral") else {}
-    options = {"num_key_value_heads": 4, **window} | ({"head_dim": 4} if "gemma" in family else {})
-    reference = write_model(folder := tmp_path / "model", family, **options)
-    values = starting_from(folder, THROUGH_TRANSFORMERS)
-    assert evaluate(values)["a"]["loss"] == loss_on_set_a(reference)
-
-    model = model_spec_of(Recipe.model_validate(values), UserParts()).build().eval()
-    tokens, positions = torch.arange(12)[None], torch.tensor([[*range(5), *range(7)]])
-    alone = reference(tokens[:, 5:]).logits
-    torch.testing.assert_close(model(tokens, positions)[:, 5:], alone, rtol=0, atol=1e-5)
-
-
-def test_a_family_that_cannot_is_scored_and_trained_one_document_to_a_row(tmp_path, monkeypatch):
+def test_a_model_that_is_not_packed_trains_as_it_would_packed(tmp_path, monkeypatch, capfd):
     reference = write_model(folder := tmp_path / "model", "gpt2", **NO_DROPOUT)
     packed = starting_from(folder, training={"train_iters": 2})
     unpacked = changed(packed, run_dir=tmp_path / "unpacked")
     train(packed)
-    monkeypatch.setattr("heldout.trainer.model.transformers_model.ISOLATING", set())
+    assert "To stay exact" not in capfd.readouterr().out
+    with_no_shortcuts(monkeypatch)
     train(unpacked)
+    assert capfd.readouterr().out.count("To stay exact, gpt2 takes one document to a row") == 1
     assert records(unpacked, "validation")[0]["loss"] == loss_on_set_a(reference)
     assert records(unpacked, "validation")[0]["samples"] > records(packed)[0]["samples"]
     for ours, theirs in zip(records(unpacked, "train"), records(packed, "train"), strict=True):
         for key in ("loss", "grad_norm", "tokens"):
             assert ours[key] == pytest.approx(theirs[key], abs=1e-5)
+
+
+def test_a_resume_keeps_its_validation_rows_if_the_probe_now_finds_otherwise(tmp_path, monkeypatch):
+    write_model(folder := tmp_path / "model", "gpt2", **NO_DROPOUT)
+    whole = starting_from(folder)
+    train(whole)
+    stopped = changed(whole, run_dir=tmp_path / "stopped", training={"exit_interval": 2})
+    train(stopped)
+    with_no_shortcuts(monkeypatch)
+    train(stopped)
+    assert_same_run(stopped, whole, 1e-5)
+
+
+def with_no_shortcuts(monkeypatch):
+    monkeypatch.setattr(kind, "_probed", lambda *_: Findings(Shortcuts()))
 
 
 def test_a_tied_model_without_positions_trains_under_fsdp_and_is_exported(tmp_path):
@@ -75,8 +78,9 @@ def test_a_checkpoint_remembers_that_a_native_family_ran_through_transformers(tm
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("gpt2", {"parallelism": {"tp": 2}}, "tp 2 is not possible: gpt2 runs through"),
-        ("gpt2", {"parallelism": {"pp": 2}}, "pp 2 is not possible: gpt2 runs through"),
+        ("gpt2", {"parallelism": {"tp": 2}}, "tp 2 is not possible: gpt2 publishes no tensor"),
+        ("gpt2", {"parallelism": {"pp": 2}}, "pp 2 is not possible: gpt2 publishes no pipel"),
+        ("gpt2", {"parallelism": {"ep": 2}}, "ep 2 is not possible: the model has no experts"),
         ("gpt2", {"model": {"rope_theta": 5.0}}, "rope_theta: the model's config has no such key"),
         ("bert", {}, "is an encoder"),
         ("vit", {}, "is not a causal language model"),

@@ -30,7 +30,7 @@ def layers_name(lm: nn.Module) -> str | None:
 
 
 def name_of(part: nn.Module, model: nn.Module) -> str:
-    return next(name for name, module in model.named_modules() if module is part)
+    return str(next(name for name, module in model.named_modules() if module is part))
 
 
 def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -77,7 +77,8 @@ def _visibility(
     if rows.has_images and (options.get("use_vmap") or _looks_ahead(mask_function, positions)):
         from transformers.masking_utils import sdpa_mask
 
-        mask = sdpa_mask(mask_function=mask_function, **options | {"allow_is_causal_skip": False})
+        options["allow_is_causal_skip"] = False
+        mask: Any = sdpa_mask(mask_function=mask_function, **options)
         documents = (positions == 0).cumsum(1)
         mask = mask & (documents[:, None, :, None] == documents[:, None, None, :])
         return Visibility(None, None, mask, None, rows.caps_scores)

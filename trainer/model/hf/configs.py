@@ -59,7 +59,8 @@ def causal_part(config: Any) -> Any:
 
     if not sees_images(config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return config
-    text, built = config.get_text_config(), MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    text = config.get_text_config()
+    built: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     return text if built.config_class is type(text) else config
 
 
@@ -116,7 +117,7 @@ def describe(config: Any, model: str) -> dict[str, Any]:
 
     A checkpoint holds no code, so `auto_map` is rewritten to say where the model's own code is.
     """
-    values = json.loads(config.to_json_string())
+    values: dict[str, Any] = json.loads(config.to_json_string())
     name, _ = _name_and_revision(model)
     home = Path(name).resolve() if Path(name).is_dir() else name
     for role, reference in values.get("auto_map", {}).items():

@@ -7,7 +7,7 @@ other lengths are cut, so that a short row is enough to pass them.
 
 import copy
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -51,7 +51,7 @@ def sample_documents(lm: Any, lengths: Sequence[int]) -> list[Tensor]:
     ]
     ids = torch.tensor([i for i in range(min(TOKENS, text.vocab_size)) if i not in special])
     chosen = torch.randint(len(ids), (sum(lengths),), generator=torch.Generator().manual_seed(0))
-    return list(ids[chosen].split(list(lengths)))  # type: ignore[no-untyped-call]
+    return list(ids[chosen].split(list(lengths)))
 
 
 def as_arguments(rows: Sequence[Sequence[Tensor]]) -> dict[str, Tensor]:
@@ -102,7 +102,7 @@ def _skip_repeats(layers: nn.ModuleList, config: Any) -> None:
             layers[index].register_forward_hook(form.record)
 
 
-def _structure(layer: nn.Module) -> Hashable:
+def _structure(layer: nn.Module) -> object:
     """Returns what two layers of one kind share: their classes and their switches."""
     return tuple(
         (

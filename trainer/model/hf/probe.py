@@ -1,38 +1,30 @@
 """Finds which shortcuts leave a model's numbers as they are, by trying each on a miniature of it.
 
-The reference is each document alone, run as transformers runs it. A shortcut is taken only if it
-gives the same logits. An exception counts as a no: a model may do anything with its arguments.
+No family is trusted by its name. A shortcut is taken only if its trial gives the numbers that
+transformers alone gives, and a trial that raises counts as a no.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
 
 from ...errors import RunError
-from ...parallel.blocks import Execution, wrap_forward
-from ...parallel.copying import copy_model
-from .anatomy import first_tensor, main_output
-from .attention import Visibility
 from .building import sees_images
-from .miniature import Skipped, as_arguments, miniature, sample_documents
-from .mixers import kind_of
-from .model import LogitScaling, Shortcuts, TransformersModel
-from .stages import StageParts, stage_parts
+from .miniature import miniature
+from .model import Shortcuts
+from .stages import stage_parts
+from .trials import Trials
 
 T = TypeVar("T")
-_TOLERANCE = 1e-4  # of the largest value. Rounding stays far below it, and a fault far above.
 
 
 @dataclass(frozen=True)
 class Findings:
     """What the probe found. The defaults are safe for any model."""
 
-    shortcuts: Shortcuts = Shortcuts()  # noqa: RUF009 (it is frozen)
+    shortcuts: Shortcuts
     recomputes: bool = False  # whether a recomputed layer gives the same gradient
     draws_random_numbers: bool = True  # in training, as dropout does
     layer_outputs: int = 0  # the length of the tuple that a layer returns, or 0 for a tensor
@@ -45,20 +37,59 @@ def probe(config: Any, trust_remote_code: bool) -> Findings:
     """Raises if padding or a neighbour would change a document's loss, even with no shortcut."""
     with torch.no_grad(), torch.random.fork_rng([]):
         try:
-            trials = _Trials(miniature(config, trust_remote_code))
+            trials = Trials(miniature(config, trust_remote_code))
         except Exception as error:  # a model's code may raise anything
-            return Findings(failure=f"a small copy of it did not run ({briefly(error)})")
+            return Findings(
+                Shortcuts(), failure=f"a small copy of it did not run ({briefly(error)})"
+            )
         if _attempt(trials.is_causal) is False:
             raise RunError(
                 f"model.from_pretrained: in this {config.model_type} model, a token's logits "
                 "depend on later tokens or on other rows, so its loss would not be exact"
             )
-        return trials.findings()
+        return _findings(trials)
 
 
-def same(actual: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> bool:
-    limit = tolerance * expected.abs().max()
-    return actual.shape == expected.shape and bool((actual - expected).abs().max() <= limit)
+def briefly(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0][:120]
+
+
+def _findings(trials: Trials) -> Findings:
+    attention = bool(_attempt(trials.attends_alike))
+    # If so, and positions keep documents apart, tokens can be run in any order and on any rank.
+    only_attends = attention and _attempt(trials.tokens_meet_only_in_attention)
+    mixers = None if only_attends else _attempt(trials.mixers, attention)
+    shortcuts = _best_packing(trials, attention, mixers or ())
+    by_token = bool(only_attends and shortcuts.packing)
+    no_cp_reason = "it does not take heldout's attention on packed rows"
+    if mixers and (attention or shortcuts.mixers):
+        no_cp_reason = f"its {' and '.join(mixers)} layers must see a whole document"
+    caching = by_token and bool(_attempt(trials.attends_once_in_each_module))
+    outputs = _attempt(trials.layer_outputs) or 0
+    return Findings(
+        replace(shortcuts, logits=_attempt(trials.scaling), caching=caching),
+        bool(_attempt(trials.recomputes, shortcuts)),
+        _attempt(trials.draws_random_numbers) is not False,
+        outputs,
+        _why_no_pipeline(trials, shortcuts, outputs),
+        None if by_token else no_cp_reason,
+    )
+
+
+def _best_packing(trials: Trials, attention: bool, mixers: tuple[str, ...]) -> Shortcuts:
+    if sees_images(trials.lm.config) and not attention:
+        return Shortcuts()  # with images, its own masks would no longer find the documents
+    options = dict.fromkeys(Shortcuts(attention, True, apart) for apart in ((), mixers))
+    return next((o for o in options if _attempt(trials.packs, o)), Shortcuts(attention))
+
+
+def _why_no_pipeline(trials: Trials, shortcuts: Shortcuts, outputs: int) -> str | None:
+    parts = stage_parts(trials.lm, trials.plain.layers_name)
+    if isinstance(parts, str):
+        return parts
+    if _attempt(trials.runs_in_stages, shortcuts, parts, outputs):
+        return None
+    return "its layers pass on more than the hidden states that its pipeline plan names"
 
 
 def _attempt(trial: Callable[..., T], *args: Any) -> T | None:
@@ -66,204 +97,3 @@ def _attempt(trial: Callable[..., T], *args: Any) -> T | None:
         return trial(*args)
     except Exception:
         return None
-
-
-def briefly(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".partition("\n")[0][:120]
-
-
-class _Trials:
-    def __init__(self, lm: Any) -> None:
-        self.lm = lm
-        self.short, self.long, self.other = sample_documents(lm, (5, 14, 19))
-        self.plain = self.model(Shortcuts())
-        self.expected = [self.logits(self.plain, [d])[0] for d in (self.short, self.long)]
-        if not all(logits.isfinite().any() for logits in self.expected):
-            raise ValueError("its logits are not finite")
-
-    def model(self, shortcuts: Shortcuts) -> TransformersModel:
-        shared = {id(tensor): tensor for tensor in chain(self.lm.parameters(), self.lm.buffers())}
-        return TransformersModel(copy_model(self.lm, shared), shortcuts, balances=False).eval()
-
-    def logits(self, model: nn.Module, *rows: Sequence[Tensor]) -> Tensor:
-        output: Tensor = model(**as_arguments(rows))[0]
-        return output
-
-    def findings(self) -> Findings:
-        attention = bool(_attempt(self.attends_alike))
-        isolation = attention and _attempt(self.tokens_meet_only_in_attention)
-        shortcuts = Shortcuts(attention, packing=True)
-        mixers = () if isolation else _attempt(self.mixers, attention) or ()
-        if not _attempt(self.packs, shortcuts):
-            shortcuts = replace(shortcuts, mixers=mixers)
-            if not (mixers and _attempt(self.packs, shortcuts)):
-                shortcuts = Shortcuts(attention)
-        if sees_images(self.lm.config) and not attention:  # its own masks miss where images are
-            shortcuts = Shortcuts()
-        by_token = bool(isolation and shortcuts.packing)
-        outputs = _attempt(self.layer_outputs) or 0
-        recomputes, scaling = bool(_attempt(self.recomputes, shortcuts)), _attempt(self.scaling)
-        caching = by_token and bool(_attempt(self.attends_once_in_each_module))
-        no_cp_reason = "it does not take heldout's attention on packed rows"
-        if mixers and (attention or shortcuts.mixers):
-            no_cp_reason = f"its {' and '.join(mixers)} layers must see a whole document"
-        return Findings(
-            replace(shortcuts, logits=scaling, caching=caching),
-            recomputes,
-            _attempt(self.draws_random_numbers) is not False,
-            outputs,
-            self.why_no_pipeline(shortcuts, outputs),
-            None if by_token else no_cp_reason,
-        )
-
-    def is_causal(self) -> bool:
-        padded = self.logits(self.plain, [self.short, self.long], [self.other])
-        return same(padded[0, : len(self.short)], self.expected[0], 10 * _TOLERANCE)
-
-    def attends_alike(self) -> bool:
-        model = self.model(Shortcuts(attention=True))
-        calls = self.calls(model)
-        alike = same(self.logits(model, [self.long])[0], self.expected[1])
-        return alike and any(_attends(*call) for call in calls)
-
-    def packs(self, shortcuts: Shortcuts) -> bool:
-        rows = [self.short, self.long], [self.long, self.short]
-        expected = torch.stack([torch.cat(self.expected), torch.cat(self.expected[::-1])])
-        return same(self.logits(self.model(shortcuts), *rows), expected)
-
-    def tokens_meet_only_in_attention(self) -> bool:
-        """With a window of one token, no token may then affect another."""
-        model = self.model(Shortcuts(attention=True))
-        model.attention_window = 1
-        changed = torch.where(torch.arange(len(self.long)) % 2 == 0, self.other[:14], self.long)
-        before, after = self.logits(model, [self.long], [changed])[:, 1::2]
-        return same(after, before)
-
-    def attends_once_in_each_module(self) -> bool:
-        """A KV cache keeps one set of keys for each module."""
-        model, seen = self.model(Shortcuts(attention=True)), _SeenModules()
-        seen.positions = (arguments := as_arguments([[self.long]]))["positions"]
-        model(**arguments, cached=seen)
-        return len(seen.modules) == len(set(seen.modules))
-
-    def calls(self, model: TransformersModel) -> list[tuple[str, nn.Module, Any, Any]]:
-        """Returns a list that gains each call to a part of a layer: its kind, it, its arguments."""
-        calls: list[tuple[str, nn.Module, Any, Any]] = []
-        for layer in self.layers(model):
-            for name, part in layer.named_children():
-                part.register_forward_pre_hook(
-                    lambda m, args, kwargs, n=name: calls.append((kind_of(n, m), m, args, kwargs)),
-                    with_kwargs=True,
-                )
-        return calls
-
-    def layers(self, model: TransformersModel) -> list[nn.Module]:
-        return list(model.lm.get_submodule(model.layers_name)) if model.layers_name else []
-
-    def mixers(self, attention: bool) -> tuple[str, ...]:
-        """Finds the parts, other than attention, through which one token changes later ones."""
-        model, found = self.model(Shortcuts(attention)), set()
-        calls = self.calls(model)
-        self.logits(model, [self.long])
-        for kind, part, args, kwargs in list(calls):
-            hidden = first_tensor(args, kwargs)
-            by_token = isinstance(hidden, Tensor) and hidden.shape[:2] == (1, len(self.long))
-            if not by_token or _attends(kind, part, args, kwargs):
-                continue
-            outputs = []
-            for value in (hidden, torch.cat([hidden[:, -1:], hidden[:, 1:]], dim=1)):
-                given = (
-                    ((value, *args[1:]), kwargs)
-                    if args
-                    else ((), kwargs | {"hidden_states": value})
-                )
-                outputs.append(main_output(part(*given[0], **given[1])))
-            if outputs[0].shape[:2] == hidden.shape[:2] and not same(*(o[:, 1:] for o in outputs)):
-                found.add(kind)
-        return tuple(sorted(found))
-
-    def scaling(self) -> LogitScaling | None:
-        """Has the head return known values, and works out what the model then does to them."""
-        model = self.model(Shortcuts())
-        if type(head := model.lm.get_output_embeddings()) is not nn.Linear:
-            return None
-        tiny, huge = 2.0**-30, 2.0**40
-        ramp = torch.linspace(-100, 100, head.out_features, dtype=torch.float64)
-        known = torch.stack([ramp, torch.full_like(ramp, tiny), torch.full_like(ramp, huge)])
-        head.register_forward_hook(lambda *_: known[None].clone())
-        result = self.logits(model, [self.short[:3]])[0].double()
-        scale, limit = float(result[1, 0] / tiny), float(result[2, 0])
-        found = LogitScaling(float(f"{scale:.15g}"), limit if limit < scale * huge / 2 else None)
-        hidden, weight, bias, cap = self.logits(self.model(Shortcuts(logits=found)), [self.long])
-
-        def capped(logits: Tensor) -> Tensor:
-            return (logits / cap).tanh() * cap if cap else logits
-
-        logits = capped(nn.functional.linear(hidden, weight, bias))[0]
-        fits = same(result[0], capped(ramp * scale)) and same(logits, self.expected[1])
-        return found if fits else None
-
-    def recomputes(self, shortcuts: Shortcuts) -> bool:
-        gradients = []
-        for execution in (Execution(), Execution(recompute="full")):
-            model = self.model(shortcuts)
-            for block in model.blocks():
-                wrap_forward(block, execution)
-            embedding = model.lm.get_input_embeddings()
-            embedding.weight = nn.Parameter(embedding.weight.detach())
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
-                # Two passes before either's backward, as in a pipeline.
-                rows = [self.short, self.long], [self.long, self.short]
-                total = sum(self.logits(model, row).logsumexp(-1).sum() for row in rows)
-                gradients += torch.autograd.grad(total, embedding.weight)
-        return same(gradients[1], gradients[0])
-
-    def draws_random_numbers(self) -> bool:
-        before = torch.get_rng_state()
-        self.logits(self.model(Shortcuts()).train(), [self.short])
-        return not before.equal(torch.get_rng_state())
-
-    def layer_outputs(self) -> int:
-        outputs: list[Any] = []
-        with ExitStack() as hook:
-            first = self.layers(self.plain)[0]
-            hook.enter_context(first.register_forward_hook(lambda *call: outputs.append(call[2])))
-            self.logits(self.plain, [self.short])
-        return len(outputs[0]) if isinstance(outputs[0], tuple | list) else 0
-
-    def why_no_pipeline(self, shortcuts: Shortcuts, outputs: int) -> str | None:
-        parts = stage_parts(self.lm, self.plain.layers_name)
-        if isinstance(parts, str):
-            return parts
-        if _attempt(self.runs_in_stages, shortcuts, parts, outputs):
-            return None
-        return "its layers pass on more than the hidden states that its pipeline plan names"
-
-    def runs_in_stages(self, shortcuts: Shortcuts, parts: StageParts, outputs: int) -> bool:
-        layers, arguments = self.layers(self.plain), as_arguments([[self.long]])
-        starts = [index for index, layer in enumerate(layers) if not isinstance(layer, Skipped)]
-        sent = 1, len(self.long), self.lm.config.get_text_config().hidden_size
-        for start, stop in pairwise([*starts, len(layers)]):
-            stage = self.model(shortcuts)
-            stage.keep_layers(parts, range(start, stop), outputs)
-            arguments["x"] = stage(**arguments)[0]
-            if not stage.is_last and arguments["x"].shape != sent:
-                return False
-        return same(arguments["x"][0], self.expected[1])
-
-
-class _SeenModules:
-    """Stands in for a `CachedAttention`, and notes the modules that call it."""
-
-    wanted, positions = slice(None), torch.empty(0)
-
-    def __init__(self) -> None:
-        self.modules: list[nn.Module] = []
-
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, _: Any) -> Tensor:
-        self.modules.append(layer)
-        return value.new_zeros(*query.shape[:3], value.shape[3])
-
-
-def _attends(kind: str, part: nn.Module, args: Any, kwargs: Any) -> bool:
-    return any(isinstance(value, Visibility) for value in (*args, *kwargs.values()))

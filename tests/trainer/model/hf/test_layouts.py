@@ -1,0 +1,41 @@
+"""Real families on every axis: one process against transformers, and two ranks against one."""
+
+from contextlib import closing
+
+import pytest
+
+from tests.every_family import Checker
+
+pytestmark = pytest.mark.slow
+EXACT_UNDER = {
+    "deepseek_v3": "DP TP PP CP EP",  # latent attention, shared experts
+    "gemma2": "DP TP PP CP",  # capped scores and logits
+    "gemma3_text": "DP TP PP CP",  # a scaled embedding, and two rotary tables
+    "gpt_oss": "DP TP PP CP EP",  # attention sinks
+    "granite": "DP TP PP CP",  # multipliers
+    "mixtral": "DP TP PP CP EP",
+    "olmo3": "DP TP PP CP",  # norms across all heads
+    "phi": "DP TP PP CP",  # a bias in the head
+    "phi3": "DP TP PP CP",  # fused projections
+    "qwen3_5_text": "DP TP PP",  # linear attention
+    "qwen3_moe": "DP TP PP CP EP",
+    "smollm3": "DP TP PP CP",
+}
+
+
+@pytest.fixture(scope="module")
+def checker():
+    with closing(Checker(deadline=180)) as checker:
+        yield checker
+
+
+@pytest.mark.parametrize("family", EXACT_UNDER)
+def test_losses_and_gradients_are_the_same_on_every_axis(checker, tmp_path, family):
+    result = checker.check(family, tmp_path)
+    assert not result.faults, result.describe()
+    assert (result.alone.verdict, result.packed) == ("exact", True)
+    assert result.axes_that_are("exact") == EXACT_UNDER[family].split()
+    if family == "qwen3_5_text":
+        assert "linear_attn (Qwen3_5GatedDeltaNet)" in result.axes["CP"].detail
+    else:
+        assert not result.notes
