@@ -113,4 +113,5 @@ def _with_digest(corpus: Corpus, documents: Ints, digests: set[bytes]) -> Ints:
 
 
 def _digest(corpus: Corpus, i: int) -> bytes:
-    return hashlib.sha256(corpus.document(i).data).digest()
+    """One question about two images has the same tokens twice, but is two documents."""
+    return hashlib.sha256(corpus.document(i).tobytes() + corpus.image_digests(i)).digest()

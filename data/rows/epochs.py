@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import DataError
 from ..tokens.corpus import Corpus, Ints, Role
-from .heaviest_batch import RowShapes
+from .heaviest_batch import ImageRow, RowShapes
 from .packing import Windows, best_fit, cut_windows, row_bounds
 from .recent import RecentCache
 from .row import Row, read_row
@@ -92,8 +92,13 @@ class PackedRows:
     def shapes(self, rows: int) -> RowShapes:
         """Returns the shapes of the first `rows` rows. Later epochs only reorder the first's."""
         everything = RowShapes.of(self._windows.counts[self._places], self._bounds)
-        first = self._epochs.get(0, self._shuffle)[0][:rows]
-        return RowShapes(everything.documents[first], everything.longest[first])
+        order, dealt = self._epochs.get(0, self._shuffle)
+        documents, place_of = self._windows.documents[dealt[self._places]], np.argsort(order)
+        images = ImageRow.among(
+            self._corpus, documents, self._bounds, lambda i: self[int(place_of[i])]
+        )
+        first = order[:rows]
+        return RowShapes(everything.documents[first], everything.longest[first], images)
 
     def _shuffle(self, epoch: int) -> tuple[Ints, Ints]:
         mixed = permutation(len(self._places), *self._key, epoch, "windows")

@@ -21,7 +21,7 @@ _UNDIVIDED = (
 )
 
 
-class Piece(NamedTuple):
+class ExtraPiece(NamedTuple):
     """The part of one further tensor that belongs to one place in a batch.
 
     Its kind says what the first axis of `value` runs over:
@@ -43,7 +43,7 @@ class Piece(NamedTuple):
 class Extras:
     """The further tensors of a batch, on the host. Each name's pieces are in reading order."""
 
-    pieces: tuple[Piece, ...] = ()
+    pieces: tuple[ExtraPiece, ...] = ()
 
     def __bool__(self) -> bool:
         return bool(self.pieces)
@@ -65,7 +65,7 @@ class Extras:
     @staticmethod
     def concatenate(parts: Iterable[tuple["Extras", int]]) -> "Extras":
         """Joins the extras of consecutive batches, each given with its batch's number of rows."""
-        pieces: list[Piece] = []
+        pieces: list[ExtraPiece] = []
         first = 0
         for extras, rows in parts:
             pieces += (piece._replace(row=piece.row + first) for piece in extras.pieces)
@@ -81,7 +81,7 @@ class Extras:
 
     def joined(self, names: Collection[str], rows: int, width: int) -> dict[str, Tensor]:
         """Returns those of `names` that are here, as a model takes them for `[rows, width]`."""
-        by_name: dict[str, list[Piece]] = {}
+        by_name: dict[str, list[ExtraPiece]] = {}
         for piece in self.pieces:
             if piece.name in names:
                 by_name.setdefault(piece.name, []).append(piece)
@@ -91,11 +91,13 @@ class Extras:
 NO_EXTRAS = Extras()
 
 
-def _divided(piece: Piece) -> Piece:
+def _divided(piece: ExtraPiece) -> ExtraPiece:
     return piece if isinstance(piece.value, str) else piece._replace(value=_UNDIVIDED)
 
 
-def _unpacked(piece: Piece, by_row: dict[int, list[tuple[int, range]]]) -> Iterator[Piece]:
+def _unpacked(
+    piece: ExtraPiece, by_row: dict[int, list[tuple[int, range]]]
+) -> Iterator[ExtraPiece]:
     documents = [d for row in range(piece.row, piece.row + piece.rows) for d in by_row.get(row, ())]
     for row, columns in documents:
         if piece.column is None:
@@ -111,7 +113,7 @@ def _unpacked(piece: Piece, by_row: dict[int, list[tuple[int, range]]]) -> Itera
             yield piece._replace(row=row, column=piece.column - columns.start)
 
 
-def _joined(pieces: list[Piece], rows: int, width: int) -> Tensor:
+def _joined(pieces: list[ExtraPiece], rows: int, width: int) -> Tensor:
     refusal, kind = f"the model takes a batch's {pieces[0].name}, but", pieces[0].kind
     values = []
     for piece in pieces:

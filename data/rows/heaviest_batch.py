@@ -3,16 +3,35 @@
 All rows have `seq_len` tokens, but rows with many documents cost more. FlashAttention's backward
 pass takes memory for each document. A model that cannot keep packed documents apart is given one
 document to a row, padded to the longest, so its batch has (documents × longest length) tokens.
+A vision tower takes memory for each patch, so the row with the most image tokens is tried as well.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..tokens.corpus import Ints
+from ..tokens.corpus import Corpus, Ints
 from .batch import Batch
+from .row import Row
+
+
+class ImageRow(NamedTuple):
+    """The row of a source that has the most image tokens."""
+
+    tokens: int
+    read: Callable[[], Row]
+
+    @classmethod
+    def among(
+        cls, corpus: Corpus, documents: Ints, bounds: Ints, read: Callable[[int], Row]
+    ) -> "ImageRow | None":
+        """Row i has `documents[bounds[i] : bounds[i + 1]]`, and `read(i)` returns it."""
+        if not corpus.has_images:
+            return None
+        tokens = np.add.reduceat(corpus.image_tokens[documents], bounds[:-1])
+        return cls(int(tokens.max()), lambda: read(int(tokens.argmax())))
 
 
 class RowShapes(NamedTuple):
@@ -23,6 +42,7 @@ class RowShapes(NamedTuple):
 
     documents: Ints
     longest: Ints
+    images: ImageRow | None = None
 
     @classmethod
     def of(cls, lengths: Ints, bounds: Ints) -> "RowShapes":
@@ -31,8 +51,15 @@ class RowShapes(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Iterable["RowShapes"]) -> "RowShapes":
-        nothing = cls(*np.empty((2, 0), np.int64))
-        return cls(*map(np.concatenate, zip(nothing, *parts, strict=True)))
+        nothing = np.empty(0, np.int64)
+        documents, longest, images = zip(cls(nothing, nothing), *parts, strict=True)
+        heaviest = max(filter(None, images), key=lambda row: row.tokens, default=None)
+        return cls(np.concatenate(documents), np.concatenate(longest), heaviest)
+
+
+def heaviest_images(shapes: RowShapes, rows: int, seq_len: int) -> Batch | None:
+    """Returns `rows` copies of the real row with the most image tokens, if any row has images."""
+    return Batch.stack([shapes.images.read()] * rows, seq_len) if shapes.images else None
 
 
 def heaviest_batch(shapes: RowShapes, rows: int, seq_len: int, *, unpacked: bool) -> Batch:

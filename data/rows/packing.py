@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import DataError
 from ..tokens.corpus import Corpus, Ints
-from .heaviest_batch import RowShapes
+from .heaviest_batch import ImageRow, RowShapes
 from .row import Row, read_row
 from .shuffle import permutation
 
@@ -28,8 +29,22 @@ class Windows(NamedTuple):
         return Windows(self.documents[which], self.firsts[which], self.counts[which])
 
 
+def check_images_fit(corpus: Corpus, seq_len: int, label: str) -> None:
+    """Refuses to cut a conversation with images, as a later window would not see them."""
+    if corpus.has_images and len(
+        long := np.flatnonzero(corpus.image_counts * (corpus.pairs > seq_len))
+    ):
+        (file,), (line,) = corpus.origins(long[:1])
+        raise DataError(
+            f"{label}: {len(long):,} conversation(s) with images do not fit seq_len {seq_len}, and "
+            f"cannot be cut (the first is {file}:{line}); raise data.seq_len to "
+            f"{corpus.pairs[long].max()}, make the images smaller, or remove those records"
+        )
+
+
 def cut_windows(corpus: Corpus, seq_len: int, label: str) -> Windows:
     """Cuts every document into windows of at most `seq_len` pairs, and returns them in order."""
+    check_images_fit(corpus, seq_len, label)
     each = -(-corpus.pairs // seq_len)
     if corpus.is_chat and len(long := np.flatnonzero(each > 1)):
         (file,), (line,) = corpus.origins(long[:1])
@@ -111,4 +126,7 @@ class ValidationRows:
         return read_row(self.corpus, *windows, self.seq_len)
 
     def shapes(self) -> RowShapes:
-        return RowShapes.of(self._windows.counts, self._bounds)
+        images = ImageRow.among(
+            self.corpus, self._windows.documents, self._bounds, self.__getitem__
+        )
+        return RowShapes.of(self._windows.counts, self._bounds)._replace(images=images)

@@ -1,12 +1,14 @@
 """Defines `Row`, one sample of `seq_len` input and target pairs, and reads one from a corpus."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ..tokens.corpus import Corpus, Ints, Role
-from .extras import NO_EXTRAS, Extras
+from .extras import NO_EXTRAS, ExtraPiece, Extras
 
 NO_TARGET = -100
 NO_DOCUMENT = -1
@@ -45,7 +47,24 @@ def read_row(corpus: Corpus, documents: Ints, firsts: Ints, counts: Ints, seq_le
         positions=np.concatenate([positions, np.arange(padding)]),
         document_ids=np.concatenate([ids, np.full(padding, NO_DOCUMENT)]),
         is_text=np.concatenate([is_text, np.zeros(padding, np.bool_)]),
+        extras=Extras(tuple(_images(corpus, documents, counts, inputs))),
     )
+
+
+def _images(corpus: Corpus, documents: Ints, counts: Ints, inputs: Ints) -> Iterator[ExtraPiece]:
+    """Yields what the processor gives for the images of a row. Their documents are never cut."""
+    if corpus.images is None:
+        return
+    for k in np.flatnonzero(corpus.image_counts[documents]):
+        processed = corpus.images.process(corpus.index["start"][documents[k]])
+        column = int(counts[:k].sum())
+        ids = torch.from_numpy(inputs[column : column + counts[k]])
+        for name, marks in processed.per_token.items():
+            by_id = marks.new_zeros(corpus.tokenizer.vocab_size)
+            by_id[processed.ids] = marks
+            yield ExtraPiece(name, "tokens", by_id[ids], column=column)
+        for name, value in processed.pixels.items():
+            yield ExtraPiece(name, "items", value, column=column)
 
 
 def filler_row(seq_len: int) -> Row:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from ..errors import DataError
 from .batch import Batch, LocalBatch
-from .extras import Extras, Piece
+from .extras import ExtraPiece, Extras
 from .row import NO_TARGET
 
 _FAILED = 2**62  # sent in place of a replica's row count when its loader gave a bad batch
@@ -152,7 +152,7 @@ class SyncedLoader:
             return
         self._loader.load_state_dict(copy.deepcopy(state["loader"]))
         for tensors, pieces in zip_longest(state["buffer"], state.get("extras", ()), fillvalue=()):
-            extras = Extras(tuple(starmap(Piece, pieces)))
+            extras = Extras(tuple(starmap(ExtraPiece, pieces)))
             self._buffer.append(replace(Batch(*tensors), extras=extras))
         self._ended, self._rng, self._restored = state["ended"], state["rng"], state
 

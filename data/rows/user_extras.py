@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .extras import Extras, Piece
+from .extras import ExtraPiece, Extras
 
 _MARKS = ("mm_token_type_ids", "token_type_ids")  # a processor sets these to 1 at an image's tokens
 _GRID = "image_grid_thw"
@@ -27,7 +27,7 @@ def extras_of(
     tensors = {name: value for name, value in converted.items() if isinstance(value, Tensor)}
     places = _image_places(tensors, inputs, image_token_id)
     patches = tensors[_GRID].prod(1).tolist() if places and _has_grid(tensors) else []
-    pieces: list[Piece] = []
+    pieces: list[ExtraPiece] = []
     for name, value in converted.items():
         pieces += _pieces(name, value, inputs, width, places, patches)
     return Extras(tuple(pieces))
@@ -40,24 +40,24 @@ def _pieces(
     width: int,
     places: list[list[int]] | None,
     patches: list[int],
-) -> Iterator[Piece]:
+) -> Iterator[ExtraPiece]:
     """Yields copies, as a loader may reuse its tensors, and a pickled view holds all of one."""
     of_images = "pixel" in name or "image" in name
     whole = "video" in name or (of_images and places is None)
     if isinstance(value, str):
-        yield Piece(name, "items", value, rows=len(inputs))
+        yield ExtraPiece(name, "items", value, rows=len(inputs))
     elif value.shape[:2] == inputs.shape and name not in ("pixel_values", _GRID):
         for row, entries in enumerate(value):
-            yield Piece(name, "tokens", entries[:width].clone(), row, 0)
+            yield ExtraPiece(name, "tokens", entries[:width].clone(), row, 0)
     elif of_images and not whole and places and len(value) in (len(places), sum(patches)):
         parts = value.split(1) if len(value) == len(places) else value.split(patches)
         for part, (row, *column) in zip(parts, places, strict=True):
-            yield Piece(name, "items", part.clone(), row, *column)
+            yield ExtraPiece(name, "items", part.clone(), row, *column)
     elif len(value) == len(inputs) and not whole:
         for row, entry in enumerate(value.split(1)):
-            yield Piece(name, "items" if of_images else "row", entry.clone(), row)
+            yield ExtraPiece(name, "items" if of_images else "row", entry.clone(), row)
     else:
-        yield Piece(name, "items", value.clone(), rows=len(inputs))
+        yield ExtraPiece(name, "items", value.clone(), rows=len(inputs))
 
 
 def _image_places(

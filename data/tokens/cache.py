@@ -26,7 +26,7 @@ from ..errors import DataError
 _VERSION = 4
 _HASH_BLOCK = 1 << 26
 _WORTH_REMEMBERING = 1 << 20
-_CLOCK_TICK_NS = 2 * 10**9  # the coarsest timestamp resolution among file systems
+CLOCK_TICK_NS = 2 * 10**9  # the coarsest timestamp resolution among file systems
 _ABANDONED_SECONDS = 3600  # a partial entry idle for this long is assumed to be a killed job's
 _SUMMARY = "summary.json"
 
@@ -72,7 +72,7 @@ class Cache:
         started = time.time_ns()
         digest = _hash_file(path, state[0])
         # A second write within one tick of the clock would leave the times as they are.
-        if started - state[2] > _CLOCK_TICK_NS and stamp(path) == state:
+        if started - state[2] > CLOCK_TICK_NS and stamp(path) == state:
             with suppress(OSError):  # A filled cache may be read-only.
                 memo.parent.mkdir(parents=True, exist_ok=True)
                 memo.write_text(digest)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
+from .images.store import ImageStore
+from .mapped_file import MappedFile
 from .tokenizer import Tokenizer
 
 Ints = NDArray[np.int64]
@@ -40,22 +40,6 @@ class Role(IntEnum):
     OPENING = 3  # a target that the template puts before the text, such as empty reasoning
 
 
-@dataclass(frozen=True)
-class MappedFile:
-    path: Path
-    dtype: np.dtype[Any]
-    offset: int = 0  # the header's size in bytes
-
-    @cached_property
-    def array(self) -> NDArray[Any]:
-        # Unlike numpy's, Arrow's memory map needs no open file, so sets hold no file descriptors.
-        with pa.memory_map(str(self.path)) as file:
-            return np.frombuffer(file.read_buffer(), self.dtype, offset=self.offset)
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return MappedFile, (self.path, self.dtype, self.offset)
-
-
 @dataclass(frozen=True, eq=False)
 class Corpus:
     """The tokenised documents of one source, read from memory-mapped files.
@@ -74,6 +58,7 @@ class Corpus:
     content: str | None  # a digest of the stored tokens and roles, where it is known already
     chat_template: str | None = None  # the template that rendered the conversations
     stop_ids: Sequence[int] = ()  # the special tokens that end their replies
+    images: ImageStore | None = None  # those of the whole source, of which this may be a part
 
     def __len__(self) -> int:
         return len(self.index)
@@ -81,6 +66,39 @@ class Corpus:
     @property
     def is_chat(self) -> bool:
         return self.roles is not None
+
+    @property
+    def has_images(self) -> bool:
+        return self.images is not None and bool(self.image_counts.any())
+
+    @cached_property
+    def image_counts(self) -> Ints:
+        if self.images is None:
+            return np.zeros(len(self), np.int64)
+        return self.images.counts(self.index["start"])
+
+    @cached_property
+    def image_tokens(self) -> Ints:
+        """How many of each document's tokens stand for images."""
+        counts = np.zeros(len(self), np.int64)
+        if self.images is not None:
+            stored, image_id = self.shards[0].array, self.images.processor.image_id
+            for i in np.flatnonzero(self.image_counts).tolist():
+                start, length = self.index["start"][i], self.index["length"][i]
+                counts[i] = np.count_nonzero(stored[start : start + length] == image_id)
+        return counts
+
+    def image_digests(self, i: int) -> bytes:
+        """Returns the hashes of the content of document i's images."""
+        return self.images.digests(self.index["start"][i]) if self.images else b""
+
+    def image_repeats(self, i: int) -> NDArray[np.bool_]:
+        """Marks the image tokens of document i that follow another, which are no use to show."""
+        repeats = np.zeros(self.pairs[i] + 1, bool)
+        if self.images is not None:
+            is_image = self.document(i) == self.images.processor.image_id
+            repeats[1:] = is_image[1:] & is_image[:-1]
+        return repeats
 
     @cached_property
     def pairs(self) -> Ints:
@@ -100,6 +118,8 @@ class Corpus:
         digest = hashlib.sha256((self.tokenizer.fingerprint + self._content()).encode())
         digest.update(self.pairs.tobytes())
         digest.update(self.utf8_bytes.tobytes())
+        if self.images and self.has_images:
+            digest.update(self.images.processor.fingerprint.encode())
         return digest.hexdigest()
 
     def origins(self, documents: NDArray[Any]) -> tuple[list[str | None], list[int | None]]:
@@ -110,6 +130,8 @@ class Corpus:
     def excerpt(self, i: int) -> str:
         first, stop = (0, self.pairs[i] + 1) if self.is_chat else (1, self.pairs[i])
         offsets = np.arange(first, min(stop, 4 * _EXCERPT + 1))  # a character has 4 bytes at most
+        if self.images is not None:
+            offsets = np.flatnonzero(~self.image_repeats(i))[: len(offsets)]
         return self.tokenizer.decode(self.read(np.full(len(offsets), i), offsets))[:_EXCERPT]
 
     def split(self) -> dict[str, "Corpus"]:
@@ -170,4 +192,6 @@ class Corpus:
             tokens.update(self.shards[0].array[start : start + length].data)
             if self.roles is not None:
                 roles.update(self.roles.array[start : start + length].data)
+            if self.images is not None:
+                tokens.update(self.images.digests(start))
         return tokens.hexdigest() + roles.hexdigest()

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from ..config import Source
 from ..errors import DataError, Notice, RecordError
 from ..reading.conversations import conversation_of
 from ..reading.files import DataFile
+from ..reading.images import ImageValue, conversation_with_images, has_images
 from ..reading.readers import read_records
 from ..reading.records import (
     ALPACA,
@@ -39,6 +41,7 @@ class Document(NamedTuple):
     content: str  # what identifies it, whatever the template
     replies: Sequence[Reply] = ()
     notices: Sequence[Notice] = ()
+    images: Sequence[ImageValue] = ()  # `text` has a placeholder for each
 
 
 class DocumentReader:
@@ -51,6 +54,7 @@ class DocumentReader:
         self.fields, first = self._first_fields()
         self.is_chat = not self.fields.text
         self.template = find_template(source, tokenizer) if self.is_chat else None
+        self.reads_images = False
         if self.fields.messages and self.template is None:
             raise DataError(
                 "holds conversations, but the tokenizer has no chat template; set chat_template "
@@ -70,6 +74,19 @@ class DocumentReader:
 
     def records(self, file: DataFile) -> Iterator[tuple[int, Any]]:
         return read_records(file, self.source, self.columns, whole=self.is_chat)
+
+    def holds_images(self) -> bool:
+        """Reads as far as the first image. A bad record is left for tokenising to report."""
+        records = (record for file in self.files for _, record in self.records(file))
+        with suppress(RecursionError):
+            return any(has_images(record, self.fields) for record in records)
+        return False
+
+    def read_images(self) -> None:
+        """From now on, images are kept and not dropped, and the processor's template is used."""
+        self.reads_images = True
+        if self.source.chat_template is None:
+            self.template = self.tokenizer.image_template
 
     def document(self, record: Any) -> Document | None:
         """Returns None for a null or empty record."""
@@ -105,11 +122,21 @@ class DocumentReader:
         special_tokens = bool(self.source.special_tokens)
         if self.template is None:
             return PlainRenderer(self.tokenizer, special_tokens)
-        return TemplateRenderer(self.template, self.tokenizer, special_tokens)
+        return TemplateRenderer(self.template, self.tokenizer, special_tokens, self.reads_images)
 
     def _conversation(self, record: Any) -> Document | None:
-        if (conversation := conversation_of(record, self.fields)) is None:
+        images: list[ImageValue] = []
+        if self.reads_images:
+            as_text = self.source.special_tokens is False
+            conversation, images = conversation_with_images(
+                record, self.fields, tags_are_text=as_text
+            )
+        else:
+            conversation = conversation_of(record, self.fields)
+        if conversation is None:
             return None
+        if images and self.template is None:
+            raise RecordError("a conversation with images needs a chat template; set chat_template")
         parts = [conversation.messages, conversation.tools]
         content = json.dumps(parts, sort_keys=True, ensure_ascii=False, default=str)
         refuse_reserved(content)
@@ -118,7 +145,7 @@ class DocumentReader:
         read = [*conversation.columns, "text", self.source.split_by or "text"]
         notices += [*conversation.notices, *unread_fields(record, read, text)]
         notices += self._spelled_tokens("\n".join(strings_in(parts)))
-        return Document(text, content, replies, notices)
+        return Document(text, content, replies, notices, images)
 
     def _spelled_tokens(self, text: str) -> list[Notice]:
         # Looking for a character is much faster than the pattern, and nearly always enough.

@@ -90,6 +90,10 @@ def _difference(old: Corpus, new: Corpus) -> str:
 class _ReleasedReader(DocumentReader):
     def __init__(self, files: list[DataFile], source: Source, tokenizer: Tokenizer) -> None:
         super().__init__(files, source, tokenizer)
+        if self.is_chat and source.chat_template is None:
+            self.template = tokenizer.own_template  # never the processor's
+        if self.fields.messages and self.template is None:
+            raise DataError(_REFUSED)
         if source.special_tokens or isinstance(source.prompt_field or source.text_field, tuple):
             raise DataError(_REFUSED)
         if not (self.is_chat or any(map(self._had_another_header, files))):
@@ -99,6 +103,9 @@ class _ReleasedReader(DocumentReader):
         readings = self.records(file), super().records(file)
         is_table = file.format in ("csv", "tsv")
         return is_table and next(readings[0], None) != next(readings[1], None)
+
+    def read_images(self) -> None:
+        """The release read none."""
 
     def choose(self, record: Any) -> Fields:
         candidates = candidate_fields(self.source)

@@ -10,8 +10,10 @@ from ..config import Source
 from ..errors import DataError
 from ..reading.files import find_files
 from .cache import Cache, Summary, stamp
-from .corpus import INDEX, Corpus, MappedFile
+from .corpus import INDEX, Corpus
 from .documents import DocumentReader
+from .images.store import ImageStore
+from .mapped_file import MappedFile
 from .token_files import first_id_outside, write_index
 from .tokenising import Tokenising
 from .tokenizer import Tokenizer
@@ -109,16 +111,26 @@ def _open(
         return summary
 
     hashes = [cache.content_hash(path) for path in paths]
-    # A template may use the special tokens by name, so they are among its inputs.
-    template = text and text.template and [text.template, tokenizer.special_tokens]
-    inputs = {
+    inputs: dict[str, object] = {
         "files": hashes,
         "formats": [(file.format, file.compression) for file in files],
-        "options": source.reading_options() | {"chat_template": template},
+        "options": source.reading_options(),
         "reader": reader_class.__name__,
         "tokenizer": tokenizer.fingerprint,
     }
+    processor = tokenizer.image_processor if text and text.is_chat else None
+    if text and processor and _holds_images(text, cache, inputs):
+        text.read_images()
+        inputs["processor"] = [*processor.cache_key, processor.named_tokens]
+    # A template may use the special tokens by name, so they are among its inputs.
+    template = text and text.template and [text.template, tokenizer.special_tokens]
+    inputs["options"] = source.reading_options() | {"chat_template": template}
     folder, summary = cache.entry(inputs, build)
+    images = ImageStore.find(folder, paths, processor) if processor else None
+    # The data files do not show that an image's own file has changed, so that is a further input.
+    if images and (changes := images.changes()):
+        folder, summary = cache.entry(inputs | {"images": changes}, build)
+        images = ImageStore.find(folder, paths, images.processor)
 
     token_paths = [folder / "tokens.bin"] if text else [file.path.absolute() for file in files]
     corpus = Corpus(
@@ -137,12 +149,22 @@ def _open(
         content=summary.content,
         chat_template=text.template if text else None,
         stop_ids=tuple(summary.stop_ids),
+        images=images,
     )
     if len(corpus):
         # Map the files at once, so that the run survives if someone clears the cache.
         for mapped in filter(None, [*corpus.shards, corpus.roles]):
             _ = mapped.array
     return corpus, summary
+
+
+def _holds_images(reader: DocumentReader, cache: Cache, inputs: object) -> bool:
+    """The answer is cached too, as it takes reading all of a source that has none."""
+
+    def look(_: Path) -> Summary:
+        return Summary(content="images" * reader.holds_images())
+
+    return bool(cache.entry(["holds images", inputs], look)[1].content)
 
 
 def _check_ids(corpus: Corpus, summary: Summary, vocab_size: int) -> None:

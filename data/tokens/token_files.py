@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from ..errors import DataError
 from ..reading.files import DataFile
 from .cache import Summary
-from .corpus import INDEX, Ints, MappedFile
+from .corpus import INDEX, Ints
+from .mapped_file import MappedFile
 from .tokenizer import Tokenizer
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1

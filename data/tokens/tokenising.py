@@ -25,10 +25,13 @@ from .chat.replies import Reply
 from .chat.template import SPECIAL
 from .corpus import INDEX, Role, key_of
 from .documents import DocumentReader
+from .images.expansion import SPELLED_IMAGE, Expander
+from .images.store import ImageWriter, LoadedImage
 
 # These bound memory: an encoding takes about a hundred bytes a token, and a kilobyte a document.
 _BATCH_BYTES = 1 << 21
 _BATCH_DOCUMENTS = 8192
+_BATCH_IMAGE_BYTES = 1 << 25
 _BYTES_IN_FLIGHT = 3 * _BATCH_BYTES
 _MOST_NOTICES = 30  # Every record might have a field of a new name.
 
@@ -42,13 +45,21 @@ class _Batch:
     replies: list[Sequence[Reply]] = field(default_factory=list)
     facts: list[tuple[int, int, int, int]] = field(default_factory=list)  # bytes, line, file, group
     keys: list[int] = field(default_factory=list)
+    images: list[list[LoadedImage]] = field(default_factory=list)
     size: int = 0
+    image_bytes: int = 0
+
+    @property
+    def is_full(self) -> bool:
+        is_large = self.size >= _BATCH_BYTES or self.image_bytes >= _BATCH_IMAGE_BYTES
+        return is_large or len(self.texts) >= _BATCH_DOCUMENTS
 
 
 class _Encoded(NamedTuple):
     ids: NDArray[Any]
     roles: NDArray[np.uint8]
     entries: NDArray[np.void]
+    images: list[list[LoadedImage]]
 
 
 class Tokenising:
@@ -60,11 +71,13 @@ class Tokenising:
         self._summary = Summary(dtypes=[self._dtype.str], offsets=[0])
         self._groups: dict[str, int] = {}
         self._chat = _chat_encoder(self._tokenizer) if reader.is_chat else None
+        self._processor = self._tokenizer.image_processor
 
     def write(self, folder: Path, progress: Callable[[int], None] | None) -> Summary:
         last_in_replies, inside_replies = set[int](), set[int]()
         summary, written = self._summary, 0
         token_digest, role_digest = hashlib.sha256(), hashlib.sha256()
+        images = ImageWriter(folder)
         with (
             (folder / "tokens.bin").open("wb") as tokens,
             (folder / "index.bin").open("wb") as index,
@@ -77,6 +90,7 @@ class Tokenising:
                 for entry in batch.entries[empty]:
                     self._skip(int(entry["file"]), int(entry["line"]))
                 index.write(batch.entries[~empty].tobytes())
+                images.add(batch.entries, batch.images)
                 tokens.write(batch.ids.data)
                 token_digest.update(batch.ids.data)
                 if self._chat:
@@ -89,7 +103,7 @@ class Tokenising:
                 summary.highest_id = max(summary.highest_id, int(batch.ids.max(initial=0)))
                 if progress:
                     progress(size)
-        summary.content = token_digest.hexdigest() + role_digest.hexdigest()
+        summary.content = token_digest.hexdigest() + role_digest.hexdigest() + images.content
         # Stopping at a token that also ends a reply's reasoning would cut the answer off.
         summary.stop_ids = sorted(last_in_replies - inside_replies or last_in_replies)
         summary.groups = list(self._groups)
@@ -119,7 +133,7 @@ class Tokenising:
                     raise DataError(
                         f"{file.path}:{line}: the record is nested too deeply"
                     ) from None
-                if batch.size >= _BATCH_BYTES or len(batch.texts) >= _BATCH_DOCUMENTS:
+                if batch.is_full:
                     yield batch
                     batch = _Batch()
         self._reader.check_fields_were_seen()
@@ -142,7 +156,10 @@ class Tokenising:
         batch.texts.append(text)
         batch.replies.append(document.replies)
         batch.facts.append((scored, line, file, group))
-        batch.keys.append(key_of(document.content))
+        images = [LoadedImage.of(value, self._reader.files[file].path) for value in document.images]
+        batch.keys.append(key_of(document.content + "".join(i.digest.hex() for i in images)))
+        batch.images.append(images)
+        batch.image_bytes += sum(len(image.content) for image in images)
         batch.size += size
 
     def _count(self, notices: Sequence[Notice], file: int, line: int) -> None:
@@ -176,12 +193,40 @@ class Tokenising:
             roles = np.empty(0, np.uint8)
             index["targets"] = np.add(lengths, 1)
         else:
+            self._expand_images(batch)
             add_ends = self._reader.template is None
             ids, lengths, roles = self._chat.encode(batch.texts, batch.replies, add_ends=add_ends)
             so_far = np.concatenate([[0], np.cumsum(roles != Role.CONTEXT)])
             index["targets"] = np.diff(so_far[np.cumsum(lengths)], prepend=0)
         index["length"], index["start"] = lengths, np.cumsum(lengths) - lengths
-        return _Encoded(ids.astype(self._dtype), roles, index)
+        self._refuse_spelled_images(batch, ids, index["start"])
+        return _Encoded(ids.astype(self._dtype), roles, index, batch.images)
+
+    def _expand_images(self, batch: _Batch) -> None:
+        if not (self._processor and any(batch.images)):
+            return
+        expander = Expander(self._tokenizer, self._processor)
+        for k, images in enumerate(batch.images):
+            try:
+                if contents := [image.content for image in images]:
+                    expanded = expander.expand(batch.texts[k], batch.replies[k], contents)
+                    batch.texts[k], batch.replies[k] = expanded
+            except RecordError as error:
+                raise self._located(batch, k, str(error)) from None
+
+    def _refuse_spelled_images(
+        self, batch: _Batch, ids: NDArray[Any], starts: NDArray[Any]
+    ) -> None:
+        """The model would look for pixels at such a token."""
+        if self._processor and self._processor.image_id is not None:
+            places = np.flatnonzero(ids == self._processor.image_id)
+            for k in np.unique(starts.searchsorted(places, "right") - 1).tolist():
+                if not batch.images[k]:
+                    raise self._located(batch, k, SPELLED_IMAGE)
+
+    def _located(self, batch: _Batch, k: int, problem: str) -> DataError:
+        _, line, file, _ = batch.facts[k]
+        return DataError(f"{self._reader.files[file].path}:{line}: {problem}")
 
     def _without_ends(
         self, ids: NDArray[np.uint32], lengths: list[int], index: NDArray[np.void]

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ..errors import DataError
 from ..reading.hub import fetch
+from .images.processor import ImageProcessor
 from .tokenizer_edits import Edit, starting_with, with_special_tokens
 
 # In an export's tokenizer_config.json: the edit that was made to its tokenizer.json. Undoing it
@@ -100,10 +101,13 @@ class Tokenizer:
         grown = Tokenizer(definition, self._origin, self.bos_id, self.eos_id)
         if any(grown.id_of(token) != i for token, i in ids.items()):
             raise DataError(f'model.add_tokens: the ids of "{self._origin}" have gaps; fill them')
-        return grown.with_template(self.chat_template)
+        grown.chat_template, grown.image_template = self.chat_template, self.image_template
+        return grown
 
     def with_template(self, chat_template: str | None) -> "Tokenizer":
         result = copy.copy(self)
+        if not self.image_processor or chat_template != self.chat_template:
+            result.image_template = chat_template
         result.chat_template = chat_template
         return result
 
@@ -136,7 +140,31 @@ class Tokenizer:
         return {name: token for name, token in from_ids.items() if token} | self._named_tokens
 
     @cached_property
+    def image_processor(self) -> ImageProcessor | None:
+        """The processor of the vision-language model that this tokenizer came from, if any."""
+        is_folder = self._origin and Path(self._origin).is_dir()  # where looking costs no request
+        if is_folder or any("vision" in key for key in self._read("config.json")):
+            return ImageProcessor.find(self._read, self.definition)
+        return None
+
+    @cached_property
     def chat_template(self) -> str | None:
+        return self.own_template or self.image_template
+
+    @cached_property
+    def image_template(self) -> str | None:
+        """The processor's chat template, which may be another than the tokenizer's."""
+        if not self.image_processor:
+            return None
+        template = self._read("chat_template.json").get("chat_template") or self.own_template
+        bos = self.decode([self.bos_id])
+        if template and "bos_token" not in template and bos not in template and self.adds_bos:
+            return f"{{{{ bos_token }}}}{template}"  # A processor lets its tokenizer add BOS.
+        return template
+
+    @cached_property
+    def own_template(self) -> str | None:
+        """The chat template in the tokenizer's files."""
         if self._origin and (path := fetch(self._origin, "chat_template.jinja")):
             return path.read_text(encoding="utf-8-sig")
         template = self._config.get("chat_template")
@@ -145,7 +173,7 @@ class Tokenizer:
         return template
 
     def save(self, folder: Path, adds_bos: bool | None = None) -> None:
-        """Writes the files that `load_tokenizer` and transformers' `AutoTokenizer` read.
+        """Writes the files that `load_tokenizer` and transformers' auto classes read.
 
         `adds_bos` makes transformers put BOS before a text, or nothing. None leaves that as it is.
         """
@@ -166,6 +194,15 @@ class Tokenizer:
         if self.chat_template:
             config["chat_template"] = self.chat_template
         folder.mkdir(parents=True, exist_ok=True)
+        if self.image_processor:
+            config = self.image_processor.tokenizer_settings | config
+            self.image_processor.save(folder)
+            # A processor reads its template from these two files only, and prefers the second.
+            if self.chat_template:
+                (folder / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
+            if self.image_template != self.chat_template:
+                other = json.dumps({"chat_template": self.image_template})
+                (folder / "chat_template.json").write_text(other)
         (folder / "tokenizer.json").write_bytes(definition)
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
 

@@ -97,16 +97,19 @@ def _pieces(corpus: Corpus, document: int) -> Iterator[tuple[bool, str]]:
     is_target[0] = False  # Nothing comes before the first token to predict it.
 
     shown = np.zeros(len(is_target), bool)
-    spans = _runs(is_target)
+    spans, repeats = _runs(is_target), corpus.image_repeats(document)
     for start, stop in spans[:_FIRST_SPANS] + spans[-_LAST_SPANS:]:
-        shown[start:stop] = True
-        if stop - start > 3 * _EDGE:
-            shown[start + _EDGE : stop - _EDGE] = False
+        places = start + np.flatnonzero(~repeats[start:stop])
+        shown[places] = True
+        if len(places) > 3 * _EDGE:
+            shown[places[_EDGE:-_EDGE]] = False
     for start, stop in _runs(shown):
         flags = is_target[start:stop]
         if shown[start]:
             ids = corpus.read(np.full(stop - start, document), np.arange(start, stop))
             yield from _decoded(corpus, ids, flags, start > 0, stop < len(shown))
+        elif repeats[start:stop].all():
+            yield False, f"(x{stop - start + 1:,})"
         else:
             mixed = f", {flags.sum():,} of them targets" if flags.any() and not flags.all() else ""
             yield bool(flags.all()), f" …({stop - start:,} tokens{mixed})… "

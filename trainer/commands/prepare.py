@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from ...data.config import Source
 from ...data.errors import DataError
 from ...data.reading.files import find_files
+from ...data.rows.packing import check_images_fit
 from ..errors import RunError
 from ..model.generation import after_training
 from ..model.saved import Generation
@@ -37,7 +38,11 @@ def prepare(recipe: Recipe) -> None:
                 vocab_size=model_spec.vocab_size,
                 progress=_progress(console, label, sizes[label]),
             )
-            console.say(f"{label}: {len(corpus):,} documents, {corpus.targets.sum():,} tokens")
+            check_images_fit(corpus, recipe.data.seq_len, label)
+            images = f", {corpus.image_counts.sum():,} images" if corpus.has_images else ""
+            console.say(
+                f"{label}: {len(corpus):,} documents, {corpus.targets.sum():,} tokens{images}"
+            )
             trained += [corpus] if label.startswith("data.train") else []
         if recipe.validation.tasks:  # which also downloads their datasets
             before = model_spec.generation() or Generation()

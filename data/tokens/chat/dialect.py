@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ...errors import RecordError
 from ...reading.conversations import REASONING_KEYS, Message, function_of
+from ...reading.images import IMAGE, as_parts
 from .template import ChatTemplate
 
 _WANTED = "Xyzzy"  # the text that a trial must show
@@ -22,6 +23,7 @@ class Dialect(NamedTuple):
     reasoning_key: str = REASONING_KEYS[0]
     tool_role: str = "tool"
     developer_role: str = "developer"
+    reads_images: bool = False
 
     def spell(self, message: Message) -> Message:
         spelled = dict(message)
@@ -29,7 +31,9 @@ class Dialect(NamedTuple):
         spelled["role"] = roles.get(message["role"], message["role"])
         if "reasoning_content" in message:
             spelled[self.reasoning_key] = spelled.pop("reasoning_content")
-        if self.content_as_parts:
+        if self.reads_images and IMAGE in message["content"]:
+            spelled["content"] = as_parts(message["content"])
+        elif self.content_as_parts:
             spelled["content"] = [{"type": "text", "text": message["content"]}]
         elif "tool_calls" in message and not message["content"]:
             spelled["content"] = self.no_content_beside_calls

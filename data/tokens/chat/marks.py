@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from ...errors import RecordError
 from ...reading.conversations import Message, function_of
+from ...reading.images import IMAGE, PART_END
 from .template import CLOSE, OPEN, ChatTemplate
 
 _MARK = re.compile(rf"{OPEN}(\d+){CLOSE}")
@@ -103,8 +104,12 @@ class MarkedText:
 
 
 def _end_of_words(text: str) -> int:
-    """Templates trim whitespace and look for closing tags, so a mark goes before both."""
-    text = text.rstrip()
+    """Templates trim whitespace and look for closing tags, so a mark goes before both.
+
+    It goes before an image too, or else it would be a part of text that the message does not have.
+    """
+    while (text := text.rstrip()).endswith((IMAGE, PART_END)):
+        text = text[:-1]
     inner = text[: max(text.rfind("<"), 0)].rstrip() if text.endswith(">") else ""
     return len(inner or text)
 

@@ -28,16 +28,22 @@ class Rendered(NamedTuple):
 class TemplateRenderer:
     """With `special_tokens`, a special token that a message spells becomes that token."""
 
-    def __init__(self, template: str, tokenizer: Tokenizer, special_tokens: bool) -> None:
+    def __init__(
+        self, template: str, tokenizer: Tokenizer, special_tokens: bool, reads_images: bool = False
+    ) -> None:
         self._template = ChatTemplate(template, tokenizer)
-        self._dialect = find_dialect(self._template)
+        self._dialect = find_dialect(self._template)._replace(reads_images=reads_images)
         self._finder = ReplyFinder(self._template, self._dialect)
         self._special_tokens = special_tokens
+        processor = tokenizer.image_processor if reads_images else None
+        self._named_tokens = (
+            processor.named_tokens if processor else {}
+        ) | tokenizer.special_tokens
 
     def render(self, conversation: Conversation) -> Rendered:
         messages = conversation.messages
         variables = self._escape(conversation.variables | {"tools": conversation.tools})
-        marked = MarkedText(self._template, messages, variables, self._prepare)
+        marked = MarkedText(self._template, messages, self._named_tokens | variables, self._prepare)
         notices, spoiled = dropped_pieces(marked)
         notices += dropped_fields(self._template, marked)
         turns = [k for k, message in enumerate(messages) if _is_reply(message) and k not in spoiled]

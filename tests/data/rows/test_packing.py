@@ -34,7 +34,7 @@ def test_every_window_is_in_exactly_one_row(tmp_path_factory, texts, seq_len, pa
     assert sorted(segment for row in rows for segment in segments(row)) == sorted(expected)
     assert pack or len(rows) == len(expected)
     for row in rows:
-        assert {len(field) for field in row} == {seq_len}
+        assert {len(field) for field in row[:5]} == {seq_len}
         assert (row.is_text == ((row.targets != NO_TARGET) & (row.targets != EOS))).all()
 
 
