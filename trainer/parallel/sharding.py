@@ -59,7 +59,7 @@ class ShardedModel:
         self.frozen_size = sum(p.numel() for p in model.parameters() if not p.requires_grad)
         self._base = _frozen(model) if has_base else set()
         model.to(execution.master_dtype)
-        for weight in held_in_compute_dtype(model) if has_base else ():
+        for weight in held_in_compute_dtype(model, plan) if has_base else ():
             weight.data = weight.data.to(execution.dtype)
         parts = [model] if layout.pp == 1 else _split(model, plan, layout.stages)
         self._holders = self._pipeline_ranks_by_weight(parts)
@@ -204,10 +204,12 @@ class ShardedModel:
         return stage
 
 
-def held_in_compute_dtype(model: nn.Module) -> list[Tensor]:
+def held_in_compute_dtype(model: nn.Module, plan: ParallelPlan) -> list[Tensor]:
     """Returns the weights of a base that need no fp32 copy, as every product rounds them anyway."""
-    layers = (module for module in model.modules() if isinstance(module, nn.Linear))
-    return [layer.weight for layer in layers if not layer.weight.requires_grad]
+    weights = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
+    for experts in plan.experts(model) if plan.experts else ():
+        weights += [weight for weight in experts.parameters() if weight.ndim == 3]
+    return [weight for weight in weights if not weight.requires_grad]
 
 
 def _frozen(model: nn.Module) -> set[str]:
