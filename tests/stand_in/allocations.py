@@ -4,10 +4,22 @@ import weakref
 from unittest.mock import patch
 
 import torch
+from torch._library.custom_ops import OPDEFS
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+
+def run_and_watch(mode, function, args, kwargs):
+    """Runs an operator for a dispatch mode, which also sees what heldout's own operators call."""
+    if function.namespace != "heldout":
+        return function(*args, **kwargs)
+    TorchDispatchMode.__enter__(mode)
+    try:
+        return OPDEFS[function.name()]._init_fn(*args, **kwargs)
+    finally:
+        TorchDispatchMode.__exit__(mode, None, None, None)
 
 
 class Allocations(TorchDispatchMode):
@@ -38,7 +50,7 @@ class Allocations(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if DTensor in types or AsyncCollectiveTensor in types:
             return NotImplemented  # it comes back as operators on local tensors
-        result = function(*args, **(kwargs or {}))
+        result = run_and_watch(self, function, args, kwargs or {})
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and not tensor.is_meta and self._counts(tensor):
                 self._note(tensor.untyped_storage())

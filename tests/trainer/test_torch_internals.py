@@ -78,6 +78,25 @@ def test_sdpa_and_varlen_attention_each_run_one_of_the_attention_operators():
     assert len(sdpa.seen & kept) == len(varlen.seen & kept) == 1
 
 
+def test_the_cpus_attention_kernel_takes_the_log_sums_that_it_is_given():
+    query, key, value = torch.tensor([1.0, 0, 8]).view(3, 1, 1, 1, 1)
+    output, log_sums = internals.cpu_attention(query, key, value, torch.full((1, 1), 3.0), 1.0)
+    assert (output.item(), log_sums.item()) == (8, 3)
+    # With a second score like its own, the key has a weight of 1/2, whose slope is 1/4.
+    halved = output / 2, torch.full_like(log_sums, 2).log()
+    gradients = internals.cpu_attention_backward(query, query, key, value, *halved, None, 1.0)
+    assert [gradient.item() for gradient in gradients] == pytest.approx([0, 2, 0.5], abs=1e-5)
+
+
+def test_varlen_attentions_backward_pass_gives_a_gradient_for_each_input():
+    query, key = (torch.empty(n, 2, 8, dtype=torch.bfloat16, device="meta") for n in (4, 6))
+    offsets = torch.empty(2, dtype=torch.int32, device="meta")
+    log_sums = torch.empty(2, 4, device="meta")
+    arguments = query, key, key, query, log_sums, offsets, offsets, 4, 6
+    found = internals.varlen_attention_backward(query, *arguments, scale=1.0, window_size=(2, 0))
+    assert [len(gradient) for gradient in found] == [4, 6, 6]
+
+
 def test_an_assertion_on_the_device_fails_with_its_message_and_reads_no_value():
     internals.assert_on_device(torch.tensor(True), "unused")
     internals.assert_on_device(torch.tensor(False, device="meta"), "reading this would raise")

@@ -25,6 +25,7 @@ from ..training.config import TrainingConfig
 RECENT_GPU = Defaults("bf16", compile=True, async_save=True)
 OUTSIDE_TORCH = 1e9  # bytes allowed for CUDA's context and NCCL's communicators
 GPUS_IN_A_NODE = 8  # TP is too slow across nodes to suggest
+MOST_CP = 16  # every CP rank holds whole rows' keys and values, so more saves little
 MOST_DOUBLINGS = 6  # how many times the rank count is doubled in search of a layout that fits
 
 
@@ -49,6 +50,9 @@ class Estimator:
         self._layers = max(1, len(blocks))
         self._in_blocks = sum(p.numel() for block in blocks for p in block.parameters())
         self._others = sum(p.numel() for p in model.parameters()) - self._in_blocks
+        experts = job.model_spec.plan.experts
+        held = (p for m in (experts(model) if experts else ()) for p in m.parameters(recurse=False))
+        self._in_experts = sum(p.numel() for p in held)
         in_blocks = sum(map(_trained_size, blocks))
         self._trained = Trained(
             in_blocks / max(1, self._in_blocks),
@@ -65,7 +69,8 @@ class Estimator:
             batch = rows[0]
         assert self.widths is not None
         model = self.widths, self._layers, self._in_blocks / self._layers, self._others
-        sizes = Sizes(*model, self._trained, len(batch), batch.width, len(batch.offsets()) - 1)
+        shape = len(batch), batch.width, len(batch.offsets()) - 1
+        sizes = Sizes(*model, self._trained, *shape, self._in_experts / self._layers)
         peaks = [peak_memory(sizes, layout, plan, execution, rank) for rank in range(layout.pp)]
         return MemoryEstimate(layout, execution, plan, peaks)
 
@@ -93,12 +98,14 @@ class Estimator:
 
         Each has an `auto` micro-batch. The recipe's own layout comes first, with at least as much
         recomputation as the recipe asks for. Next come the layouts that leave no replica idle,
-        ordered by least PP, then TP, then recomputation. Layouts with idle replicas come last.
+        ordered by least CP, then PP, TP and recomputation. Layouts with idle replicas come last.
         """
         job, model = self._job, self._job.model_spec.divisibility
         assert job.train_plan is not None
         batch = job.train_plan.global_batch_size
-        layouts = [o for o in possible_layouts(ranks, model) if o.tp <= GPUS_IN_A_NODE]
+        unsplit = [o for o in possible_layouts(ranks, model) if o.tp <= GPUS_IN_A_NODE]
+        layouts = [replace(o, cp=cp) for cp in range(1, MOST_CP + 1) for o in unsplit]
+        layouts = [layout for layout in layouts if not layout.problem(model)]
         layouts.sort(key=lambda layout: layout.replicas > batch)
         for layout in [job.layout] * (ranks == job.layout.world_size) + layouts:
             plan = training_plan(TrainingConfig(global_batch_size=batch), layout)
@@ -173,6 +180,8 @@ def _overrides(job: Job, other: MemoryEstimate) -> list[str]:
         "parallelism": {
             "tp": other.layout.tp,
             "pp": other.layout.pp,
+            "cp": other.layout.cp,
+            "ep": other.layout.ep,
             "dp_replicate": other.layout.dp_replicate,
             "virtual_stages": other.layout.virtual_stages,
             "pp_schedule": job.recipe.parallelism.pp_schedule if same_layout else None,

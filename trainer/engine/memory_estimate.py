@@ -6,13 +6,16 @@ tensors that real runs allocate.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..devices.cuda import Cuda, flash_attention_takes
 from ..model.architecture import Widths
 from ..model.decoder_plan import layers_of_stage
+from ..model.document_bounds import tile_shape
 from ..parallel.blocks import Execution
+from ..parallel.context import CHUNKS_PER_RANK
+from ..parallel.experts import REHEARSED_IMBALANCE
 from ..parallel.layout import Layout
 from .batch_plan import BatchPlan
 
@@ -41,6 +44,7 @@ class Sizes:
     rows: int
     row_length: int
     documents: int
+    expert_parameters: float = 0  # those of `block_parameters` that EP divides
 
 
 class Peak(NamedTuple):
@@ -58,6 +62,7 @@ class Peak(NamedTuple):
 def peak_memory(
     sizes: Sizes, layout: Layout, plan: BatchPlan, execution: Execution, pipeline_rank: int
 ) -> Peak:
+    sizes = _of_one_rank(sizes, layout)
     widths, stages = sizes.widths, layout.stages_on(pipeline_rank)
     size, exact = execution.dtype.itemsize, execution.master_dtype.itemsize  # bytes in a value
     has_first, has_last = 0 in stages, layout.stages - 1 in stages
@@ -71,25 +76,28 @@ def peak_memory(
     parameters = block * layers + ends
     trained_block, trained_ends = block * sizes.trained.of_blocks, ends * sizes.trained.of_others
     trained = trained_block * layers + trained_ends
+    # FSDP shards a rank's experts over fewer ranks, so EP leaves the shards as large as they were.
+    elsewhere = sizes.expert_parameters * (layout.ep - 1) * layers / layout.tp
     frozen_size = size if sizes.trained.has_base else exact
     head *= sizes.trained.head  # from here on, only its gradient is counted
 
     # Activations, at the moment when the most forward passes are waiting for their backward pass.
-    kept, remade = _kept_per_token(widths, sizes.row_length, layout.tp, execution)
+    kept, remade = _kept_per_token(widths, sizes.row_length, layout, execution)
     in_flight = _stages_in_flight(layout, steps, pipeline_rank)
     # A pipeline schedule keeps every tensor that it receives in a step. An interleaved schedule
     # also keeps every tensor that it sends.
     messages = steps * (2 * len(stages) - has_first - has_last) * (1 + layout.interleaved)
     buffers = messages * size * tokens * widths.hidden / layout.tp
-    activations = (
-        in_flight * layers / len(stages) * tokens * kept + buffers + _mask(sizes, execution)
-    )
+    activations = in_flight * layers / len(stages) * tokens * kept + buffers
+    if not widths.native:  # the model's own attention has a mask
+        activations += size * tokens * sizes.row_length
     activations += tokens * (BATCH_BYTES * steps + exact * widths.head_dim)  # and RoPE's table
-    backward = tokens * remade + _backward_of_block(sizes, layout.tp, execution)
+    backward = tokens * remade + _backward_of_block(sizes, layout, execution)
 
     # Copies of the weights in the compute dtype: gathered by FSDP, or else cast by autocast.
-    shard = exact * trained / layout.dp_shard
-    state = 3 * shard + frozen_size * (parameters - trained) / layout.dp_shard
+    shard = exact * (trained + elsewhere * sizes.trained.of_blocks) / layout.dp_shard
+    frozen = parameters - trained + elsewhere * (1 - sizes.trained.of_blocks)
+    state = 3 * shard + frozen_size * frozen / layout.dp_shard
     resharded = layout.dp_shard > 1 and not pipelined  # so only the block in use is gathered
     gathered = size * (ends + block if resharded else parameters) if under_fsdp else 0
     cast = trained_block if sizes.trained.has_base else block
@@ -127,13 +135,33 @@ def peak_memory(
     return Peak(state, *max(moments, key=sum))
 
 
+def _of_one_rank(sizes: Sizes, layout: Layout) -> Sizes:
+    """Leaves a rank its own tokens of each row under CP, and its own experts under EP."""
+    experts = sizes.expert_parameters / layout.ep
+    return replace(
+        sizes,
+        widths=replace(sizes.widths, mlp=sizes.widths.mlp * min(layout.ep, REHEARSED_IMBALANCE)),
+        block_parameters=sizes.block_parameters - sizes.expert_parameters + experts,
+        expert_parameters=experts,
+        row_length=math.ceil(sizes.row_length / layout.cp),
+        documents=math.ceil(sizes.documents / layout.cp),
+    )
+
+
+def _keys_per_token(widths: Widths, layout: Layout, execution: Execution) -> float:
+    """Returns the most keys that attention is given for each of this rank's tokens."""
+    # Under CP, FlashAttention is given the keys up to the end of each of a rank's two chunks.
+    return layout.cp + 0.5 * (layout.cp > 1 and _flash(widths, execution))
+
+
 def _kept_per_token(
-    widths: Widths, length: int, tp: int, execution: Execution
+    widths: Widths, length: int, layout: Layout, execution: Execution
 ) -> tuple[float, float]:
     """Returns the bytes per token that a block saves for backward, and the bytes it recomputes."""
     size, exact, hidden = execution.dtype.itemsize, execution.master_dtype.itemsize, widths.hidden
+    tp, seen = layout.tp, _keys_per_token(widths, layout, execution)
     queries, keys, mlp = widths.queries / tp, widths.keys / tp, widths.mlp / tp
-    attention = 2 * queries + 2 * (keys if _flash(widths, execution) else queries)
+    attention = 2 * queries + 2 * (keys * seen if widths.native else queries)
     # A norm's input is this rank's part of the sequence. Its output is gathered under TP.
     normed = 2 * hidden / tp + (queries + keys) * widths.head_norms
     if execution.compile:  # compiled code recomputes elementwise results instead of saving them
@@ -156,17 +184,27 @@ def _kept_per_token(
     )
 
 
-def _backward_of_block(sizes: Sizes, tp: int, execution: Execution) -> float:
+def _backward_of_block(sizes: Sizes, layout: Layout, execution: Execution) -> float:
     """Returns the most bytes that temporary gradients take in one block's backward pass."""
     widths, size, tokens = sizes.widths, execution.dtype.itemsize, sizes.rows * sizes.row_length
+    tp, exact = layout.tp, execution.master_dtype.itemsize
     # How many gradients of the whole sequence's hidden states are alive at once.
     whole = 4 if tp > 1 and execution.compile else 2
     through_mlp = size * tokens * (2 * widths.mlp / tp + whole * widths.hidden)
-    if not _flash(widths, execution):
+    if not widths.native:
         return through_mlp
-    # FlashAttention sums the queries' gradient in fp32, with 128 spare tokens for each document.
-    through_attention = (4 * (tokens + 128 * sizes.documents) + size * tokens) * widths.queries / tp
-    return max(through_mlp, through_attention - 3 * size * tokens * widths.mlp / tp)
+    if _flash(widths, execution):
+        # It sums the queries' gradient in fp32, with 128 spare tokens for each document.
+        through_attention = (4 * (tokens + 128 * sizes.documents) + size * tokens) * widths.queries
+    else:  # a tile's weights and their gradient
+        rows, queries, keys = tile_shape(sizes.row_length, sizes.row_length * layout.cp)
+        if layout.cp > 1:  # a tile stays inside a chunk
+            queries = min(queries, math.ceil(sizes.row_length / CHUNKS_PER_RANK))
+        scores = min(rows, sizes.rows) * queries * keys * widths.queries / widths.head_dim
+        through_attention = exact * (2 * scores + 2 * tokens * widths.queries)
+    if layout.cp > 1:  # the gradients of whole rows' keys and values, and a copy to send
+        through_attention += 4 * size * tokens * layout.cp * widths.keys
+    return max(through_mlp, (through_attention - 3 * size * tokens * widths.mlp) / tp)
 
 
 def _loss(sizes: Sizes, layout: Layout, execution: Execution) -> list[tuple[float, float]]:
@@ -202,11 +240,3 @@ def _stages_in_flight(layout: Layout, steps: int, pipeline_rank: int) -> int:
 
 def _flash(widths: Widths, execution: Execution) -> bool:
     return widths.native and flash_attention_takes(execution.dtype, widths.head_dim)
-
-
-def _mask(sizes: Sizes, execution: Execution) -> float:
-    return (
-        0
-        if _flash(sizes.widths, execution)
-        else execution.dtype.itemsize * sizes.rows * sizes.row_length**2
-    )

@@ -81,12 +81,17 @@ def document_bounds(
     return DocumentBounds(on_device, tiles, launches, window, row_split)
 
 
+def tile_shape(queries: int, keys: int) -> tuple[int, int, int]:
+    """Returns the most rows, queries and keys in a tile, given those of a row."""
+    queries = min(max(FEWEST_TILE_QUERIES, -(-queries // 4)), MOST_TILE_QUERIES, queries)
+    keys = min(keys, MOST_TILE_KEYS)
+    return MOST_TILE_QUERIES * MOST_TILE_KEYS // (queries * keys), queries, keys
+
+
 def _tiles(visible: Indices, spans: list[tuple[int, int]]) -> Iterator[Tile]:
     """Yields tiles that cover each pair of a query and a key that it sees."""
     rows, tokens, _ = visible.shape
-    length, most_keys = tokens // len(spans), min(spans[-1][1], MOST_TILE_KEYS)
-    size = min(max(FEWEST_TILE_QUERIES, -(-tokens // 4)), MOST_TILE_QUERIES, length)
-    together = MOST_TILE_QUERIES * MOST_TILE_KEYS // (size * most_keys)  # short rows share a tile
+    length, (together, size, most_keys) = tokens // len(spans), tile_shape(tokens, spans[-1][1])
     blocks = [
         (start, min(start + size, chunk + length))
         for chunk in range(0, tokens, length)
@@ -96,8 +101,8 @@ def _tiles(visible: Indices, spans: list[tuple[int, int]]) -> Iterator[Tile]:
         for start, end in blocks:
             first, last = visible[row : row + together, start:end].transpose(2, 0, 1)
             lowest, seen_by_all = int(first.min()), range(first.max(), last.min() + 1)
-            for end_key in range(last.max() + 1, lowest, -MOST_TILE_KEYS):
-                key = max(lowest, end_key - MOST_TILE_KEYS)
+            for end_key in range(last.max() + 1, lowest, -most_keys):
+                key = max(lowest, end_key - most_keys)
                 masked = key not in seen_by_all or end_key - 1 not in seen_by_all
                 yield Tile(row, row + together, start, end, key, end_key, masked)
 

@@ -35,6 +35,7 @@ from heldout.trainer.validation.schedule import Schedule
 from heldout.trainer.validation.scoring import Scorer
 from heldout.trainer.validation.sets import LoaderSet
 from tests.runs import tiny
+from tests.stand_in.allocations import run_and_watch
 from tests.stand_in.gpu import stand_in_gpu
 
 
@@ -46,7 +47,7 @@ class Strict(TorchDispatchMode):
         self.ran, self.uploads = set(), 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
+        result = run_and_watch(self, function, args, kwargs or {})
         given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         if any(x.is_meta for x in tree_leaves((given, result)) if isinstance(x, torch.Tensor)):
             self.ran.add(function.overloadpacket.__name__)

@@ -1,5 +1,6 @@
 """The estimate of a rank's memory, against the tensors that real runs allocate."""
 
+import math
 import re
 from itertools import accumulate
 from pathlib import Path
@@ -12,6 +13,11 @@ from heldout.trainer import Recipe
 from heldout.trainer.commands import check_memory
 from heldout.trainer.commands.check_memory import RECENT_GPU, Estimator
 from heldout.trainer.engine import rehearsal
+from heldout.trainer.engine.batch_plan import BatchPlan
+from heldout.trainer.engine.memory_estimate import Sizes, Trained, peak_memory
+from heldout.trainer.model.architecture import Widths
+from heldout.trainer.parallel.blocks import Execution
+from heldout.trainer.parallel.layout import Layout
 from heldout.trainer.setup.job import UserParts
 from heldout.trainer.setup.planning import plan_job
 from heldout.trainer.training.step import Stepper
@@ -38,6 +44,8 @@ LAYOUTS = {
     "tp-fsdp": (4, {"tp": 2}),
     "pp-fsdp": (4, {"pp": 2}),
     "tp-pp": (4, {"tp": 2, "pp": 2}),
+    "cp": (4, {"cp": 4}),
+    "cp-pp": (4, {"cp": 2, "pp": 2}),
     "interleaved": (2, {"pp": 2, "virtual_stages": 2}),
 }
 
@@ -45,7 +53,7 @@ LAYOUTS = {
 def sized(folder, shape, ranks, parallelism, micro_steps, **training):
     *sizes, seq_len = SHAPES[shape]
     keys = "hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"
-    replicas = ranks // parallelism.get("tp", 1) // parallelism.get("pp", 1)
+    replicas = ranks // math.prod(parallelism.get(axis, 1) for axis in ("tp", "cp", "pp"))
     batch = {"micro_batch_size": 2, "global_batch_size": 2 * replicas * micro_steps}
     return tiny(
         folder,
@@ -109,6 +117,8 @@ def tracked(values, ranks):
         ("replicated", "weights", 2, {}),
         ("tp-fsdp", "activations", 2, {"activation_checkpointing": "selective"}),
         ("pp-fsdp", "logits", 2, {}),
+        ("cp", "activations", 2, {}),
+        ("cp-pp", "activations", 2, {"precision": "fp32"}),
         ("tp-pp", "embedding", 3, {}),
         ("interleaved", "activations", 6, {"activation_checkpointing": "selective"}),
     ],
@@ -138,6 +148,17 @@ def test_the_estimate_allows_for_frozen_weights(tmp_path, layout, shape, model):
     values = changed(sized(tmp_path, shape, ranks, parallelism, 2), model=model)
     totals = [peak.total for peak in estimated(values, ranks)]
     assert totals == pytest.approx(tracked(values, ranks), rel=0.15)
+
+
+def test_ep_divides_the_gathered_experts_and_leaves_the_shards_as_large():
+    widths = Widths(100, 8, 8, 8, 8, 16, head_norms=False, whole_scores=False, native=True)
+    sizes = Sizes(widths, 3, 1e6 + 500, 1600, Trained(1, 1, True, False), 1, 4, 1, 1e6)
+    whole, divided = (
+        peak_memory(sizes, Layout(4, ep=ep), BatchPlan(4, 4, 4), Execution(), 0) for ep in (1, 4)
+    )
+    assert whole.state == divided.state == 3 * 4 * (3 * (1e6 + 500) + 1600) / 4
+    gradient_shards = whole.state / 3
+    assert divided.working - gradient_shards < 0.3 * (whole.working - gradient_shards)
 
 
 def checked(capsys, *arguments, status=0):
@@ -189,6 +210,18 @@ def test_what_is_no_cards_memory_is_refused_with_an_example(tmp_path, capsys, ty
     assert "as in 80GB" in checked(capsys, recipe, "--gpu-memory", typed, status=1)
 
 
+def test_check_suggests_cp_for_a_row_that_fits_in_no_other_way(tmp_path, capsys):
+    model = {"num_key_value_heads": 1, "num_hidden_layers": 1}  # so neither TP nor PP can help
+    model["hidden_size"] = 32
+    values = tiny(tmp_path, model=model, training={"global_batch_size": 1})
+    values["data"] |= {"seq_len": 2048, "train": write_texts(tmp_path / "l.jsonl", ["ab" * 2048])}
+    third = estimated(values, 4)[0].total / 3 / (1 - rehearsal.HEADROOM)
+    given = save(values, tmp_path / "recipe.yaml"), "--world-size", 4, "--gpu-memory", third / 1e9
+    with patch.object(check_memory, "OUTSIDE_TORCH", 0):
+        assert "parallelism.cp=4" in checked(capsys, *given, status=1)
+        assert "That fits" in checked(capsys, *given, "parallelism.cp=4")
+
+
 def test_check_says_when_no_layout_fits_or_nothing_is_trained(tmp_path, capsys):
     recipe = save(tiny(tmp_path), tmp_path / "recipe.yaml")
     assert "Nothing fits on up to 64" in checked(capsys, recipe, "--gpu-memory", 0.5, status=1)
@@ -204,7 +237,7 @@ def _peaks_of_the_search_and_the_run(values):
     return searched[0], gpu.allocations.peak
 
 
-@pytest.mark.parametrize("layout", ["tp-fsdp", "pp-fsdp", "interleaved"])
+@pytest.mark.parametrize("layout", ["tp-fsdp", "pp-fsdp", "interleaved", "cp-pp"])
 def test_the_search_takes_what_the_run_will_to_within_its_headroom(tmp_path, layout):
     ranks, parallelism = LAYOUTS[layout]
     values = sized(tmp_path, "mixed", ranks, parallelism, 4, micro_batch_size="auto")
