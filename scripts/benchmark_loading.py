@@ -1,9 +1,10 @@
 """How much private memory a rank needs to load a transformers model, dense or with experts.
 
-Writes a random model of about 1 GB, and has four CPU ranks load it and score one short document.
-Each rank's anonymous resident memory (Linux's RssAnon) is sampled every millisecond. That leaves
-out the mapped files, which all ranks share. An idle rank is one that has done the same with a tiny
-model, so that its libraries are loaded. A rank's own shards alone are a quarter of the model.
+Writes a random model of about 1 GB, and has four CPU ranks start up as `heldout eval` does, until
+the weights are in place. Each rank's anonymous resident memory (Linux's RssAnon) is sampled every
+millisecond. That leaves out the mapped files, which all ranks share. An idle rank is one that has
+done the same with a tiny model, so that its libraries are loaded. A rank's own shards alone are a
+quarter of the model.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,11 @@ from torch.multiprocessing.spawn import spawn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from heldout.data.tokens.tokenizer import load_tokenizer
-from heldout.trainer import Recipe, Trainer
+from heldout.trainer import Recipe
+from heldout.trainer.setup.job import StartingPoint, UserParts
+from heldout.trainer.setup.parts import build_parts
+from heldout.trainer.setup.session import connect
+from heldout.trainer.state import TrainState
 
 FAMILIES: dict[str, dict[str, Any]] = {
     "gemma3_text": {"intermediate_size": 4096},
@@ -59,22 +65,28 @@ def peak_during(work: Callable[[], object]) -> int:
     return max(samples)
 
 
-def score(model: Path) -> None:
+def load(model: Path) -> None:
     values = {
         "model": {"from_pretrained": str(model)},
         "data": {"seq_len": 16},
-        "validation": {"sets": {"a": str(model.with_name("a.jsonl"))}},
+        "validation": {"sets": {"a": str(model.with_name("a.jsonl"))}, "eval_micro_batch_size": 1},
     }
-    Trainer(Recipe.model_validate(values)).evaluate()
+    recipe, start = (
+        Recipe.model_validate(values),
+        StartingPoint(TrainState(), None, is_new_run=True),
+    )
+    with ExitStack() as stack:
+        session = connect(recipe, stack)
+        build_parts(recipe, UserParts(), session, start, training=False, run_dir=None)
 
 
 def run_rank(rank: int, ranks: int, folder: Path) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
-    score(folder / "tiny")
+    load(folder / "tiny")
     idle = private_bytes()
-    above_idle = peak_during(lambda: score(folder / "large")) - idle
+    above_idle = peak_during(lambda: load(folder / "large")) - idle
     (folder / f"{rank}.json").write_text(json.dumps(above_idle))
     dist.destroy_process_group()
 
