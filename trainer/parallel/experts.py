@@ -56,7 +56,7 @@ class _Dispatcher:
         owners = held.repeat_interleave(arriving.flatten(), output_size=sum(received))
         results = self._exchange(self._run_held(tokens, owners), received, sent)
 
-        by_choice = results.new_zeros(choices.numel(), results.shape[1])
+        by_choice: Tensor = results.new_zeros(choices.numel(), results.shape[1])
         by_choice = by_choice.index_copy_(0, order, results).unflatten(0, weights.shape)
         return (by_choice * weights[..., None]).sum(-2).to(hidden.dtype)
 

@@ -173,7 +173,7 @@ def _published_routers(lm: Any) -> dict[nn.Module, int]:
     for model in lm.modules():
         published = getattr(model, "can_record_outputs", {}).get("router_logits") or []
         for recorder in published if isinstance(published, list) else [published]:
-            kind = getattr(recorder, "target_class", recorder)
+            kind: Any = getattr(recorder, "target_class", recorder)
             within = (getattr(recorder, "layer_name", None) or "").strip(".")
             place = getattr(recorder, "index", 1)  # transformers' default, for a bare class
             for name, module in model.named_modules() if isinstance(kind, type) else ():
