@@ -49,7 +49,8 @@ class Checker:
         if alone is None:
             return Result(family, outcome)
         if not expected.is_causal:
-            return Result(family, Outcome("WRONG", "it sees later tokens, yet is not refused"))
+            outcome = Outcome("WRONG", "it sees later tokens, yet is not refused")
+            return Result(family, outcome, notes=alone.notes)
         result = Result(family, outcome, packed=alone.packed, notes=alone.notes)
         # transformers defines the balancing loss otherwise, so only the layouts are compared on it.
         if balanced := with_router_loss(model, folder / f"{family}-balanced"):

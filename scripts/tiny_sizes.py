@@ -34,7 +34,7 @@ _KEYS_BY_VALUE: list[tuple[Any, str]] = [
         """num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads
         decoder_attention_heads num_encoder_attention_heads num_decoder_attention_heads
         swa_num_attention_heads linear_num_heads linear_num_value_heads mamba_n_heads
-        mamba_num_heads index_n_heads index_num_heads indexer_n_heads""",
+        mamba_num_heads""",
     ),
     (2, "num_key_value_heads swa_num_key_value_heads kv_n_heads linear_num_key_heads"),
     (
@@ -70,6 +70,7 @@ _KEYS_BY_VALUE: list[tuple[Any, str]] = [
     (56, "image_size"),
     (True, "is_decoder"),
 ]
+# An indexer keeps its many heads. With few, scores tie at 0, and padding changes which ones win.
 SIZES = {key: value for value, keys in _KEYS_BY_VALUE for key in keys.split()}
 # A key that is None or 0 by default stays so, except for these.
 WHERE_UNSET = {"is_decoder", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts"}
@@ -86,13 +87,14 @@ _WINDOWED = {"sliding_window": WINDOW}
 _HALF_WINDOWED = _layers(_FULL, _SLIDING) | _WINDOWED | {"use_sliding_window": True}
 _SHARED_KEYS = _layers(_SLIDING, _FULL, _SLIDING, _FULL) | {"num_kv_shared_layers": 2}
 _GEMMA4 = {"global_head_dim": 2 * HEAD, "final_logit_softcapping": 2.0}
-_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_INDEXER = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _INDEXER |= {"indexer_budget": 4, "indexer_compress_ratio": 2}
 _ZAMBA = _layers("hybrid", _LINEAR, "hybrid", key="layers_block_type") | {"n_mamba_heads": 2}
 
 # By `model_type`, which may be that of a config's part. Some defaults do not run at any size, and
 # some leave out a kind of layer that the family's published models have.
 OVERRIDES: dict[str, dict[str, Any]] = {
+    "axk2": {"index_n_heads": 32},
     "bailing_hybrid": {"linear_head_dim": 16, "rms_norm_eps": 1e-2},
     "bamba": {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 64, "patch_in_forward": False},
@@ -129,6 +131,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "hrm_text": {"num_layers_per_stack": 2, "num_hidden_layers": 16, "embedding_scale": 2.0},
     "hunyuan_v1_dense": {"head_dim": HEAD},
     "hunyuan_v1_moe": {"head_dim": HEAD},
+    "hy_v4": {"index_n_heads": 32},
     "inkling2_loop_text": _layers("hybrid_sliding", "hybrid", "hybrid_sliding")
     | {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -136,11 +139,16 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "kolibri1_1": _layers(_SLIDING, _INDEXED, _INDEXED)
     | {"head_dim": 16, "index_num_heads": 2, "index_pool_size": 8, "index_compression": 2}
     | {"index_num_local_tokens": 2, "index_num_sink_tokens": 1, "mlp_only_layers": [0]},
+    "laguna": _layers(_FULL, _SLIDING),
     "lfm2": _layers("conv", _FULL),
     "lfm2_moe": _layers("conv", _FULL),
     "longcat_flash": {"zero_expert_num": 2, "num_hidden_layers": 4},
     "mamba2": {"head_dim": 16},
+    "mellum": _layers(_SLIDING, _FULL),
     "minicpm3": {"dim_model_base": 2 * HIDDEN, "scale_emb": 2},
+    "minimax_m3_vl_text": _layers(_FULL, _INDEXED)
+    | {"mlp_layer_types": ["dense", "sparse"], "index_n_heads": 2}
+    | {"index_block_size": 2, "index_topk_blocks": 3},
     "ministral": {"head_dim": HEAD},
     "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
     "modernbert-decoder": {"local_attention": 2 * WINDOW},
