@@ -121,7 +121,8 @@ def _open(
     processor = tokenizer.image_processor if text and text.is_chat else None
     if text and processor and _holds_images(text, cache, inputs):
         text.read_images()
-        inputs["processor"] = [*processor.cache_key, processor.named_tokens]
+    if text and processor and text.reads_images:
+        inputs["processor"] = processor.cache_key()
     # A template may use the special tokens by name, so they are among its inputs.
     template = text and text.template and [text.template, tokenizer.special_tokens]
     inputs["options"] = source.reading_options() | {"chat_template": template}

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ..errors import DataError
 from ..reading.hub import fetch
+from .byte_vocabulary import byte_definition
 from .images.processor import ImageProcessor
 from .tokenizer_edits import Edit, starting_with, with_special_tokens
 
@@ -247,7 +248,7 @@ class _ByteTokenizer(Tokenizer):
     def __init__(self, bos_id: int | None, eos_id: int | None) -> None:
         if eos_id is None:
             bos_id, eos_id = 256 if bos_id is None else bos_id, 257
-        super().__init__(_byte_definition(), None, bos_id, eos_id)
+        super().__init__(byte_definition(), None, bos_id, eos_id)
 
     def encode(
         self, texts: Sequence[str], special_tokens: bool = False
@@ -257,30 +258,6 @@ class _ByteTokenizer(Tokenizer):
         encoded = [text.encode() for text in texts]
         ids = np.frombuffer(b"".join(encoded), np.uint8)
         return ids.astype(np.uint32), [len(text) for text in encoded]
-
-
-def _byte_definition() -> bytes:
-    """Returns the tokenizer.json of the byte tokenizer.
-
-    It is spelled out here so that the fingerprint does not depend on how the library writes JSON.
-    """
-    # The byte-level alphabet: a visible Latin-1 character stands for itself, the rest move up.
-    visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    moved = iter(range(256, 512))
-    vocab = {chr(byte if byte in visible else next(moved)): byte for byte in range(256)}
-    off = dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False)
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    definition = {
-        "version": "1.0",
-        "added_tokens": [
-            {"id": 256, "content": "<|bos|>", "special": True, **plain},
-            {"id": 257, "content": "<|eos|>", "special": True, **plain},
-        ],
-        "pre_tokenizer": {"type": "ByteLevel", **off},
-        "decoder": {"type": "ByteLevel", **off},
-        "model": {"type": "BPE", "vocab": vocab, "merges": []},
-    }
-    return json.dumps(definition).encode()
 
 
 def load_tokenizer(spec: str, *, bos_id: int | None = None, eos_id: int | None = None) -> Tokenizer:

@@ -17,6 +17,7 @@ from ...errors import DataError, RecordError
 
 _SETTINGS = ("processor_config.json", "preprocessor_config.json")
 _FILES = (*_SETTINGS, "video_preprocessor_config.json")
+_BLANK = b"P5 64 64 255 " + bytes(64 * 64)  # a black square, as a PGM file
 _NAMING_KEYS = ("extra_special_tokens", "model_specific_special_tokens", "processor_class")
 # Neither importing transformers nor calling its tokenizers is safe on two threads at once.
 _LOADING, _TOKENISING = Lock(), Lock()
@@ -30,7 +31,7 @@ class Processed(NamedTuple):
 
 
 class ImageProcessor:
-    """Only `placeholder` and `process` import transformers."""
+    """Finding and saving a processor do not import transformers."""
 
     def __init__(self, read: Callable[[str], dict[str, Any]], definition: bytes) -> None:
         """`read` returns one of the model's JSON files, and `definition` is its tokenizer.json."""
@@ -65,13 +66,12 @@ class ImageProcessor:
         settings = [self._files.get(name) for name in _SETTINGS]
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
-    @property
-    def cache_key(self) -> list[str]:
-        """Another version of transformers may expand a placeholder differently."""
+    def cache_key(self) -> list[object]:
+        """Returns all that an image's tokens depend on. It loads the processor, to fail early."""
         for module, package in (("transformers", "transformers"), ("PIL", "pillow")):
             if not find_spec(module):
                 raise DataError(f"images need {package}; pip install 'heldout[transformers]'")
-        return [self.fingerprint, version("transformers")]
+        return [self.fingerprint, self.named_tokens, self.placeholder, version("transformers")]
 
     @property
     def named_tokens(self) -> dict[str, str]:
@@ -84,10 +84,18 @@ class ImageProcessor:
         for name, content in self._files.items():
             (folder / name).write_text(json.dumps(content, indent=2) + "\n")
 
-    @property
+    @cached_property
     def placeholder(self) -> str:
-        """What a chat template writes for an image."""
-        return str(self._processor()[0].image_token)
+        """What a chat template writes for an image.
+
+        Some processors expand the token that begins an image, and refuse their `image_token`.
+        """
+        processor = self._processor()[0]
+        try:
+            self.process(str(processor.image_token), [_BLANK])
+        except RecordError:
+            return str(getattr(processor, "boi_token", processor.image_token))
+        return str(processor.image_token)
 
     def process(self, text: str, images: Sequence[bytes]) -> Processed:
         """Runs the processor on a text with placeholders, and on the images' files."""
