@@ -124,7 +124,8 @@ class MergedCheckpoint:
                 )
             return value[block]
 
-        tensors, state = {}, lm.state_dict()
+        tensors: dict[str, LazyTensor] = {}
+        state = lm.state_dict()
         for names in tied_names(lm):
             name, like = f"lm.{names[0]}", state[names[0]]
             if name not in self.shapes and self.base is None:

@@ -34,7 +34,7 @@ def as_saved(
         layers.setdefault(layer[0] if layer else "", []).append(name)
 
     def reverted(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return revert_weight_conversion(lm, tensors)
+        return dict(revert_weight_conversion(lm, tensors))
 
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(dtype) if tensor.is_floating_point() else tensor

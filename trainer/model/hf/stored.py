@@ -46,7 +46,7 @@ def stored_weights(model: str, lm: Any) -> dict[str, LazyTensor]:
             )
 
     found |= {name: _computed(lm, name) for name in absent}
-    weights = {}
+    weights: dict[str, LazyTensor] = {}
     for names in ties:
         first, *copies = (name for name in names if name in found)
         for name in copies:

@@ -38,7 +38,7 @@ def test_the_files_hold_what_save_pretrained_would_write(tmp_path, monkeypatch, 
     model.bfloat16().save_pretrained(tmp_path / "theirs")
     torch.testing.assert_close(in_files(out), in_files(tmp_path / "theirs"), rtol=0, atol=0)
     assert len(list(out.glob("*.safetensors"))) > 1
-    assert {p.dtype for p in loaded_whole(model, out).parameters()} == {torch.bfloat16}
+    assert loaded_whole(model, out).dtype == torch.bfloat16
     config = (out / "config.json").read_text()
     assert json.loads(config)["architectures"] == [type(model).__name__]
     assert "heldout" not in config and "float32" not in config
