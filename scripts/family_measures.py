@@ -108,7 +108,8 @@ def through_heldout(model_folder: Path, parallelism: dict[str, int]) -> Measures
         "parallelism": parallelism,
     }
     job = plan_job(Recipe.model_validate(recipe), world.size, UserParts(), training=True)
-    engine = start_engine(job, _mesh(job.layout), None)
+    job.model_spec.check_layout(mesh := _mesh(job.layout))
+    engine = start_engine(job, mesh, None)
     return Measures(
         _score(job, engine),
         _train(job, engine),

@@ -18,6 +18,14 @@ def text_configs(lm: Any) -> list[Any]:
     return list({id(config): config for config in found if type(config) is type(text)}.values())
 
 
+def setting(config: Any, key: str) -> Any:
+    """Returns a config's value, or None if it has none or has one for each layer."""
+    try:
+        return getattr(config, key, None)
+    except RuntimeError:
+        return None
+
+
 def layers_name(lm: nn.Module) -> str | None:
     """Returns the name of the language model's stack of layers: its largest list of modules."""
     inside = set(text_model(lm).modules())

@@ -34,6 +34,13 @@ class Visibility(NamedTuple):
     window: int | None
     caps_scores: bool
 
+    def __getitem__(self, index: Any) -> Any:
+        """Gemma 4 slices its masks, in a way that keeps all of them when all logits are wanted."""
+        parts = index if isinstance(index, tuple) else ()
+        if parts and all(part in (slice(None), slice(0, None)) for part in parts):
+            return self
+        return tuple.__getitem__(self, index)
+
 
 @dataclass(frozen=True)
 class Rows:

@@ -9,6 +9,7 @@ from ....data.reading.hub import split_revision
 from ...errors import RunError
 from ..architecture import Widths
 from ..overrides import overridden, with_rope_parameters
+from .anatomy import setting
 from .building import sees_images
 
 # This key in a checkpoint's config.json marks a transformers model, even one of a native family.
@@ -91,7 +92,7 @@ def widths_of(model: Any) -> Widths | None:
     text_config = model.lm.config.get_text_config()
 
     def first(*names: str) -> int:
-        sizes = (getattr(text_config, name, None) for name in names)
+        sizes = (setting(text_config, name) for name in names)
         return next((size for size in sizes if isinstance(size, int) and size), 0)
 
     hidden, heads = first("hidden_size"), first("num_attention_heads")

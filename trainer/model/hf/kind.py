@@ -16,6 +16,7 @@ from ..decoder_plan import layers_of_stage
 from ..saved import WeightSource
 from ..spec import ModelSpec
 from ..weights import Weights
+from .anatomy import setting
 from .building import blank_lm
 from .configs import causal_part, describe, left_out_vision, widths_of
 from .experts import expert_limits, expert_modules, prepare_experts
@@ -24,7 +25,7 @@ from .model import TransformersModel
 from .probe import Findings, probe
 from .stages import stage_parts
 from .tensor_check import check_tensor_plan
-from .tensor_plan import published_plan, split_widths, sum_shared_key_gradients, tensor_styles
+from .tensor_plan import complete_styles, published_plan, split_widths, tensor_styles
 
 _IDS = ("bos_token_id", "eos_token_id")
 _SIZES = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
@@ -52,7 +53,7 @@ class TransformersKind:
     @property
     def text_config(self) -> dict[str, Any]:
         text = self.config.get_text_config()
-        return {key: getattr(text, key, None) for key in (*_SIZES, *_IDS, "pad_token_id")}
+        return {key: setting(text, key) for key in (*_SIZES, *_IDS, "pad_token_id")}
 
     def like_stored(self, stored: Mapping[str, Any]) -> "TransformersKind":
         """Leaves out the vision tower if the checkpoint that has this config.json did."""
@@ -139,7 +140,7 @@ def _plan(blank: TransformersModel, found: Findings, reader: Callable[[], Any]) 
         keep_stage=keep_stage,
         hidden_size=getattr(lm.config.get_text_config(), "hidden_size", None),
         initialize=initialize,
-        after_tensor=sum_shared_key_gradients,
+        after_tensor=complete_styles,
         experts=expert_modules,
     )
 
@@ -152,7 +153,7 @@ def _divisibility(blank: TransformersModel, found: Findings) -> Divisibility:
     splits_keys = any(name.endswith(".k_proj") for name in widths)
     experts, no_ep_reason = expert_limits(blank.lm)
     return Divisibility(
-        kv_heads=getattr(text, "num_key_value_heads", None) if splits_keys else None,
+        kv_heads=setting(text, "num_key_value_heads") if splits_keys else None,
         layers=blank.depth,
         no_tp_reason=no_tp_reason,
         no_pp_reason=found.failure or found.no_pp_reason,

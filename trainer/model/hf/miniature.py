@@ -130,13 +130,22 @@ def _fill(lm: Any) -> None:
             matrices[shape] = values.as_strided(shape, (shape[2], shape[2], 1)) if stack else values
         return matrices[shape]
 
+    tables = [module for module in lm.modules() if isinstance(module, nn.Embedding)]
+    by_token = {weight for module in (*tables, head) if module for weight in module.parameters()}
+    for table in tables:
+        if table.num_embeddings > TOKENS:
+            table.register_forward_pre_hook(_wrap_ids)
+            table.padding_idx = None
     for module in lm.modules():
-        by_token = module is head or isinstance(module, nn.Embedding)
-        if by_token and (getattr(module, "padding_idx", None) or 0) >= TOKENS:
-            module.padding_idx = None
         for name, blank in module.named_parameters(recurse=False):
             shape = tuple(blank.shape)
             if blank not in filled:
-                value = random((min(TOKENS, shape[0]), *shape[1:]) if by_token else shape)
+                value = random((min(TOKENS, shape[0]), *shape[1:]) if blank in by_token else shape)
                 filled[blank] = nn.Parameter(value.to(blank.dtype), requires_grad=False)
             setattr(module, name, filled[blank])
+
+
+def _wrap_ids(table: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Some models look up ids of their own, which may be past the rows that are left."""
+    is_ids = args and type(table).forward is nn.Embedding.forward
+    return (args[0] % TOKENS,) if is_ids else None

@@ -17,7 +17,7 @@ from ..interface import DeferredLogits
 from .miniature import LARGE, as_arguments, sample_documents
 from .model import TransformersModel
 from .probe import briefly
-from .tensor_plan import sum_shared_key_gradients, tensor_styles
+from .tensor_plan import complete_styles, tensor_styles
 
 _TOLERANCE = 1e-3  # of a gradient's largest value. A missing sum over the ranks loses half of it.
 
@@ -51,7 +51,7 @@ def _gradients(model: TransformersModel, mesh: Mesh, split: bool) -> dict[str, T
     model.to(device)
     if split:
         parallelize_module(model, mesh.tensor_parallel, tensor_styles(model), src_data_rank=None)
-        sum_shared_key_gradients(model)
+        complete_styles(model)
     for parameter in model.parameters():  # experts are never split, and their gradients are large
         is_experts = parameter.ndim == 3 and parameter.numel() > LARGE
         parameter.requires_grad_(parameter.is_floating_point() and not is_experts)

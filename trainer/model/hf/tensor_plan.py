@@ -66,15 +66,22 @@ def tensor_styles(model: nn.Module) -> dict[str, ParallelStyle]:
     return styles
 
 
-def sum_shared_key_gradients(model: nn.Module) -> None:
-    """Completes `tensor_styles`, once they are applied."""
+def complete_styles(model: nn.Module) -> None:
+    """Adds what torch's styles cannot say, once `tensor_styles` are applied."""
     assert isinstance(model, TransformersModel)
     for name, module, style in _planned(model):
+        if style in _LINEAR_STYLES and style != "colwise" and isinstance(module, nn.Linear):
+            module.register_forward_hook(_wait_for_collective)
         if style == _SHARED_KEY:
             owner = model.get_submodule(name.rpartition(".")[0])
             mesh = next(p.device_mesh for p in owner.parameters() if isinstance(p, DTensor))
             width = model.lm.config.get_text_config().qk_rope_head_dim
             module.register_forward_hook(partial(_sum_gradient_of_end, mesh, width))
+
+
+def _wait_for_collective(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+    """A pending result cannot be changed in place, and loses its gradient at a graph break."""
+    return output.clone()
 
 
 def _sum_gradient_of_end(mesh: DeviceMesh, width: int, _: Any, __: Any, output: Tensor) -> Tensor:
