@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ...checkpointing.checkpoint import Checkpoint
-from ...data.rows.heaviest_batch import heaviest_batch
+from ...data.rows.heaviest_batch import heaviest_batch, heaviest_images
 from ..engine.backoff import Backoff, CapFiles
 from ..engine.batch_plan import BatchPlan
 from ..engine.engine import Engine
@@ -107,9 +107,13 @@ def rehearser(job: Job, world: World, headroom: Headroom) -> Rehearser:
 
     def attempt(plan: BatchPlan, training: bool, execution: Execution) -> None:
         headroom.hold()
-        rows = heaviest_batch(shapes(training), plan.micro_batch_size, seq_len, unpacked=unpacked)
+        sizes = shapes(training), plan.micro_batch_size, seq_len
         # A new engine each time, as a failure leaves FSDP half-way through a step.
-        rehearse(throwaway_engine(job, mesh, execution), plan, training, rows)
+        engine = throwaway_engine(job, mesh, execution)
+        for rows in filter(
+            None, (heaviest_batch(*sizes, unpacked=unpacked), heaviest_images(*sizes))
+        ):
+            rehearse(engine, plan, training, rows)
 
     return attempt
 

@@ -91,8 +91,10 @@ def open_loaders(mesh: Mesh, job: Job, user: UserParts) -> UserLoaders:
     def synced(loader: Loader, label: str, plan: BatchPlan) -> SyncedLoader:
         links = mesh.world.host, mesh.replica_host, mesh.world.exchange.post
         replicas = Replicas(mesh.replica, plan.replicas, mesh.leads_replica, *links)
-        vocab_size = job.model_spec.vocab_size
-        return SyncedLoader(loader, label, replicas, plan.local_batch_size, seq_len, vocab_size)
+        model = job.model_spec.config
+        image_token = model.get("image_token_id", model.get("image_token_index"))
+        sizes = plan.local_batch_size, seq_len, job.model_spec.vocab_size
+        return SyncedLoader(loader, label, replicas, *sizes, image_token)
 
     def loader_set(name: str, given: Loader) -> LoaderSet:
         loader, due = synced(given, f"validation set {name}", job.eval_plan), schedule(name)
