@@ -172,3 +172,6 @@ def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...
 
 
 attend_in_tiles.register_autograd(_backward, setup_context=_save)
+
+# For a selective checkpointing policy, which names the operators whose results it keeps.
+TILED_ATTENTION = torch.ops.heldout.attend_in_tiles.default

@@ -193,8 +193,9 @@ def _backward_of_block(sizes: Sizes, layout: Layout, execution: Execution) -> fl
     through_mlp = size * tokens * (2 * widths.mlp / tp + whole * widths.hidden)
     if not widths.native:
         return through_mlp
+    through_attention: float
     if _flash(widths, execution):
-        # It sums the queries' gradient in fp32, with 128 spare tokens for each document.
+        # FlashAttention sums the queries' gradient in fp32, with 128 spare tokens per document.
         through_attention = (4 * (tokens + 128 * sizes.documents) + size * tokens) * widths.queries
     else:  # a tile's weights and their gradient
         rows, queries, keys = tile_shape(sizes.row_length, sizes.row_length * layout.cp)

@@ -35,7 +35,7 @@ def attend_varlen(
         if not _VARLEN_GROUPS_QUERIES:
             k, v = (_ungroup(x, q.shape[1]) for x in (k, v))
         if sinks is None:
-            output = varlen_attn(q, k, v, *_sizes(launch), **options, **_GROUPING)
+            output = _flash(q, k, v, *_sizes(launch), **options)
         else:
             output = _WithSinks.apply(q, k, v, sinks, launch, options)  # type: ignore[no-untyped-call]
         assert isinstance(output, Tensor)
@@ -61,8 +61,8 @@ class _WithSinks(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, launch: Launch, options: Any
     ) -> Tensor:
-        output, log_sums = varlen_attn(
-            q, k, v, *_sizes(launch), return_aux=AuxRequest(lse=True), **options, **_GROUPING
+        output, log_sums = _flash(
+            q, k, v, *_sizes(launch), return_aux=AuxRequest(lse=True), **options
         )
         output, log_sums = with_more_scores(output, log_sums.T, sinks)
         output = output.to(v.dtype).contiguous()
@@ -76,6 +76,10 @@ class _WithSinks(torch.autograd.Function):
         tensors = gradient.contiguous(), q, k, v, output, log_sums.T.contiguous()
         of_inputs = varlen_attention_backward(*tensors, *_sizes(ctx.launch), **ctx.options)
         return *of_inputs, gradient_of_sinks(sinks, gradient, output, log_sums), None, None
+
+
+def _flash(*arguments: Any, **options: Any) -> Any:
+    return varlen_attn(*arguments, **(options | _GROUPING))
 
 
 def _sizes(launch: Launch) -> tuple[Tensor, Tensor, int, int]:
