@@ -84,7 +84,7 @@ def simulate(path, ranks, rank):
             patch.object(Module, "to_empty", within(lambda: fake, Module.to_empty)),
             patch.object(StandIn, "upload", lambda _, tensor: fake.from_tensor(tensor)),
             patch.object(Engine, "_micro_batches", with_values(Engine._micro_batches)),
-            patch.object(attention, "_launches", with_values(attention._launches)),
+            patch.object(attention, "document_bounds", with_values(attention.document_bounds)),
             patch.object(Batch, "concatenate", with_values(Batch.concatenate)),
             # DTensor tries each operator on unsharded tensors, which another mode keeps uncounted.
             patch("torch.distributed.tensor._sharding_prop.detect_fake_mode", lambda: None),

@@ -14,11 +14,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from ..devices.tiled_attention import TILED_ATTENTION
 from ..torch_internals import ATTENTION_OPERATORS, finish_collectives, side_effects_run_once
 from .config import Recompute
 
 # What selective recomputation keeps: the results that cost the most to make again.
 _KEPT = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, *ATTENTION_OPERATORS]
+_KEPT.append(TILED_ATTENTION)
 
 
 @dataclass(frozen=True)

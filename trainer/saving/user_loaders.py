@@ -46,4 +46,5 @@ class UserLoaders:
 
     def _layout(self) -> str:
         layout = self.mesh.layout
-        return f"{layout.replicas} replica(s) with tp {layout.tp} and pp {layout.pp}"
+        cp = f", cp {layout.cp}" if layout.cp > 1 else ""  # released checkpoints name no cp
+        return f"{layout.replicas} replica(s) with tp {layout.tp}{cp} and pp {layout.pp}"
