@@ -201,6 +201,22 @@ class Bench:
         if max(losses.values()) - min(losses.values()) > LOSS_TOLERANCE[precision]:
             sys.exit("The losses differ, so these are not the same work.")
 
+    def through_transformers(self):
+        """The same Llama and rows, on the native decoder and as a transformers model."""
+        tokens, speeds, losses = self.work.rows * self.work.seq_len, {}, []
+        for _ in range(self.options.repeats):
+            for implementation in ("auto", "transformers"):
+                output, records = self.heldout(f"model.implementation={implementation}")
+                steps = output.matches(r"step \d")[WARM_UP_STEPS - 1 :]
+                seconds = statistics.median(b - a for (a, _), (b, _) in pairwise(steps))
+                speeds.setdefault(implementation, []).append(tokens / seconds)
+                losses.append(records[-1]["loss"])
+        native, wrapped = speeds.values()
+        print(f"\nThe native decoder trains at {spread(native)} tokens/s")
+        print(f"Through transformers: {spread(wrapped)}, or {ratios(wrapped, native)} of that")
+        if max(losses) - min(losses) > LOSS_TOLERANCE["bf16" if self.work is GPU else "fp32"]:
+            sys.exit("The losses differ, so these are not the same work.")
+
     def rounds(self, sets, count):
         """The seconds of each of `count` rounds, and the last round's records."""
         validation = {"sets": sets, "eval_interval": 1, "eval_micro_batch_size": self.work.micro}
@@ -268,6 +284,7 @@ def main():
     parts = {
         "bf16": lambda bench: bench.training("bf16"),
         "fp32": lambda bench: bench.training("fp32"),
+        "transformers": Bench.through_transformers,
         "validation": Bench.validation,
         "many-sets": Bench.many_sets,
         "overhead": Bench.overhead,

@@ -92,7 +92,8 @@ class Engine:
         if repack is not None:
             repack += (repack // batch.width).clamp(min=0) * (width - batch.width)
         batch = batch.padded(shape[0], width)
-        micro_batch = MicroBatch.of(batch, counts, self.mesh.device, repack, self._row_split)
+        row_split = self._row_split and self._row_split.balanced_for(batch.positions)
+        micro_batch = MicroBatch.of(batch, counts, self.mesh.device, repack, row_split)
         micro_batch.extras = self._extras.of(batch)
         return micro_batch
 

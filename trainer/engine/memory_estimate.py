@@ -89,7 +89,7 @@ def peak_memory(
     messages = steps * (2 * len(stages) - has_first - has_last) * (1 + layout.interleaved)
     buffers = messages * size * tokens * widths.hidden / layout.tp
     activations = in_flight * layers / len(stages) * tokens * kept + buffers
-    if not widths.native:  # the model's own attention has a mask
+    if widths.own_attention:  # its mask
         activations += size * tokens * sizes.row_length
     activations += tokens * (BATCH_BYTES * steps + exact * widths.head_dim)  # and RoPE's table
     backward = tokens * remade + _backward_of_block(sizes, layout, execution)
@@ -161,9 +161,9 @@ def _kept_per_token(
     size, exact, hidden = execution.dtype.itemsize, execution.master_dtype.itemsize, widths.hidden
     tp, seen = layout.tp, _keys_per_token(widths, layout, execution)
     queries, keys, mlp = widths.queries / tp, widths.keys / tp, widths.mlp / tp
-    attention = 2 * queries + 2 * (keys * seen if widths.native else queries)
-    # A norm's input is this rank's part of the sequence. Its output is gathered under TP.
-    normed = 2 * hidden / tp + (queries + keys) * widths.head_norms
+    attention = 2 * queries + 2 * (queries if widths.own_attention else keys * seen)
+    # Under TP, a native norm's input is this rank's part of the sequence. Its output is gathered.
+    normed = 2 * hidden / (tp if widths.native else 1) + (queries + keys) * widths.head_norms
     if execution.compile:  # compiled code recomputes elementwise results instead of saving them
         everything = size * (normed + 2 * hidden + attention + 3 * mlp)
     else:
@@ -191,7 +191,7 @@ def _backward_of_block(sizes: Sizes, layout: Layout, execution: Execution) -> fl
     # How many gradients of the whole sequence's hidden states are alive at once.
     whole = 4 if tp > 1 and execution.compile else 2
     through_mlp = size * tokens * (2 * widths.mlp / tp + whole * widths.hidden)
-    if not widths.native:
+    if widths.own_attention:
         return through_mlp
     through_attention: float
     if _flash(widths, execution):
@@ -217,7 +217,7 @@ def _loss(sizes: Sizes, layout: Layout, execution: Execution) -> list[tuple[floa
     cast = size * head if size < exact and layout.world_size == 1 else 0
     if not sizes.trained.head:
         cast, head = cast * (not sizes.trained.has_base), 0
-    if not widths.native:  # the log-softmax, its gradient and that of the logits
+    if widths.whole_logits:  # the log-softmax, its gradient and that of the logits
         return [(hidden + 3 * exact * logits, cast)]
     chunk = logits / math.ceil(logits / Cuda.logits_per_chunk)
     softmax = size if execution.compile else size + 1 + 3 * exact
@@ -240,4 +240,4 @@ def _stages_in_flight(layout: Layout, steps: int, pipeline_rank: int) -> int:
 
 
 def _flash(widths: Widths, execution: Execution) -> bool:
-    return widths.native and flash_attention_takes(execution.dtype, widths.head_dim)
+    return not widths.own_attention and flash_attention_takes(execution.dtype, widths.head_dim)

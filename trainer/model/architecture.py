@@ -55,7 +55,9 @@ class Widths:
     mlp: int  # in a mixture of experts, the total width of the experts that one token uses
     head_norms: bool
     whole_scores: bool  # whether attention stores a score for every pair of tokens
-    native: bool  # the native decoder has the chunked loss, and FlashAttention over documents
+    native: bool  # any other model's blocks are only roughly like the native decoder's
+    own_attention: bool = False  # with a mask, in place of heldout's
+    whole_logits: bool = False  # in place of the chunked loss
 
 
 @dataclass(frozen=True)

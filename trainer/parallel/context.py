@@ -9,17 +9,21 @@ there are ranks, and each rank takes one from the front and its mirror image fro
     chunk   0  1  2  3  4  5
     rank    0  1  2  2  1  0
 
-Each rank then has the same number of tokens and, if one document fills the row, of scores too.
+Each rank then has the same number of tokens and, if one document fills the row, of scores too. In
+a packed row the work rises and falls with each document, so the same pattern may be repeated over
+two or four *folds* of the row, if that shares the work more evenly.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-CHUNKS_PER_RANK = 2
+CHUNKS_PER_RANK = 2  # in each fold
+# More folds mean more and smaller kernel calls, and on a GPU more copies of the keys.
+_FOLDS, _SHORTEST_CHUNK, _EVEN_ENOUGH = (2, 4), 64, 1.1
 
 # torch 2.13 renamed these, and warns of the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -33,13 +37,30 @@ class RowSplit:
     group: dist.ProcessGroup
     rank: int  # in `group`
     size: int
+    folds: int = 1
+
+    def balanced_for(self, positions: Tensor) -> "RowSplit":
+        """Returns the split with the fewest folds that share these whole rows' work evenly."""
+        work, best = (positions + 1).sum(0), self  # a token attends to its position + 1 keys
+
+        def busiest(split: RowSplit) -> float:
+            shares = (replace(split, rank=r).take(work[None]).sum() for r in range(self.size))
+            return float(max(shares) * self.size / work.sum())
+
+        for folds in _FOLDS:
+            length, spare = divmod(len(work), folds * CHUNKS_PER_RANK * self.size)
+            if spare or length < _SHORTEST_CHUNK or busiest(best) <= _EVEN_ENOUGH:
+                break
+            best = min(best, replace(self, folds=folds), key=busiest)
+        return best
 
     def spans(self, width: int) -> list[tuple[int, int]]:
         """Returns where each of this rank's chunks starts and ends in a whole row."""
-        length, spare = divmod(width, CHUNKS_PER_RANK * self.size)
+        length, spare = divmod(width, self.folds * CHUNKS_PER_RANK * self.size)
         assert not spare, "the engine pads a row until it divides into chunks"
-        starts = self.rank * length, width - (self.rank + 1) * length
-        return [(start, start + length) for start in starts]
+        fold = width // self.folds
+        starts = self.rank * length, fold - (self.rank + 1) * length
+        return [(at + s, at + s + length) for at in range(0, width, fold) for s in starts]
 
     def take(self, whole: Tensor) -> Tensor:
         """Returns this rank's tokens of whole rows."""
@@ -51,8 +72,9 @@ class RowSplit:
         In the backward pass, a rank gets the sum of all ranks' gradients for its own tokens.
         """
         by_rank = _AllGather.apply(mine, self.group, self.size)  # type: ignore[no-untyped-call]
-        front, back = by_rank.unflatten(0, (self.size, -1)).chunk(CHUNKS_PER_RANK, dim=2)
-        return torch.cat([*front.unbind(), *back.unbind()[::-1]], dim=1)
+        chunks = by_rank.unflatten(1, (self.folds, CHUNKS_PER_RANK, -1))
+        front, back = chunks.unflatten(0, (self.size, -1)).unbind(3)
+        return torch.cat([*front.unbind(), *back.unbind()[::-1]], dim=2).flatten(1, 2)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Returns the sum over the CP ranks, with no gradient. Each of them must call this."""

@@ -216,7 +216,7 @@ def _batch_plans(
         if plan and plan.idle_replicas:
             log.warning(
                 "%d of %d replicas are idle in each %s pass. A replica runs whole samples, so "
-                "this saves no memory; parallelism.tp or parallelism.pp would",
+                "this saves no memory; parallelism.tp, cp or pp would",
                 *(plan.idle_replicas, plan.replicas, name),
             )
     return train, evaluation

@@ -23,7 +23,7 @@ from heldout.trainer.model.attention import attend_in_documents, document_bounds
 from heldout.trainer.parallel.context import RowSplit
 from heldout.trainer.validation.documents import DocumentStore
 from tests.ranks import run_ranks
-from tests.runs import assert_same_run, changed, records, state, tiny, train
+from tests.runs import assert_same_run, changed, records, state, texts, tiny, train, write_texts
 from tests.stand_in.gpu import stand_in_gpu
 from tests.trainer.inference import asking
 from tests.trainer.model.dense_attention import CASES, Problem
@@ -36,7 +36,7 @@ def scores_of_each_rank(lengths, ranks, window=None):
     """How many pairs of a query and a key each rank must compute, and how many its tiles hold."""
     problem, needed, computed = Problem([lengths]), [], []
     for rank in range(ranks):
-        split = RowSplit(None, rank, ranks)
+        split = RowSplit(None, rank, ranks).balanced_for(problem.positions)
         positions = split.take(problem.positions)
         tiles = document_bounds(positions, problem.offsets, window, split).tiles.view(-1, 7)
         needed.append(int((positions + 1).clamp(max=window or sum(lengths)).sum()))
@@ -55,18 +55,17 @@ def test_one_long_document_is_the_same_work_for_every_rank(ranks):
     ("lengths", "window"),
     [([8192], 512), ([1000] * 8 + [192], None), ([3000, 200, 4000, 992], None)],
 )
-def test_packed_documents_and_windows_give_no_rank_twice_the_mean(lengths, window):
-    packed, unpacked = scores_of_each_rank(lengths, 4, window), scores_of_each_rank([8192], 4)
-    for scores, of_one_document in zip(packed, unpacked, strict=True):
-        assert max(scores) < min(2 * np.mean(scores), *of_one_document)
+def test_packed_documents_and_windows_share_the_work_evenly(lengths, window):
+    for scores in scores_of_each_rank(lengths, 4, window):
+        assert max(scores) < 1.25 * np.mean(scores)
 
 
-def whole_world():
-    return RowSplit(dist.group.WORLD, dist.get_rank(), dist.get_world_size())
+def whole_world(folds=1):
+    return RowSplit(dist.group.WORLD, dist.get_rank(), dist.get_world_size(), folds)
 
 
-def assert_attends_when_split(problem, tolerance, attend=attend_in_documents):
-    split, window = whole_world(), problem.options.window
+def assert_attends_when_split(problem, tolerance, attend=attend_in_documents, folds=1):
+    split, window = whole_world(folds), problem.options.window
     bounds = document_bounds(split.take(problem.positions), problem.offsets, window, split)
     output = attend(*map(split.take, problem.inputs[:3]), bounds, problem.options).double()
     expected, close = problem.expected(), {"rtol": tolerance, "atol": tolerance}
@@ -81,6 +80,7 @@ def attend_on_every_path():
         with path() as gpu:
             for case in CASES.values():
                 assert_attends_when_split(Problem([[1, 30, 9, 20], [60]], **case), 1e-12)
+                assert_attends_when_split(Problem([[1, 30, 9, 20], [60]], **case), 1e-12, folds=2)
             with patch.object(planning, "DOCUMENTS_PER_LAUNCH", 3):
                 assert_attends_when_split(Problem([[1, 30, 9, 20], [60]]), 1e-12)
             counter = CompileCounterWithBackend("aot_eager")
@@ -223,3 +223,26 @@ def test_likelihoods_and_generation_are_answered_under_cp(tmp_path):
     requests = asking.some_continuations(reference, 2), asking.some_prompts(4)
     for found in run_ranks(4, asking.ask, values, *requests):
         asking.assert_answers(found, reference, *requests)
+
+
+def train_and_list_folds(values):
+    chosen, balanced_for = set(), RowSplit.balanced_for
+
+    def recorded(split, positions):
+        chosen.add((split := balanced_for(split, positions)).folds)
+        return split
+
+    with patch.object(RowSplit, "balanced_for", recorded):
+        train(values)
+    return chosen
+
+
+@slow
+def test_rows_that_are_folded_differently_in_each_micro_batch_give_the_same_run(tmp_path):
+    options = {"train_iters": 2, "global_batch_size": 3, "micro_batch_size": 1}
+    alone = tiny(tmp_path, data={"seq_len": 1024}, training=options)
+    write_texts(tmp_path / "train.jsonl", texts(12, longest=900))
+    train(alone)
+    split = changed(alone, run_dir=tmp_path / "split", parallelism={"cp": 2})
+    assert run_ranks(2, train_and_list_folds, split)[0] == {1, 2, 4}
+    assert_same_run(split, alone, 1e-5)

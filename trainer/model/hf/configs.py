@@ -110,6 +110,8 @@ def widths_of(model: Any) -> Widths | None:
         head_norms=False,
         whole_scores=model.attention_implementation == "eager",
         native=False,
+        own_attention=not model.shortcuts.attention,
+        whole_logits=not model.shortcuts.logits,
     )
 
 
