@@ -102,7 +102,8 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     | {"rope_parameters": {_SLIDING: _ROPE | {"mrope_section": [1, 1, 2]}, _FULL: None}},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 1.0},
-        "ffn_config": {"hidden_size": HIDDEN, "ffn_hidden_size": HIDDEN, "moe_top_k": 2},
+        "ffn_config": {"hidden_size": HIDDEN, "ffn_hidden_size": HIDDEN, "moe_top_k": 2}
+        | {"moe_loss_weight": 0.0},
     },
     "deepseek_v4": {
         "num_key_value_heads": 1,

@@ -75,7 +75,7 @@ class Cuda(Device):
             if dtype == torch.bfloat16:
                 outcome = "bf16 is emulated, which is slower than training.precision: fp32"
             yield (
-                f"{card}, and bf16 and FlashAttention need 8.0. So attention uses a mask, "
+                f"{card}, and bf16 and FlashAttention need 8.0. So attention is slower, "
                 f"and {outcome}"
             )
         if not self.defaults.compile:

@@ -85,7 +85,7 @@ def kind_of(
         if remote or not native or config.get(USES_TRANSFORMERS):
             overrides = settings | overrides
             loaded = load_transformers_config(origin, overrides, section.trust_remote_code)
-            return TransformersKind(loaded, origin, overrides, rules)
+            return TransformersKind(loaded, origin, overrides, rules, seq_len)
     else:
         config = {"model_type": "llama", "max_position_embeddings": seq_len}
     known = [*ModelConfig.setting_names(), *OPTIONS, "pad_token_id"]

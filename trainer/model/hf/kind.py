@@ -29,7 +29,7 @@ from .tensor_plan import complete_styles, published_plan, split_widths, tensor_s
 
 _IDS = ("bos_token_id", "eos_token_id")
 _SIZES = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
-_PROBED: dict[str, Findings] = {}  # by config, as a command may plan one model several times
+_PROBED: dict[object, Findings] = {}  # as a command may plan one model several times
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class TransformersKind:
     origin: str
     overrides: dict[str, Any]
     rules: ModelRules
+    seq_len: int
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -69,7 +70,7 @@ class TransformersKind:
         config, trusted, rules = copy.deepcopy(self.config), weights.trust_remote_code, self.rules
         config.get_text_config().vocab_size = vocab_size
         described = describe(config, self.origin)
-        found = _under_rules(_probed(config, trusted, repr(described)), config, rules)
+        found = _under_rules(_probed(config, trusted, self.seq_len), config, rules)
 
         def wrapped(lm: Any) -> TransformersModel:
             prepare_experts(lm)
@@ -106,9 +107,9 @@ class TransformersKind:
         )
 
 
-def _probed(config: Any, trusted: bool, key: str) -> Findings:
-    if key not in _PROBED:
-        _PROBED[key] = probe(config, trusted)
+def _probed(config: Any, trusted: bool, seq_len: int) -> Findings:
+    if (key := (type(config), config.to_json_string(), seq_len)) not in _PROBED:
+        _PROBED[key] = probe(config, trusted, seq_len)
     return _PROBED[key]
 
 

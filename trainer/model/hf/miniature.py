@@ -6,6 +6,7 @@ other lengths are cut, so that a short row is enough to pass them.
 """
 
 import copy
+import math
 import re
 from collections.abc import Sequence
 from itertools import accumulate
@@ -26,12 +27,17 @@ _MLP_KEYS = re.compile(r"intermediate_size|ffn_(hidden_size|dim)|n_inner")
 LARGE = 2**20
 
 
-def miniature(config: Any, trust_remote_code: bool, tp: int = 1) -> Any:
-    """Returns the stand-in, in eval mode. `tp` divides the width of its MLPs."""
+def miniature(
+    config: Any, trust_remote_code: bool, tp: int = 1, cut_below: float = math.inf
+) -> Any:
+    """Returns the stand-in, in eval mode.
+
+    `tp` divides the width of its MLPs. Only lengths under `cut_below` are cut.
+    """
     config = copy.deepcopy(config)
     text = config.get_text_config()
     for key, value in vars(text).items():
-        if type(value) is int and _LENGTH_KEYS.search(key):
+        if type(value) is int and _LENGTH_KEYS.search(key) and value < cut_below:
             vars(text)[key] = min(value, _LENGTH)
         elif type(value) is int and _MLP_KEYS.search(key):
             vars(text)[key] = min(value, _MLP_WIDTH * tp)
@@ -44,12 +50,15 @@ def miniature(config: Any, trust_remote_code: bool, tp: int = 1) -> Any:
 
 
 def sample_documents(lm: Any, lengths: Sequence[int]) -> list[Tensor]:
-    """Returns token ids, none of which the config gives a meaning."""
+    """Returns token ids, none of which the config gives a meaning.
+
+    There are few different ones, as a model that picks its best keys may break ties by padding.
+    """
     config, text = lm.config, lm.config.get_text_config()
     special = [
         v for c in (config, text) for k, v in vars(c).items() if k.endswith(("_id", "index"))
     ]
-    ids = torch.tensor([i for i in range(min(TOKENS, text.vocab_size)) if i not in special])
+    ids = torch.tensor([i for i in range(min(TOKENS, text.vocab_size)) if i not in special][-6:])
     chosen = torch.randint(len(ids), (sum(lengths),), generator=torch.Generator().manual_seed(0))
     return list(ids[chosen].split(list(lengths)))
 

@@ -4,6 +4,7 @@ No family is trusted by its name. A shortcut is taken only if its trial gives th
 transformers alone gives, and a trial that raises counts as a no.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -33,21 +34,22 @@ class Findings:
     failure: str | None = None  # why nothing could be tried
 
 
-def probe(config: Any, trust_remote_code: bool) -> Findings:
+def probe(config: Any, trust_remote_code: bool, seq_len: int) -> Findings:
     """Raises if padding or a neighbour would change a document's loss, even with no shortcut."""
     with torch.no_grad(), torch.random.fork_rng([]):
-        try:
-            trials = Trials(miniature(config, trust_remote_code))
-        except Exception as error:  # a model's code may raise anything
-            return Findings(
-                Shortcuts(), failure=f"a small copy of it did not run ({briefly(error)})"
-            )
-        if _attempt(trials.is_causal) is False:
-            raise RunError(
-                f"model.from_pretrained: in this {config.model_type} model, a token's logits "
-                "depend on later tokens or on other rows, so its loss would not be exact"
-            )
-        return _findings(trials)
+        # A model is not refused for what it does only past a length that this run never reaches.
+        for cut_below in (math.inf, seq_len):
+            try:
+                trials = Trials(miniature(config, trust_remote_code, cut_below=cut_below))
+            except Exception as error:  # a model's code may raise anything
+                failure = f"a small copy of it did not run ({briefly(error)})"
+                return Findings(Shortcuts(), failure=failure)
+            if _attempt(trials.is_causal) is not False:
+                return _findings(trials)
+    raise RunError(
+        f"model.from_pretrained: in this {config.model_type} model, a token's logits depend on "
+        "later tokens or on other rows, so its loss would not be exact"
+    )
 
 
 def briefly(error: Exception) -> str:

@@ -33,7 +33,7 @@ class Trials:
 
     def __init__(self, lm: Any) -> None:
         self.lm = lm
-        self.short, self.long, self.other = sample_documents(lm, (5, 14, 19))
+        self.short, self.long, self.other = sample_documents(lm, (5, 14, 14))
         self.plain = self.model(Shortcuts())
         self.expected = [self.logits(self.plain, [d])[0] for d in (self.short, self.long)]
         if not all(logits.isfinite().any() for logits in self.expected):
@@ -48,8 +48,9 @@ class Trials:
         return output
 
     def is_causal(self) -> bool:
-        padded = self.logits(self.plain, [self.short, self.long], [self.other])
-        return same(padded[0, : len(self.short)], self.expected[0], 10 * _TOLERANCE)
+        padded = self.logits(self.plain, [self.short, self.other], [self.long, self.short])
+        firsts = padded[0, : len(self.short)], padded[1, : len(self.long)]
+        return same(torch.cat(firsts), torch.cat(self.expected), 10 * _TOLERANCE)
 
     def attends_alike(self) -> bool:
         model = self.model(Shortcuts(attention=True))
@@ -66,9 +67,7 @@ class Trials:
         """With a window of one token, no token may then affect another."""
         model = self.model(Shortcuts(attention=True))
         model.attention_window = 1
-        changed = torch.where(
-            torch.arange(len(self.long)) % 2 == 0, self.other[: len(self.long)], self.long
-        )
+        changed = torch.where(torch.arange(len(self.long)) % 2 == 0, self.other, self.long)
         before, after = self.logits(model, [self.long], [changed])[:, 1::2]
         return same(after, before)
 
@@ -104,7 +103,7 @@ class Trials:
             if not by_token or _attends(kind, part, args, kwargs):
                 continue
             outputs = []
-            for value in (hidden, torch.cat([hidden[:, -1:], hidden[:, 1:]], dim=1)):
+            for value in (hidden, torch.cat([hidden[:, :1].flip(-1), hidden[:, 1:]], dim=1)):
                 given = (
                     ((value, *args[1:]), kwargs)
                     if args

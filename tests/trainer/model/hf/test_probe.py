@@ -14,8 +14,8 @@ from tests.runs import SIZES
 PLAIN = LogitScaling(1.0, None)
 
 
-def probed(family="llama", **options):
-    return probe(AutoConfig.for_model(family, **SIZES | options), False)
+def probed(family="llama", seq_len=16, **options):
+    return probe(AutoConfig.for_model(family, **SIZES | options), False, seq_len)
 
 
 def after(monkeypatch, owner, change):
@@ -86,6 +86,12 @@ def test_attention_in_chunks_is_not_taken_for_a_window_however_long_they_are():
     options = {"head_dim": 4, "intermediate_size_mlp": 8, "attention_chunk_size": 8192}
     found = probed("llama4_text", num_hidden_layers=4, **options)
     assert not found.failure and not found.shortcuts.attention and not found.shortcuts.packing
+
+
+def test_ties_that_padding_breaks_are_refused_only_if_rows_are_long_enough_for_them():
+    assert not probed("doge", 2048, keep_window_size=2048).failure
+    with pytest.raises(RunError, match="depend on later tokens"):
+        probed("doge", 2049, keep_window_size=2048)
 
 
 def test_dropout_is_seen():
