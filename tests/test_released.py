@@ -4,10 +4,13 @@ import json
 import shutil
 from pathlib import Path
 from runpy import run_path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from heldout.trainer import Recipe, Trainer
+from heldout.trainer.setup.released import Precedent
 from tests.ranks import run_ranks
 from tests.runs import curves, records, state
 from tests.trainer.command import heldout
@@ -74,3 +77,24 @@ def test_a_run_that_a_new_one_would_not_repeat_says_so_once(tmp_path, monkeypatc
     assert heldout("train", "recipe.yaml", "run_dir=next", "checkpoint.finetune_from=run") == 0
     assert "earlier heldout" not in said(capsys)
     assert records({"run_dir": "next"})[0]["fingerprint"] != expected[0]["fingerprint"]
+
+
+def test_a_released_run_still_ignores_its_loader_s_further_tensors():
+    batch = {"input_ids": torch.arange(4)[None], "completion_mask": torch.tensor([[0, 0, 1, 1]])}
+    batch["token_type_ids"] = torch.ones(1, 4, dtype=torch.int64)
+    old, new = (Precedent(n).batch_reader(SimpleNamespace(config={})) for n in (1, 3))
+    assert (old(batch).targets.tolist(), old(batch).extra_names()) == ([[1, 2, 3]], set())
+    assert (new(batch).targets.tolist(), new(batch).extra_names()) == (
+        [[-100, 2, 3]],
+        {"token_type_ids"},
+    )
+
+
+def test_a_released_mixture_of_experts_goes_on_under_the_new_axes(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "experts", tmp_path / "experts"))
+    run_ranks(2, _train, ["parallelism.cp=2", "parallelism.ep=2"])
+    expected = map(json.loads, Path("expected.jsonl").read_text().splitlines())
+    for record, wanted in zip(curves(RUN), expected, strict=True):
+        wanted.pop("micro_batch_size", None)
+        assert_holds(record, wanted, (wanted["kind"], wanted["step"], wanted.get("set")))
+        assert "aux" not in record

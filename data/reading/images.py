@@ -7,6 +7,7 @@ conversation with the character `IMAGE` at each image's place, and the images in
 
 import re
 from base64 import b64decode
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -26,6 +27,10 @@ _TAG = "<image>"
 _NUMBERED = re.compile(rf"{IMAGE}(\d*){PART_END}")
 _NEEDLESS_END = re.compile(rf"(?<={IMAGE}){PART_END}|{PART_END}(?={IMAGE}|\Z)")
 _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGg)[A-Za-z0-9+/=\s]+")  # a JPEG or a PNG
+
+
+def has_image_column(record: Any) -> bool:
+    return isinstance(record, dict) and bool(_column(record)[1])
 
 
 def has_images(record: Any, fields: Fields) -> bool:
@@ -52,6 +57,9 @@ def conversation_with_images(
     numbers = [n for message in messages for n in _NUMBERED.findall(message["content"])]
     given = [parts[int(n)] if n and int(n) < len(parts) else None for n in numbers]
     if len(listed) == len(given):  # The column may hold the bytes of files that the parts name.
+        for part, held in zip(given, map(_given, listed), strict=True):
+            if part and isinstance(held, str) and Path(str(part)).name != Path(held).name:
+                raise RecordError(f'a content part and "{name}" give different images; keep one')
         given = [None] * len(given)
     if (places := given.count(None)) != len(listed):
         advice = "" if listed or parts else f". If {_TAG} is only text, set special_tokens: false"
@@ -96,7 +104,7 @@ def _column(record: Any) -> tuple[str, list[Any]]:
         if isinstance(value, dict) and isinstance(value.get("path"), list):
             # Older versions of `datasets` store a list of objects as an object of lists.
             value = [dict(zip(value, v, strict=True)) for v in zip(*value.values(), strict=False)]
-        if listed := [v for v in (value if isinstance(value, list) else [value]) if _given(v)]:
+        if listed := value if isinstance(value, list) else [value] if _given(value) else []:
             return name, listed
     return _COLUMNS[0], []
 
@@ -156,6 +164,8 @@ def _value(given: Any) -> ImageValue:
     value = _given(given)
     if isinstance(value, bytes):
         return value
+    if value is None:
+        raise RecordError("an image in the record's list is null; give its path, or remove it")
     if not isinstance(value, str):
         raise RecordError(f"an image is {describe(value)}; expected a path, or the file's bytes")
     if value.startswith("data:") or _BARE_BASE64.fullmatch(value):

@@ -25,7 +25,7 @@ _CONTENT = re.compile(
     r"completion|chosen|rejected|solution|reasoning|thinking|thought|rationale|tool|function|"
     r"document)s?$"
 )
-_MEDIA = re.compile(r"(^|_)(image|audio|video)s?(_(path|url|file)s?)?$")
+_MEDIA = re.compile(r"(^|_)(image|img|picture|photo|audio|video)s?(_(path|url|file)s?)?$")
 _PROSE_WORDS = 8
 
 

@@ -16,7 +16,7 @@ from .user_extras import extras_of
 
 _SHIFTED = {"inputs", "targets", "positions", "document_ids"}
 _UNSHIFTED = {"input_ids", "labels", "attention_mask", "position_ids"}  # Hugging Face's form
-_KEYS = {*_SHIFTED, *_UNSHIFTED, "loss_mask"}  # ignoring any of these would change the loss
+KEYS = {*_SHIFTED, *_UNSHIFTED, "loss_mask"}  # ignoring any of these would change the loss
 _MASKS = {"completion_mask", "assistant_masks"}  # TRL's and transformers': 0 is not a target
 
 
@@ -153,7 +153,7 @@ class Batch:
             value = dict(zip(keys, value, strict=True))
         elif isinstance(value, Tensor | np.ndarray):
             value = {"input_ids": value}
-        known = value.keys() & _KEYS if isinstance(value, Mapping) else set()
+        known = value.keys() & KEYS if isinstance(value, Mapping) else set()
         shift = "input_ids" in known and known <= _UNSHIFTED
         if not shift and not {"inputs", "targets"} <= known <= _SHIFTED:
             found = list(value) if isinstance(value, Mapping) else type(value).__name__

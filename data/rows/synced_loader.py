@@ -69,7 +69,7 @@ class SyncedLoader:
         local_batch_size: int,
         seq_len: int,
         vocab_size: int | None = None,
-        image_token_id: int | None = None,
+        to_batch: Callable[[Any], Batch] = Batch.of,
     ) -> None:
         if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
             raise DataError(f"{label}: a loader must be iterable; got {type(loader).__name__}")
@@ -79,7 +79,7 @@ class SyncedLoader:
             seq_len,
             vocab_size,
         )
-        self._image_token_id = image_token_id
+        self._to_batch = to_batch
         self._iterator: Iterator[Any] | None = None
         self._buffer: deque[Batch] = deque()
         self._pending_counts: Callable[[], torch.Tensor] | None = None
@@ -192,7 +192,7 @@ class SyncedLoader:
             torch.set_rng_state(self._rng)
         while sum(map(len, self._buffer)) < self._local_batch_size:
             try:
-                batch = Batch.of(next(self._iterator), self._image_token_id)
+                batch = self._to_batch(next(self._iterator))
             except StopIteration:
                 self._ended = True
                 break

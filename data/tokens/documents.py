@@ -10,7 +10,7 @@ from ..config import Source
 from ..errors import DataError, Notice, RecordError
 from ..reading.conversations import conversation_of
 from ..reading.files import DataFile
-from ..reading.images import ImageValue, conversation_with_images, has_images
+from ..reading.images import ImageValue, conversation_with_images, has_image_column, has_images
 from ..reading.readers import read_records
 from ..reading.records import (
     ALPACA,
@@ -33,6 +33,9 @@ _ALPACA_AS_TEXT = Notice(
     'the field "text" is read as plain text, prompts included, and not "instruction" and "output"',
     "to train on the replies alone, set prompt_field: [instruction, input] and completion_field: "
     "output; to keep the text, set text_field: text",
+)
+_IMAGE_BESIDE_TEXT = Notice(
+    "the text is read without its image", "to train on both, write them as a conversation"
 )
 
 
@@ -96,7 +99,10 @@ class DocumentReader:
             return self._conversation(record)
         if not (text := text_of(record, self.fields, self.source)):
             return None
-        return Document(text, text, notices=self._always + self._spelled_tokens(text))
+        notices = self._always + self._spelled_tokens(text)
+        if self.tokenizer.image_processor and has_image_column(record):
+            notices.append(_IMAGE_BESIDE_TEXT)
+        return Document(text, text, notices=notices)
 
     def check_fields_were_seen(self) -> None:
         if self._unseen:

@@ -42,16 +42,18 @@ def open_as_released(
     cache_dir: Path | None = None,
     vocab_size: int | None = None,
     progress: Callable[[int], None] | None = None,
+    reader: type[DocumentReader] | None = None,
 ) -> tuple[Corpus, str | None]:
     """Returns the corpus as the release read it, and what a new run would do differently.
 
     The second is a clause to follow "a new run would", or None where the two readings agree. A
-    source that the release refused is read in the present way.
+    source that the release refused is read in the present way. `reader` is for a later release
+    than the first.
     """
     difference: str | None
     arguments = (source, tokenizer, label, cache_dir, vocab_size, progress)
     try:
-        old, warnings = read_corpus(_ReleasedReader, *arguments)
+        old, warnings = read_corpus(reader or _ReleasedReader, *arguments)
     except DataError:
         old = None
     try:
@@ -87,13 +89,23 @@ def _difference(old: Corpus, new: Corpus) -> str:
     )
 
 
-class _ReleasedReader(DocumentReader):
+class ReaderOfText(DocumentReader):
+    """Drops a conversation's images with a warning, and knows nothing of a processor."""
+
     def __init__(self, files: list[DataFile], source: Source, tokenizer: Tokenizer) -> None:
         super().__init__(files, source, tokenizer)
         if self.is_chat and source.chat_template is None:
             self.template = tokenizer.own_template  # never the processor's
         if self.fields.messages and self.template is None:
             raise DataError(_REFUSED)
+
+    def read_images(self) -> None:
+        pass
+
+
+class _ReleasedReader(ReaderOfText):
+    def __init__(self, files: list[DataFile], source: Source, tokenizer: Tokenizer) -> None:
+        super().__init__(files, source, tokenizer)
         if source.special_tokens or isinstance(source.prompt_field or source.text_field, tuple):
             raise DataError(_REFUSED)
         if not (self.is_chat or any(map(self._had_another_header, files))):
@@ -103,9 +115,6 @@ class _ReleasedReader(DocumentReader):
         readings = self.records(file), super().records(file)
         is_table = file.format in ("csv", "tsv")
         return is_table and next(readings[0], None) != next(readings[1], None)
-
-    def read_images(self) -> None:
-        """The release read none."""
 
     def choose(self, record: Any) -> Fields:
         candidates = candidate_fields(self.source)

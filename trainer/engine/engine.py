@@ -123,6 +123,7 @@ class Engine:
         The gate may leave the update out. Returns the gradient's norm before clipping. Every rank
         must call this.
         """
+        self.model.equalise_unsplit_gradients()
         totals = torch.zeros(4, dtype=torch.float64, device=self.mesh.device.location)
         # `auxiliary` is only checked to be finite, so it may count a value on several ranks.
         squares, nats, auxiliary, targets = totals

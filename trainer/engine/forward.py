@@ -45,8 +45,8 @@ class ModelWithLoss(Stage):
         else:
             assert isinstance(output, Tensor)
             output = output.to(self.dtype).contiguous()
-            if torch.is_grad_enabled() and not output.requires_grad:
-                output.requires_grad_()  # a schedule runs backward through a frozen stage too
+        if torch.is_grad_enabled() and not output.requires_grad:
+            output.requires_grad_()  # backward also runs where all that took part is frozen
         for name, value in aux.items():
             if isinstance(value, Counts):
                 micro_batch.counts[name] = value.values

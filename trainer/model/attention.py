@@ -51,7 +51,7 @@ def attend_in_documents(
 
     widest = max(dim, value_dim)
     kernel = devices.of(query.device).attention_kernel(value.dtype, widest)
-    if options.softcap or options.dropout:
+    if options.softcap or options.dropout or (kernel == "varlen" and not bounds.launches):
         kernel = "plain_tiles"
     if kernel != "plain_tiles" and dim != value_dim:  # fused kernels take one dim for all three
         query, key, value = (F.pad(x, (0, widest - x.shape[3])) for x in (query, key, value))

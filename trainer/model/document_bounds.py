@@ -51,7 +51,7 @@ class Launch(NamedTuple):
 class DocumentBounds(NamedTuple):
     visible: Tensor  # [rows, tokens, 2]: the columns of the first and last key that a query sees
     tiles: Tensor  # each `Tile` in turn, on the host
-    launches: list[Launch]  # empty on a device without FlashAttention
+    launches: list[Launch]  # empty where FlashAttention cannot be used
     window: int | None  # None if it is no shorter than a row
     row_split: RowSplit | None
 
@@ -72,13 +72,26 @@ def document_bounds(
     first = np.maximum(document, own - window + 1) if window else document
 
     visible = np.stack([first - row_starts, own - row_starts], axis=-1)
-    tiles = torch.from_numpy(np.array(list(_tiles(visible, spans))).ravel())
-    mark_length_as_varying(tiles)
-    launches = []
+    tiles, launches = _tile_list(visible, spans), []
     if device.has_flash_attention:
         launches = list(_launches(own, document, first, device, split=row_split is not None))
     on_device = device.upload(torch.from_numpy(visible).int())
     return DocumentBounds(on_device, tiles, launches, window, row_split)
+
+
+def bounds_of_runs(visible: Tensor) -> DocumentBounds:
+    """Takes any `[rows, tokens, 2]` of first and last keys, such as those of an image's tokens.
+
+    Only the tiled kernel can let a token see later ones. This waits for the device.
+    """
+    tiles = _tile_list(visible.cpu().numpy(), [(0, visible.shape[1])])
+    return DocumentBounds(visible.int(), tiles, [], None, None)
+
+
+def _tile_list(visible: Indices, spans: list[tuple[int, int]]) -> Tensor:
+    tiles = torch.from_numpy(np.array(list(_tiles(visible, spans))).ravel())
+    mark_length_as_varying(tiles)
+    return tiles
 
 
 def tile_shape(queries: int, keys: int) -> tuple[int, int, int]:

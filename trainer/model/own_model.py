@@ -15,7 +15,7 @@ from ..parallel.copying import copy_model
 from ..parallel.layout import Divisibility
 from ..parallel.plan import ParallelPlan
 from .config import ModelConfig
-from .interface import takes_document_bounds
+from .interface import extra_arguments, takes_document_bounds
 from .spec import ModelSpec, tokenizer_for
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,7 @@ def from_module(
         takes_document_bounds(model),
         tokenizer_for(tokenizer_spec, settings) if tokenizer_spec else None,
         vocab_size=section.vocab_size,
+        sees_images="pixel_values" in extra_arguments(model),
     )
 
 

@@ -5,7 +5,7 @@ it has.
 """
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -85,6 +85,7 @@ def kind_of(
         if remote or not native or config.get(USES_TRANSFORMERS):
             overrides = settings | overrides
             loaded = load_transformers_config(origin, overrides, section.trust_remote_code)
+            rules = replace(rules, adapter_has_dropout=bool(section.lora and section.lora.dropout))
             return TransformersKind(loaded, origin, overrides, rules, seq_len)
     else:
         config = {"model_type": "llama", "max_position_embeddings": seq_len}

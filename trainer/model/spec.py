@@ -47,6 +47,7 @@ class ModelSpec:
     generation: Callable[[], Generation | None] = lambda: None  # as it is before this job trains
     # Raises on every rank if the plan turns out not to be exact on these ranks.
     check_layout: Callable[[Mesh], None] = lambda mesh: None
+    sees_images: bool = False
     recomputes: bool = True  # False if recomputation would change its gradient
     notes: tuple[str, ...] = ()  # for the user, one line each
 

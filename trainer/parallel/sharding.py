@@ -137,6 +137,22 @@ class ShardedModel:
         return count
 
     @torch.no_grad()
+    def equalise_unsplit_gradients(self) -> None:
+        """Gives all TP ranks the first one's gradient for each weight that TP left whole.
+
+        They each computed it, but some GPU kernels round differently from run to run, and the
+        copies of the weight would drift apart. Every rank must call this.
+        """
+        if self.mesh.layout.tp == 1:
+            return
+        ranks = self.mesh.tensor_parallel
+        for parameter in self.parameters.values():
+            assert isinstance(parameter, DTensor) and ranks.mesh_dim_names
+            is_split = ranks.mesh_dim_names[0] in (parameter.device_mesh.mesh_dim_names or ())
+            if not is_split and parameter.grad is not None:
+                dist.broadcast(local_shard(parameter.grad), group=ranks.get_group(), group_src=0)
+
+    @torch.no_grad()
     def sum_tied_gradients(self) -> None:
         """Sums the gradients of each weight that is tied across pipeline stages.
 

@@ -82,6 +82,8 @@ def open_loaders(mesh: Mesh, job: Job, user: UserParts) -> UserLoaders:
     config, plan, seq_len = job.recipe.validation, job.train_plan, job.recipe.data.seq_len
     iters = job.recipe.training.train_iters if plan else 0
 
+    to_batch = job.precedent.batch_reader(job.model_spec)
+
     def options(name: str) -> SetOptions:
         return config.loader_options.get(name, SetOptions())
 
@@ -91,10 +93,8 @@ def open_loaders(mesh: Mesh, job: Job, user: UserParts) -> UserLoaders:
     def synced(loader: Loader, label: str, plan: BatchPlan) -> SyncedLoader:
         links = mesh.world.host, mesh.replica_host, mesh.world.exchange.post
         replicas = Replicas(mesh.replica, plan.replicas, mesh.leads_replica, *links)
-        model = job.model_spec.config
-        image_token = model.get("image_token_id", model.get("image_token_index"))
         sizes = plan.local_batch_size, seq_len, job.model_spec.vocab_size
-        return SyncedLoader(loader, label, replicas, *sizes, image_token)
+        return SyncedLoader(loader, label, replicas, *sizes, to_batch)
 
     def loader_set(name: str, given: Loader) -> LoaderSet:
         loader, due = synced(given, f"validation set {name}", job.eval_plan), schedule(name)

@@ -82,12 +82,7 @@ def plan_job(
     sets[:0] = [held_out_set(validation, *part, data.seq_len, pack, batch) for part in held_out]
     precedent.warn_of_differences(model_spec, data.seq_len)
     scored = [entry.rows.corpus for entry in (*sets, test_set) if entry]
-    for corpus in (*corpora.values(), *scored) if layout.cp > 1 else ():
-        if corpus.has_images:
-            raise RunError(
-                f"parallelism: cp {layout.cp} is not possible: {corpus.label} has images, and the "
-                "vision tower's layers cannot be split"
-            )
+    _check_images([*corpora.values(), *scored], model_spec, layout)
 
     blending = _blending(recipe, corpora, whole, start) if corpora else None
     in_steps, train_rows = recipe, None
@@ -138,6 +133,17 @@ def model_spec_of(
         rules=precedent.model_rules,
     )
     return from_recipe(section, context)
+
+
+def _check_images(corpora: list[Corpus], model: ModelSpec, layout: Layout) -> None:
+    for corpus in corpora:
+        if corpus.has_images and not model.sees_images:
+            raise RunError(f"{corpus.label} has images, but the model has no vision tower")
+        if corpus.has_images and layout.cp > 1:
+            raise RunError(
+                f"parallelism: cp {layout.cp} is not possible: {corpus.label} has images, and the "
+                "vision tower's layers cannot be split"
+            )
 
 
 def _training_corpora(recipe: Recipe, opener: Opener, training: bool) -> dict[str, Corpus]:

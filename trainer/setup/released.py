@@ -7,21 +7,25 @@ Every difference between behaviours is decided here.
 import hashlib
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import islice, permutations
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from torch import Tensor
+
 from ...checkpointing.checkpoint import Checkpoint
 from ...data.config import Source
 from ...data.errors import DataError
 from ...data.reading.revisions import Revisions
+from ...data.rows.batch import KEYS, Batch
 from ...data.rows.blend import TrainingRows
 from ...data.rows.segments import shares_of
 from ...data.tokens.corpus import Corpus
-from ...data.tokens.released import open_as_released
+from ...data.tokens.released import ReaderOfText, open_as_released
 from ...data.tokens.sources import open_corpus
 from ...data.tokens.tokenizer import Tokenizer
 from ..errors import RunError
@@ -37,11 +41,13 @@ from ..saving.saver import read_run
 from ..state import TrainedSource, TrainState
 
 # 1 recorded no number. 2 reads conversations whole, and chooses LongRoPE's factors for each window.
-# 3 packs any transformers model that the probe allows, and trains its routers' balancing loss.
+# 3 packs any transformers model that the probe allows, trains its routers' balancing loss,
+# and reads images and a loader's further tensors.
 BEHAVIOUR = 3
 _PACKED_BEFORE_3 = {
     *("gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3")
 }
+_GOES_ON = "This run began under an earlier heldout, and goes on as it began."
 
 log = logging.getLogger(__name__)
 
@@ -80,17 +86,37 @@ class Precedent:
         """Fixes the validation rows for good, as another transformers may pass another probe."""
         packs, config = model.isolates_documents, model.config
         if self.behaviour < 3 and config.get(USES_TRANSFORMERS):
-            packs = config["model_type"] in _PACKED_BEFORE_3 and not config.get("auto_map")
+            packs = self.model_rules.packs(config)
         return replace(self, packs_sets=packs) if self.packs_sets is None else self
 
     def open_corpus(self, source: Source, tokenizer: Tokenizer, **options: Any) -> Corpus:
         source = self.revisions.source(source)
-        if self.behaviour >= 2:
+        if self.behaviour >= 3 or (self.behaviour == 2 and not tokenizer.image_processor):
             return open_corpus(source, tokenizer, **options)
-        corpus, difference = open_as_released(source, tokenizer, **options)
+        reader = ReaderOfText if self.behaviour == 2 else None
+        corpus, difference = open_as_released(source, tokenizer, reader=reader, **options)
         if difference:
             self._differences.append(f"For {corpus.label}, a new run would {difference}")
         return corpus
+
+    def batch_reader(self, model: ModelSpec) -> Callable[[Any], Batch]:
+        """Returns what makes a `Batch` of each thing that a user's loader yields."""
+        if self.behaviour >= 3:
+            token = model.config.get("image_token_id", model.config.get("image_token_index"))
+            return partial(Batch.of, image_token_id=token)
+
+        @cache
+        def warn(keys: str) -> None:
+            log.warning(f"{_GOES_ON} A new run could use the %s in its batches", keys)
+
+        def read(value: Any) -> Batch:
+            if not isinstance(value, Mapping):
+                return Batch.of(value)
+            if others := [k for k, v in value.items() if k not in KEYS and isinstance(v, Tensor)]:
+                warn(" and ".join(map(str, others)))
+            return Batch.of({key: value[key] for key in KEYS & value.keys()} or value)
+
+        return read
 
     def warn_of_differences(self, model: ModelSpec, seq_len: int) -> None:
         """Says what a new run would do differently. Call it once the corpora are open."""
@@ -103,10 +129,7 @@ class Precedent:
         if not rules.balances_experts and text_part(model.config).get("router_aux_loss_coef"):
             differences.append("A new run would train on the routers' balancing loss")
         if differences:
-            log.warning(
-                "This run began under an earlier heldout, and goes on as it began. %s",
-                ". ".join(differences),
-            )
+            log.warning(f"{_GOES_ON} %s", ". ".join(differences))
 
 
 def identity_of(checkpoint: Checkpoint) -> dict[str, Any]:

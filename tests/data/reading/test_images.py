@@ -105,6 +105,9 @@ def test_images_with_no_place_come_before_the_first_question(tmp_path, tokenizer
         (chat("<image>", "b"), "holds 0; .* set special_tokens: false"),
         (chat("a", "b") | {"image": "https://example.invalid/a.png"}, "is not fetched; download"),
         (chat("a", "b") | {"image": "data:image/png;base64,A"}, "not valid base64"),
+        (chat("a", "b") | {"images": ["a.png", None]}, "an image in the record's list is null"),
+        (chat("a", "b") | {"images": [{"bytes": None, "path": None}]}, "list is null"),
+        (chat([BARE | {"path": "a.png"}], "b") | {"image": "b.png"}, "give different images"),
         (chat("a", "b") | {"image": 7}, "an image is int '7'; expected a path"),
         (chat("a", "b") | {"image": "."}, "it is not a file"),
         (chat("a", [BARE]) | {"image": "a.png"}, "a reply holds an image"),
@@ -114,6 +117,17 @@ def test_images_with_no_place_come_before_the_first_question(tmp_path, tokenizer
 def test_a_bad_record_is_refused_with_its_line(tmp_path, tokenizer, record, message):
     with pytest.raises(DataError, match=f"set.jsonl:2: .*{message}"):
         corpus_of(tmp_path, [chat("a", "b") | {"image": "a.png"}, record], tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("record", "warning"),
+    [
+        ({"text": "A cat.", "image": "a.png"}, "the text is read without its image"),
+        (chat("<image>", "b") | {"img": "a.png"}, 'the field "img" is not read'),
+    ],
+)
+def test_an_image_that_is_not_read_is_warned_of(tmp_path, tokenizer, caplog, record, warning):
+    assert not corpus_of(tmp_path, [record], tokenizer).has_images and warning in caplog.text
 
 
 @pytest.mark.usefixtures("files")

@@ -15,22 +15,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...errors import LoneRankError
 from ...parallel.context import RowSplit
 from ..attention import DocumentBounds, attend_in_documents, document_bounds
+from ..document_bounds import bounds_of_runs
 from ..kv_cache import CachedAttention
-from ..masked_attention import AttentionOptions, additive_mask, attend_masked
+from ..masked_attention import AttentionOptions
 
 IMPLEMENTATION = "heldout"
 # Tensors that models pass to an attention function, and that do not change its result.
 _IGNORED = {"position_ids", "cache_position", "position_embeddings"}
+_QUERIES_AT_ONCE = 512
 
 
 class Visibility(NamedTuple):
-    """Which keys each query sees. One of the first three fields is set."""
+    """Which keys each query sees. One of the first two fields is set."""
 
     bounds: DocumentBounds | None
     cached: CachedAttention | None
-    mask: Tensor | None  # [rows, 1, width, width], where an image's tokens see each other
     window: int | None
     caps_scores: bool
 
@@ -80,17 +82,39 @@ def _visibility(
     rows = _ROWS.get()
     window, positions = rows.window or local_size, rows.positions
     if rows.cached is not None:
-        return Visibility(None, rows.cached, None, window, rows.caps_scores)
+        return Visibility(None, rows.cached, window, rows.caps_scores)
     if rows.has_images and (options.get("use_vmap") or _looks_ahead(mask_function, positions)):
-        from transformers.masking_utils import sdpa_mask
+        bounds = bounds_of_runs(_runs_of_keys(mask_function, positions, options))
+    else:
+        bounds = document_bounds(positions, rows.host_offsets, window, rows.row_split)
+    return Visibility(bounds, None, window, rows.caps_scores)
 
-        options["allow_is_causal_skip"] = False
-        mask: Any = sdpa_mask(mask_function=mask_function, **options)
-        documents = (positions == 0).cumsum(1)
-        mask = mask & (documents[:, None, :, None] == documents[:, None, None, :])
-        return Visibility(None, None, mask, None, rows.caps_scores)
-    bounds = document_bounds(positions, rows.host_offsets, window, rows.row_split)
-    return Visibility(bounds, None, None, window, rows.caps_scores)
+
+def _runs_of_keys(
+    mask_function: Callable[..., Tensor], positions: Tensor, options: dict[str, Any]
+) -> Tensor:
+    """Returns the first and last key that each query sees, from the model's own mask.
+
+    The mask is made for a few queries at a time, so that memory stays linear.
+    """
+    from transformers.masking_utils import sdpa_mask
+
+    documents, runs = (positions == 0).cumsum(1), []
+    keys = torch.arange(positions.shape[1], device=positions.device)
+    for start in range(0, len(keys), _QUERIES_AT_ONCE):
+        queries = keys[start : start + _QUERIES_AT_ONCE]
+        # transformers 5.2 takes the queries' places, and later versions their count and offset.
+        part = {"cache_position": queries, "q_length": len(queries), "q_offset": start}
+        given: Any = options | part | {"allow_is_causal_skip": False}
+        mask: Any = sdpa_mask(mask_function=mask_function, **given)
+        seen = mask[:, 0] & (documents[:, queries, None] == documents[:, None])
+        first, last = seen.int().argmax(2), (seen * keys).amax(2)
+        if not (seen.sum(2) == last - first + 1).all():
+            raise LoneRankError(
+                "with images, this model's attention skips tokens; heldout's cannot"
+            )
+        runs.append(torch.stack([first, last], dim=2))
+    return torch.cat(runs, dim=1)
 
 
 def _looks_ahead(mask_function: Callable[..., Tensor], positions: Tensor) -> bool:
@@ -116,12 +140,8 @@ def _attend(
         # Such as the keys that a sparse attention chose, which a short probe would not miss.
         if isinstance(other, Tensor) and name not in _IGNORED:
             raise NotImplementedError(f"its attention also takes {name}")
-    bounds, cached, mask, window, caps_scores = attention_mask
+    bounds, cached, window, caps_scores = attention_mask
     options = AttentionOptions(window, scaling, softcap if caps_scores else None, s_aux, dropout)
-    if mask is not None:
-        query, key = query.to(value.dtype), key.to(value.dtype)
-        output = attend_masked(query, key, value, additive_mask(mask, value.dtype), options)
-        return output.transpose(1, 2).contiguous(), None
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if cached is not None:
         return cached.attend(layer, query, key, value, options).contiguous(), None

@@ -17,9 +17,10 @@ from ..saved import WeightSource
 from ..spec import ModelSpec
 from ..weights import Weights
 from .anatomy import setting
-from .building import blank_lm
+from .building import blank_lm, sees_images
 from .configs import causal_part, describe, left_out_vision, widths_of
 from .experts import expert_limits, expert_modules, prepare_experts
+from .longrope import original_context
 from .miniature import miniature
 from .model import TransformersModel
 from .probe import Findings, probe
@@ -38,9 +39,13 @@ class ModelRules:
 
     rope_per_window: bool = True
     balances_experts: bool = True
-    # If given, a model with dropout keeps its own attention and is packed only if it is of one of
-    # these families, because the shapes of its tensors decide which random numbers it gets.
-    packed_under_dropout: Collection[str] | None = None
+    # If given, only these were packed. A model whose results follow the batch's shape stays so.
+    packed_families: Collection[str] | None = None
+    adapter_has_dropout: bool = False
+
+    def packs(self, config: Mapping[str, Any]) -> bool:
+        """A model with its own code (`auto_map`) could claim any family's name."""
+        return config["model_type"] in (self.packed_families or ()) and not config.get("auto_map")
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,7 @@ class TransformersKind:
             check_weights=reader,
             changes={"model.config": overrides or None},
             check_layout=check_layout,
+            sees_images=sees_images(config),
             recomputes=found.recomputes,
             notes=_notes(blank, found),
         )
@@ -114,12 +120,15 @@ def _probed(config: Any, trusted: bool, seq_len: int) -> Findings:
 
 
 def _under_rules(found: Findings, config: Any, rules: ModelRules) -> Findings:
-    if rules.packed_under_dropout is None or not found.draws_random_numbers:
+    if rules.packed_families is None:
         return found
-    packing = config.model_type in rules.packed_under_dropout
-    shortcuts = replace(found.shortcuts, attention=False, packing=packing, mixers=())
-    reason = "the run has dropout, and keeps the attention that it began with"
-    return replace(found, shortcuts=shortcuts, no_cp_reason=reason)
+    # The shapes of the batch decide dropout's masks, and LongRoPE's factors if they follow it.
+    follows_batch = not rules.rope_per_window and original_context(config.to_dict())
+    if not (found.draws_random_numbers or rules.adapter_has_dropout or follows_batch):
+        return found
+    shortcuts = replace(found.shortcuts, attention=False, packing=rules.packs(config.to_dict()))
+    reason = "this run keeps the attention that an earlier heldout began it with"
+    return replace(found, shortcuts=replace(shortcuts, mixers=()), no_cp_reason=reason)
 
 
 def _plan(blank: TransformersModel, found: Findings, reader: Callable[[], Any]) -> ParallelPlan:

@@ -120,6 +120,8 @@ class TransformersModel(CachingModel):
         packed = positions if self.shortcuts.packing else None
         images = vision.image_arguments(self.lm, extras, inputs, packed, self.is_first)
         with ExitStack() as stack:
+            if step_has_extras and self.is_first:
+                stack.enter_context(vision.reaching_tower(self.lm))
             if ours:
                 # Without a mask, transformers would wait for the device to look for documents.
                 arguments["attention_mask"] = torch.ones_like(positions)
@@ -130,8 +132,6 @@ class TransformersModel(CachingModel):
                     attention.attending_to(attention.Rows(positions, host_offsets, *options))
                 )
             output = self._run(x, arguments | images)
-        if step_has_extras and self.is_first:
-            output = vision.with_tower_gradient(self.lm, output)
         if cached is not None and self.is_last and isinstance(output, Tensor):
             output = output[:, cached.wanted]
         return output, balancing.finish(document_ids != NO_DOCUMENT, row_split) if balancing else {}

@@ -5,6 +5,7 @@ is also stricter: where transformers would fill a tensor at random or leave one 
 it, this raises.
 """
 
+import logging
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -21,6 +22,8 @@ from .quantized import dequantized
 # Old files store these constants beside the weights. A model now computes them.
 _CONSTANTS = (r"\.masked_bias$", r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
 
+log = logging.getLogger(__name__)
+
 
 def stored_weights(model: str, lm: Any) -> dict[str, LazyTensor]:
     """Returns the parameters and persistent buffers of `lm`, which may be on the meta device.
@@ -28,8 +31,8 @@ def stored_weights(model: str, lm: Any) -> dict[str, LazyTensor]:
     `model` is a folder or a hub id. A tied weight is listed under each of its names.
     """
     found, wanted = converted(dequantized(tensors_in(model), model), lm), lm.state_dict()
-    unexpected = _without(found.keys() - wanted.keys(), _CONSTANTS)
-    unexpected = _without(unexpected, lm._keys_to_ignore_on_load_unexpected)
+    unused = _without(found.keys() - wanted.keys(), _CONSTANTS)
+    unexpected = _without(unused, lm._keys_to_ignore_on_load_unexpected)
     mismatched = [
         f"{name} is {list(found[name].shape)}, not {list(tensor.shape)}"
         for name, tensor in wanted.items()
@@ -44,6 +47,14 @@ def stored_weights(model: str, lm: Any) -> dict[str, LazyTensor]:
             raise RunError(
                 f'model.from_pretrained: "{model}" has {problem} tensors: {sorted(names)[:5]}'
             )
+
+    # Such as a head that predicts further tokens, which some servers use to decode faster.
+    if left_out := sorted(name for name in unused if name.endswith(".weight")):
+        log.warning(
+            '"%s" has %d weight(s) that transformers does not load, such as %s. They are not '
+            "trained, and an export will lack them",
+            *(model, len(left_out), left_out[0]),
+        )
 
     found |= {name: _computed(lm, name) for name in absent}
     weights: dict[str, LazyTensor] = {}

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from ..interface import DeferredLogits
 from .anatomy import text_model
 from .building import sees_images
 
@@ -41,16 +41,20 @@ def image_arguments(
     return arguments
 
 
-def with_tower_gradient(lm: Any, output: Tensor | DeferredLogits) -> Tensor | DeferredLogits:
-    """Makes `output` give a gradient, if only of zero, to the weights outside the language model.
+def reaching_tower(lm: Any) -> RemovableHandle:
+    """Until the handle is removed, the embeddings depend on the weights outside the language model.
 
-    FSDP needs gradients for the same weights on every rank, whichever of them had an image.
+    Only a zero is added to them. But FSDP needs the same backward pass on every rank, whichever of
+    them had an image: through every layer, and then to the same weights.
     """
-    if isinstance(output, DeferredLogits):
-        return output._replace(hidden=with_tower_gradient(lm, output.hidden))  # type: ignore[arg-type]
     language = {*text_model(lm).parameters(), *lm.get_output_embeddings().parameters()}
     weights = [p for p in lm.parameters() if p.requires_grad and p not in language]
-    return output + sum(weight.flatten()[:0].sum().to(output.dtype) for weight in weights)
+
+    def add_zero(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return output + sum(weight.flatten()[:0].sum().to(output.dtype) for weight in weights)
+
+    handle: RemovableHandle = lm.get_input_embeddings().register_forward_hook(add_zero)
+    return handle
 
 
 def _parameters(function: Any) -> set[str]:

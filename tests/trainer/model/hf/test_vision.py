@@ -7,8 +7,9 @@ from transformers import AutoModelForImageTextToText
 
 from heldout.trainer import Recipe, RunError, Trainer
 from heldout.trainer.commands.export import export
-from heldout.trainer.setup.job import UserParts
+from heldout.trainer.setup.job import StartingPoint, UserParts
 from heldout.trainer.setup.planning import plan_job
+from heldout.trainer.setup.released import Precedent
 from tests.images import (
     reference_inputs,
     reference_processor,
@@ -88,6 +89,35 @@ def test_ranks_with_and_without_images_resume_as_one_process(one_process, tmp_pa
     assert_same_run(values, one_process, 1e-5)
     key = "consumed_valid_samples_per_set"
     assert state(values)[key] == state(one_process)[key]
+
+
+@pytest.mark.parametrize(
+    "options", [{"lora": {"rank": 2}}, {"freeze": ["language_model", "lm_head"]}], ids=str
+)
+def test_ranks_stay_in_step_when_only_images_give_the_layers_a_gradient(tmp_path, options):
+    _, alone, _ = vision_run(tmp_path, "gemma3")
+    alone = changed(alone, model=options, training={"global_batch_size": 2, "train_iters": 8})
+    train(alone)
+    split = changed(alone, run_dir=tmp_path / "split")
+    train(split, 2)
+    assert_same_run(split, alone, 1e-5)
+    if "freeze" in options:  # some steps had no image, and so nothing to train
+        assert {record["grad_norm"] > 0 for record in records(alone, "train")} == {True, False}
+
+
+def test_a_run_from_before_images_were_read_goes_on_without_them(tmp_path, monkeypatch, capfd):
+    _, values, _ = vision_run(tmp_path, "gemma3")
+    values["training"]["exit_interval"] = 2
+    with monkeypatch.context() as earlier:
+        earlier.setattr(StartingPoint, "precedent", lambda _: Precedent(2))
+        train(values)
+    capfd.readouterr()
+    train(values)
+    assert "a new run would read its conversations" in " ".join(capfd.readouterr().out.split())
+    first, *_, last = records(values, "validation", "pictures")
+    assert (last["step"], last["fingerprint"]) == (4, first["fingerprint"])
+    fresh = evaluate(changed(values, run_dir=tmp_path / "new"))["pictures"]
+    assert fresh["fingerprint"] != first["fingerprint"]
 
 
 @pytest.mark.parametrize("how", ["text only", "frozen", "trained"])
