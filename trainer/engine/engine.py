@@ -30,8 +30,8 @@ from .optimizer import AdamW
 from .tally import Tally
 
 PACKED_PIPELINE = (
-    "under PP, a model that takes no `positions` cannot keep packed documents apart; "
-    "take them and mask attention, or set data.mask_documents: false"
+    "under PP, a model must keep packed documents apart, and this one cannot (your own module "
+    "can, if it takes `positions`); set data.mask_documents: false, or use no parallelism.pp"
 )
 # The most of a device's free memory that generation may fill with weights that are ready to use.
 READY_WEIGHTS_SHARE = 1 / 3

@@ -27,9 +27,12 @@ def blank_lm(config: Any, trust_remote_code: bool) -> Any:
     hook: Any = _on_meta  # torch's annotation forgets that a hook may return a replacement
     with register_module_parameter_registration_hook(hook), torch.random.fork_rng([]):
         # From a copy of the config, because building changes it.
-        return auto.from_config(
+        lm = auto.from_config(
             copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
         )
+    for parameter in lm.parameters():  # as `from_pretrained` does, even for a table of sinusoids
+        parameter.requires_grad_(parameter.is_floating_point())
+    return lm
 
 
 def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:

@@ -144,8 +144,12 @@ def _plan(blank: TransformersModel, found: Findings, reader: Callable[[], Any]) 
         assert isinstance(model, TransformersModel) and not isinstance(parts, str)
         model.keep_layers(parts, layers_of_stage(model.depth, stage, stages), found.layer_outputs)
 
+    def blocks(model: Any) -> list[nn.Module]:
+        # Layers that fail to recompute, as reversible ones do, may also go round FSDP's hooks.
+        return list(model.blocks()) if found.recomputes or found.failure else []
+
     return ParallelPlan(
-        blocks=TransformersModel.blocks,  # type: ignore[arg-type]
+        blocks=blocks,
         tensor=tensor_styles,
         keep_stage=keep_stage,
         hidden_size=getattr(lm.config.get_text_config(), "hidden_size", None),
