@@ -65,11 +65,15 @@ def peak_during(work: Callable[[], object]) -> int:
     return max(samples)
 
 
-def load(model: Path) -> None:
+def load(model: Path, search: bool) -> None:
+    size = "auto" if search else 1
     values = {
         "model": {"from_pretrained": str(model)},
         "data": {"seq_len": 16},
-        "validation": {"sets": {"a": str(model.with_name("a.jsonl"))}, "eval_micro_batch_size": 1},
+        "validation": {
+            "sets": {"a": str(model.with_name("a.jsonl"))},
+            "eval_micro_batch_size": size,
+        },
     }
     recipe, start = (
         Recipe.model_validate(values),
@@ -80,13 +84,13 @@ def load(model: Path) -> None:
         build_parts(recipe, UserParts(), session, start, training=False, run_dir=None)
 
 
-def run_rank(rank: int, ranks: int, folder: Path) -> None:
+def run_rank(rank: int, ranks: int, folder: Path, search: bool) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
-    load(folder / "tiny")
+    load(folder / "tiny", search)
     idle = private_bytes()
-    above_idle = peak_during(lambda: load(folder / "large")) - idle
+    above_idle = peak_during(lambda: load(folder / "large", search)) - idle
     (folder / f"{rank}.json").write_text(json.dumps(above_idle))
     dist.destroy_process_group()
 
@@ -96,6 +100,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--family", choices=FAMILIES, action="append")
+    parser.add_argument("--search", action="store_true", help="also rehearse a micro-batch")
     args = parser.parse_args()
     os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
     for family in args.family or FAMILIES:
@@ -105,7 +110,7 @@ def main() -> None:
             (folder / "a.jsonl").write_text('{"text": "one document"}\n')
             write_model(family, folder / "tiny", 32, 2)
             size = write_model(family, folder / "large", 1024, args.layers)
-            spawn(run_rank, (args.ranks, folder), args.ranks)
+            spawn(run_rank, (args.ranks, folder, args.search), args.ranks)
             most = max(json.loads((folder / f"{r}.json").read_text()) for r in range(args.ranks))
         print(
             f"{family}: {size / 1e6:,.0f} MB on {args.ranks} ranks; a rank's peak was "

@@ -111,6 +111,9 @@ class Device(ABC):
     def reserve(self, size: int) -> AbstractContextManager[object]:
         """Holds `size` bytes, so that nothing else can use them until the `with` block ends."""
 
+    def reclaim(self) -> None:  # noqa: B027
+        """Makes the memory of tensors that were just freed count as free, if it does not yet."""
+
     @abstractmethod
     def peak_memory(self) -> int: ...
 

@@ -83,6 +83,11 @@ class Cpu(Device):
         except OSError as error:
             raise MemoryError from error
 
+    def reclaim(self) -> None:
+        # glibc seldom fits an aligned block into a hole of the same size, so its heap would grow.
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+
     def peak_memory(self) -> int:
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -27,6 +27,8 @@ from .mesh import Mesh
 from .plan import ParallelPlan
 from .stage import Stage
 
+_WORTH_RECLAIMING = 2**23  # bytes of a block's weights, which FSDP frees after running it
+
 
 def local_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
@@ -288,6 +290,9 @@ def _apply_fsdp(
         # Gradients are summed, and divided once by the global count of targets.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
+    for block in blocks if reshard else ():
+        if sum(weight.nbytes for weight in block.parameters()) >= _WORTH_RECLAIMING:
+            block.register_forward_hook(lambda *_: mesh.device.reclaim())
 
 
 def _fsdp_placement(stacked: set[int], ranks: int, weight: nn.Parameter) -> Shard:

@@ -145,5 +145,6 @@ def fit_micro_batches(
         validation = fit("validation.eval_micro_batch_size", eval_plan, training=False)
     if execution.compile:
         torch.compiler.reset()  # having seen several sizes, it would compile for dynamic shapes
+    device.reclaim()
     device.reset_peak_memory()  # so that the run does not report the search's peak
     return training, validation

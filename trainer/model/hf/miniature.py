@@ -99,6 +99,7 @@ class _Form:
 def _skip_repeats(layers: nn.ModuleList, config: Any) -> None:
     settings = vars(config).values()
     by_layer = [v for v in settings if isinstance(v, list | tuple) and len(v) == len(layers)]
+    by_layer = [values for values in by_layer if list(values) != list(range(len(layers)))]
     kinds = [
         (_structure(layer), repr([values[index] for values in by_layer]))
         for index, layer in enumerate(layers)
