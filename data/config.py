@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from .schema import Name, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section
 
@@ -158,6 +158,8 @@ class DataConfig(Section):
     """The training data: one source, or a mapping from names to sources for a blend."""
     tokenizer: NonEmpty | None = None
     """A hub id, a folder, a tokenizer.json or `bytes`; the model's by default."""
+    image_processor: dict[str, JsonValue] | None = None
+    """Values that override those in the model's `preprocessor_config.json`."""
     mask_documents: bool = True
     """Keep attention inside each document of a training row."""
     cache_dir: Path | None = None

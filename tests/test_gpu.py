@@ -17,8 +17,10 @@ from heldout.trainer.commands.demo import write_demo
 from heldout.trainer.engine.rehearsal import HEADROOM
 from heldout.trainer.recipe.yaml_text import read_recipe
 from heldout.trainer.training.step import Stepper
+from tests.every_family import tiny_models
 from tests.runs import changed, records, save, state, tensors, tiny, train
 from tests.stand_in.gpu import stand_in_gpu
+from tests.trainer.model.folders import starting_from
 from tests.trainer.saving.events import before_step, said
 from tests.trainer.tracking.servers import free_port
 from tests.trainer.training.test_spikes import skipped_steps, skipping, train_planted
@@ -105,6 +107,26 @@ def test_an_adapter_on_a_bf16_base_tracks_the_cpu(on_cpu, tmp_path, card, ranks,
         checkpoint={"finetune_from": on_cpu["run_dir"]},
     )
     values = changed(expected, run_dir=tmp_path / "run", parallelism=parallelism)
+    assert launch(expected, "cpu") == launch(values, card, ranks) == 0
+    assert_tracks(values, expected, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("family", "card", "ranks", "parallelism"),
+    [
+        *((family, "stand-in", 1, {}) for family in ("gpt_oss", "qwen3_5_text")),
+        *(pytest.param(f, "cuda", 1, {}, marks=on_cuda) for f in ("gemma2", "qwen3_5_text")),
+        pytest.param("gpt_oss", "cuda", 1, {}, marks=on_cuda),
+        pytest.param("gpt_oss", "cuda", 2, {"cp": 2, "ep": 2}, marks=on_cuda),
+    ],
+    ids=json.dumps,
+)
+def test_a_transformers_model_tracks_the_cpu(tmp_path, family, card, ranks, parallelism):
+    if card == "cuda" and torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    tiny_models.write_tiny_model(family, tmp_path / "model")
+    expected = starting_from(tmp_path / "model", data={"seq_len": 64}, optimizer={"lr": 1e-3})
+    values = changed(expected, run_dir=tmp_path / "card", parallelism=parallelism)
     assert launch(expected, "cpu") == launch(values, card, ranks) == 0
     assert_tracks(values, expected, 0.02)
 

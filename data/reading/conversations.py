@@ -27,6 +27,8 @@ _BODY_KEYS = {"content", "value", "tool_calls", "function_call", "refusal", *REA
 _WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask")
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 
+NEEDS_PROCESSOR = "images are read only for a model that comes with an image processor"
+
 
 class Conversation(NamedTuple):
     messages: list[Message]
@@ -203,7 +205,8 @@ def _content(body: Any, role: str, notices: list[Notice]) -> tuple[str, str]:
             texts.append(text or "")
         else:
             what = f"a content part of type {quoted(kind)} is dropped"
-            notices.append(Notice(what, "only the text of a message is read"))
+            why = NEEDS_PROCESSOR if "image" in kind else "only the text of a message is read"
+            notices.append(Notice(what, why))
     return "".join(texts), "".join(thoughts)
 
 

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from ..errors import Notice
-from .conversations import holds_messages
+from .conversations import NEEDS_PROCESSOR, holds_messages
 from .headers import is_wanted
 from .records import quoted, strings_in
 
@@ -48,8 +48,10 @@ def unread_fields(record: dict[str, Any], read: Sequence[str], text: str) -> Ite
             is_named, value = True, [m.get("content") for m in value if isinstance(m, dict)]
         missing = [piece for piece in strings_in(value) if piece.strip() not in text]
         if any(is_named or len(piece.split()) >= _PROSE_WORDS for piece in missing):
-            yield Notice(
-                f"the field {quoted(name)} is not read",
+            advice = (
                 "if it is text that the model should see, list it in prompt_field or put it in a "
-                "message",
+                "message"
             )
+            if "image" in _snake_case(name):
+                advice = f'{NEEDS_PROCESSOR}, and from a field such as "image" or "images"'
+            yield Notice(f"the field {quoted(name)} is not read", advice)

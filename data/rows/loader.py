@@ -5,6 +5,7 @@ from itertools import count
 
 from torchdata import nodes
 
+from ..errors import DataError
 from .batch import Batch, LocalBatch
 from .blend import TrainingRows
 
@@ -19,10 +20,14 @@ class LocalBatches:
         # The thread holds only this list. If it held `self`, it would keep itself alive.
         latest = self._latest = [rows]
 
-        def batches() -> Iterator[tuple[TrainingRows, int, LocalBatch]]:
+        def batches() -> Iterator[tuple[TrainingRows, int, LocalBatch | None]]:
             for first in count(start, sum(sizes)):
                 (used,) = latest
-                yield used, first, _local_batch(used, first, sizes, replica)
+                try:
+                    batch = _local_batch(used, first, sizes, replica)
+                except DataError:  # left for `take` to meet, as the thread would bury its message
+                    batch = None
+                yield used, first, batch
 
         self._ahead = nodes.Prefetcher(nodes.IterableWrapper(batches()), STEPS_AHEAD)
 
@@ -30,7 +35,8 @@ class LocalBatches:
         """Returns the next batch of `rows`. One that was read ahead from others is built again."""
         self._latest[0] = rows
         used, first, batch = next(self._ahead)
-        return batch if used is rows else _local_batch(rows, first, self._sizes, self._replica)
+        is_ready = batch is not None and used is rows
+        return batch if is_ready else _local_batch(rows, first, self._sizes, self._replica)
 
 
 def _local_batch(rows: TrainingRows, first: int, sizes: list[int], replica: int) -> LocalBatch:

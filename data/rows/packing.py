@@ -38,7 +38,8 @@ def check_images_fit(corpus: Corpus, seq_len: int, label: str) -> None:
         raise DataError(
             f"{label}: {len(long):,} conversation(s) with images do not fit seq_len {seq_len}, and "
             f"cannot be cut (the first is {file}:{line}); raise data.seq_len to "
-            f"{corpus.pairs[long].max()}, make the images smaller, or remove those records"
+            f"{corpus.pairs[long].max()}, give an image fewer tokens with data.image_processor, or "
+            "remove those records"
         )
 
 

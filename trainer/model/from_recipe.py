@@ -46,6 +46,7 @@ class ModelContext:
     finetune_from: Path | None
     is_new_run: bool  # False if `checkpoint` is the run's own
     rules: ModelRules
+    image_processor: dict[str, Any] | None
 
 
 def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
@@ -141,6 +142,8 @@ def _tokenizer(
     """Returns the tokenizer, with the template for the sources that name none."""
     named = context.tokenizer and context.revisions.model(context.tokenizer)
     tokenizer = tokenizer_for(named or origin, config)
+    if context.image_processor:
+        tokenizer = tokenizer.with_image_settings(context.image_processor)
     if named and origin and not context.checkpoint:
         warn_if_unrelated(tokenizer, origin, config)
     if not (context.checkpoint and saved.generation):

@@ -47,7 +47,9 @@ def after_training(
         # BOS may go on doing so, as Llama's does: `apply_chat_template` does not double it.
         starts = {*(int(c.document(0)[0]) for c in chats), *tokenizer.tokens_around_text[:1]}
         keeps_bos = bool(tokenizer.tokens_around_text) and starts == {tokenizer.bos_id}
-        adds_bos = len(chats) < len(corpora) or keeps_bos
+        # A processor has the tokenizer add BOS to a chat too, and images can come no other way.
+        has_images = any(corpus.has_images for corpus in corpora)
+        adds_bos = (len(chats) < len(corpora) and not has_images) or keeps_bos
     own_eos = tokenizer.id_of(tokenizer.special_tokens.get("eos_token", ""))
     stops = [tokenizer.eos_id, *(i for corpus in chats for i in corpus.stop_ids), *_listed(own_eos)]
     return Generation(

@@ -48,6 +48,7 @@ class ModelSpec:
     # Raises on every rank if the plan turns out not to be exact on these ranks.
     check_layout: Callable[[Mesh], None] = lambda mesh: None
     sees_images: bool = False
+    idle_share: float = 0  # of the weights, in experts that a token is not sent to
     recomputes: bool = True  # False if recomputation would change its gradient
     notes: tuple[str, ...] = ()  # for the user, one line each
 

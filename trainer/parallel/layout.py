@@ -110,5 +110,11 @@ def choose_layout(config: ParallelismConfig, world_size: int, model: Divisibilit
     layout = Layout(world_size, **sizes)
     if problem := layout.problem(model):
         working = [f"{{tp: {o.tp}, pp: {o.pp}}}" for o in possible_layouts(world_size, model)]
+        working[:0] = [
+            f"{{{axis}: {size}}}"
+            for axis in ("cp", "ep")
+            for size in range(2, world_size + 1)
+            if sizes[axis] > 1 and not Layout(world_size, **{axis: size}).problem(model)
+        ]
         raise RunError(f"parallelism: {problem}. These would work: {', '.join(working[:12])}")
     return layout

@@ -131,7 +131,7 @@ class Job:
         """Returns the FLOPs that training takes. A frozen weight needs two products, not three."""
         arch = self.model_spec.arch
         if arch is None:
-            return 6 * parameters - 2 * frozen
+            return (6 * parameters - 2 * frozen) * (1 - self.model_spec.idle_share)
         return arch.flops_per_token(self.recipe.data.seq_len, frozen / parameters)
 
     def identity(self) -> dict[str, Any]:

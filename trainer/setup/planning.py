@@ -131,6 +131,7 @@ def model_spec_of(
         finetune_from=recipe.checkpoint.finetune_from,
         is_new_run=start.is_new_run,
         rules=precedent.model_rules,
+        image_processor=data.image_processor,
     )
     return from_recipe(section, context)
 

@@ -231,6 +231,13 @@ class SamplePrompts(Section):
                 "an entry is a mapping; put quotes around a text that holds a colon, and write a "
                 "conversation as a list of messages inside this list"
             )
+        chats = (
+            [entry for entry in value if isinstance(entry, list)] if isinstance(value, list) else []
+        )
+        if any(
+            isinstance(m, dict) and isinstance(m.get("content"), list) for c in chats for m in c
+        ):
+            raise ValueError("a message's content must be text; a sample prompt takes no images")
         return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")

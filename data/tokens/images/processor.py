@@ -5,6 +5,7 @@ import inspect
 import io
 import json
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from functools import cached_property
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -33,10 +34,18 @@ class Processed(NamedTuple):
 class ImageProcessor:
     """Finding and saving a processor do not import transformers."""
 
-    def __init__(self, read: Callable[[str], dict[str, Any]], definition: bytes) -> None:
+    def __init__(
+        self, read: Callable[[str], dict[str, Any]], definition: bytes, overrides: Mapping[str, Any]
+    ) -> None:
         """`read` returns one of the model's JSON files, and `definition` is its tokenizer.json."""
-        self._files = {name: content for name in _FILES if (content := read(name))}
-        self._definition = definition
+        self._files = {name: deepcopy(content) for name in _FILES if (content := read(name))}
+        self._definition, self._new_keys = definition, set(overrides)
+        nested = self._files.get(_SETTINGS[0], {}).get("image_processor")
+        for settings in filter(None, (nested, self._files.get(_SETTINGS[1]))):
+            self._new_keys -= settings.keys()
+            for key, value in overrides.items():  # `size` may be given in part
+                both = isinstance(value, dict) and isinstance(settings.get(key), dict)
+                settings[key] = settings[key] | value if both else value
         model = read("config.json")
         self._model_type = model.get("model_type")
         self.image_id: int | None = model.get("image_token_id", model.get("image_token_index"))
@@ -52,11 +61,11 @@ class ImageProcessor:
 
     @classmethod
     def find(
-        cls, read: Callable[[str], dict[str, Any]], definition: bytes
+        cls, read: Callable[[str], dict[str, Any]], definition: bytes, overrides: Mapping[str, Any]
     ) -> "ImageProcessor | None":
         nested, alone = map(read, _SETTINGS)
         is_there = "image_processor" in nested or {"image_processor_type", "image_mean"} & {*alone}
-        return cls(read, definition) if is_there else None
+        return cls(read, definition, overrides) if is_there else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_loaded"}
@@ -138,6 +147,11 @@ class ImageProcessor:
                 raise DataError(f"cannot load the model's image processor: {error}") from None
         if not getattr(processor, "image_token", None):
             raise DataError(f"{type(processor).__name__} has no token that stands for an image")
+        known = processor.image_processor.valid_kwargs.__annotations__
+        if unknown := self._new_keys - known.keys():  # transformers would ignore it
+            raise DataError(
+                f"data.image_processor.{min(unknown)}: the processor has no such setting"
+            )
         return processor, seen
 
     def _class(self) -> Any:

@@ -51,7 +51,7 @@ class LoadedImage:
         except (OSError, ValueError) as error:
             raise RecordError(
                 f"cannot read the image {str(path)[:300]!r} ({getattr(error, 'strerror', error)}); "
-                "give its path from the data file's folder, or remove this record"
+                "give its path from the data file's folder, embed its bytes, or remove this record"
             ) from None
         return cls(content, hashlib.sha256(content).digest(), value, before)
 

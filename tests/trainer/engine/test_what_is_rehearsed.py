@@ -1,6 +1,7 @@
 """The search tries what the run will do, on a model that costs nothing to make."""
 
 import re
+from collections import Counter
 from unittest.mock import patch
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 
 from heldout.trainer import ParallelPlan
 from heldout.trainer.engine.forward import ModelWithLoss
+from heldout.trainer.model.hf.lazy import LazyTensor
 from tests.ranks import run_ranks
 from tests.runs import changed, records, train
 from tests.trainer.engine.scarce import Limit
@@ -28,14 +30,18 @@ def unpacked(tmp_path):
 
 
 def test_the_weights_are_read_once_however_many_sizes_are_tried(unpacked):
-    from transformers import AutoModelForCausalLM as Auto
+    read, reads = LazyTensor.__getitem__, Counter()
+
+    def counted(tensor, block):
+        reads[id(tensor)] += 1
+        return read(tensor, block)
 
     with (
-        patch.object(Auto, "from_pretrained", wraps=Auto.from_pretrained) as load,
+        patch.object(LazyTensor, "__getitem__", counted),
         Limit(training=20, validation=2).applied() as failed,
     ):
         train(unpacked)
-    assert len(failed) > 5 and load.call_count == 1
+    assert len(failed) > 5 and set(reads.values()) == {1}
 
 
 def test_no_step_is_heavier_than_what_the_search_accepted(unpacked):

@@ -24,6 +24,7 @@ from .longrope import original_context
 from .miniature import miniature
 from .model import TransformersModel
 from .probe import Findings, probe
+from .routers import COEFFICIENTS
 from .stages import stage_parts
 from .tensor_check import check_tensor_plan
 from .tensor_plan import complete_styles, published_plan, split_widths, tensor_styles
@@ -92,7 +93,8 @@ class TransformersKind:
 
         blank = build()
         reader = cache(lambda: weights.of_transformers(source(), config))
-        overrides = {key: value for key, value in self.overrides.items() if key not in _IDS}
+        # A resume may change the balancing loss's weight, as it may the learning rate.
+        free = (*_IDS, *(COEFFICIENTS if rules.balances_experts else ()))
         return ModelSpec(
             build,
             build,
@@ -105,12 +107,28 @@ class TransformersKind:
             vocab_size,
             widths_of,
             check_weights=reader,
-            changes={"model.config": overrides or None},
+            changes={"model.config": _without(self.overrides, free) or None},
             check_layout=check_layout,
             sees_images=sees_images(config),
+            idle_share=_idle_share(blank),
             recomputes=found.recomputes,
             notes=_notes(blank, found),
         )
+
+
+def _without(overrides: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """A vision-language model has its coefficient under `text_config`."""
+    parts = {k: _without(v, COEFFICIENTS) for k, v in overrides.items() if k == "text_config"}
+    kept = {**overrides, **parts}
+    return {k: v for k, v in kept.items() if k not in keys and parts.get(k) != {}}
+
+
+def _idle_share(blank: TransformersModel) -> float:
+    """Returns the share of the weights that belong to experts that a token is not sent to."""
+    chosen = setting(blank.lm.config.get_text_config(), "num_experts_per_tok")
+    stacks = [weight for module in expert_modules(blank) for weight in module.parameters()]
+    idle = sum(w.numel() * (1 - chosen / len(w)) for w in stacks) if type(chosen) is int else 0
+    return idle / sum(weight.numel() for weight in blank.parameters())
 
 
 def _probed(config: Any, trusted: bool, seq_len: int) -> Findings:

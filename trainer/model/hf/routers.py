@@ -21,7 +21,7 @@ from ..interface import Counts
 from .experts import takes_choices
 
 # What configs call the loss's coefficient.
-_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
+COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
 
 class SumsOverRow(Protocol):
@@ -161,10 +161,10 @@ class _SumOverRow(torch.autograd.Function):
 
 def _coefficient(config: Any) -> tuple[str, float]:
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
-        for key in _COEFFICIENTS:
+        for key in COEFFICIENTS:
             if value := getattr(part, key, None):
                 return key, float(value)
-    return _COEFFICIENTS[0], 0.0
+    return COEFFICIENTS[0], 0.0
 
 
 def _published_routers(lm: Any) -> dict[nn.Module, int]:

@@ -3,10 +3,12 @@
 import pytest
 from transformers import Qwen3Config
 
-from heldout.trainer import RunError
+from heldout.trainer import Recipe, RunError
+from heldout.trainer.setup.job import UserParts
+from heldout.trainer.setup.planning import plan_job
 from tests.every_family import tiny_models
 from tests.ranks import run_ranks, try_ranks
-from tests.runs import assert_same_run, changed, train
+from tests.runs import assert_same_run, changed, records, train
 from tests.trainer.model.folders import exported, loss_on_set_a, starting_from, write_model
 
 pytestmark = pytest.mark.slow
@@ -77,3 +79,21 @@ def test_a_published_plan_that_gives_a_wrong_gradient_is_refused(tmp_path):
     for outcome in try_ranks(2, _train_with_a_plan_for_inference, values):
         assert isinstance(outcome.error, RunError), outcome.trace
         assert "changes the gradient of model.layers.1.self_attn.q_norm" in str(outcome.error)
+
+
+def test_a_resume_may_change_the_weight_of_the_balancing_loss(tmp_path):
+    steady = tiny_run(tmp_path, "qwen3_moe", training={"exit_interval": 2})
+    edited = changed(steady, run_dir=tmp_path / "edited")
+    for values in (steady, steady, edited):
+        train(values)
+    train(changed(edited, model={"config": {"router_aux_loss_coef": 0.3}}))
+    before, after = (records(v, "train")[2]["aux"]["router_loss"] for v in (steady, edited))
+    assert after == pytest.approx(3 * before)
+
+
+def test_a_token_costs_the_flops_of_only_the_experts_that_it_is_sent_to(tmp_path):
+    options = {"num_local_experts": 8, "num_experts_per_tok": 2}
+    size = write_model(folder := tmp_path / "model", "mixtral", **options).num_parameters()
+    job = plan_job(Recipe.model_validate(starting_from(folder)), 1, UserParts(), training=True)
+    idle = 2 * 6 * 3 * 16 * 24  # in two layers, six experts of three matrices
+    assert job.flops_per_token(size, 0) == pytest.approx(6 * (size - idle))

@@ -1,11 +1,14 @@
 """Vision-language models, against their own processor and `forward` on one conversation."""
 
+import shutil
+
 import pytest
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForImageTextToText
 
-from heldout.trainer import Recipe, RunError, Trainer
+from heldout.data.rows.loader import LocalBatches
+from heldout.trainer import DataError, Recipe, RunError, Trainer
 from heldout.trainer.commands.export import export
 from heldout.trainer.setup.job import StartingPoint, UserParts
 from heldout.trainer.setup.planning import plan_job
@@ -158,3 +161,32 @@ def test_a_loader_s_images_reach_the_model_and_what_it_lacks_is_warned_of(tmp_pa
     expected = (torch.stack(losses) * targets).sum() / targets.sum()
     assert result["mine"]["loss"] == pytest.approx(expected.item(), abs=1e-5)
     assert capfd.readouterr().out.count("takes no quality") == 1
+
+
+@pytest.mark.parametrize("settings", [{"size": {"longest_edge": 256}}, {"max_pixels": 256}])
+def test_the_processor_s_settings_are_overridden_and_exported(tmp_path, settings):
+    _, values, held = vision_run(tmp_path, "qwen3_5")
+    usual = evaluate(values)["pictures"]["loss"]
+    values = changed(values, data={"image_processor": settings}, model={"add_tokens": ["<x>"]})
+    loss = train(changed(values, training={"train_iters": 1}))["pictures"]["loss"]
+    assert abs(records(values, "validation", "pictures")[0]["loss"] - usual) > 1e-3
+    shutil.rmtree(tmp_path / "model")
+    export(tmp_path / "run", tmp_path / "model", None, False, None, False)
+    after = AutoModelForImageTextToText.from_pretrained(tmp_path / "model")
+    assert loss == pytest.approx(reply_nats(after, tmp_path, held).mean().item(), abs=1e-5)
+
+
+def test_a_setting_that_the_processor_lacks_is_refused(tmp_path):
+    _, values, _ = vision_run(tmp_path, "qwen3_5")
+    with pytest.raises(DataError, match=r"data.image_processor.max_pixel: .* no such setting"):
+        evaluate(changed(values, data={"image_processor": {"max_pixel": 256}}))
+
+
+def test_an_image_that_vanishes_in_mid_run_is_a_one_line_error(tmp_path):
+    _, values, _ = vision_run(tmp_path, "qwen3_5")
+    job = plan_job(Recipe.model_validate(values), 1, UserParts(), training=True)
+    shutil.rmtree(tmp_path / "pictures_images")
+    with pytest.raises(
+        DataError, match=r"\A[^\n]*pictures.jsonl:\d+: cannot read the image[^\n]*\Z"
+    ):
+        LocalBatches(job.train_rows, 0, [32], 0).take(job.train_rows)
