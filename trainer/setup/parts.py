@@ -154,6 +154,7 @@ def _shared_settings(job: Job, execution: Execution) -> dict[str, str]:
         settings[job.corpora[name].label] = job.corpora[name].fingerprint[:16], source.weight
     # Compare the resolved values, because `auto` means different things on different GPUs.
     settings |= {"training.precision": execution.dtype, "training.compile": execution.compile}
+    settings["the model's shortcuts"] = job.model_spec.notes  # each rank probes for itself
     # These are compared later, by fingerprint.
     for key in ("sets", "tasks", "samples", "validation_set_names", "test"):
         settings.pop(f"validation.{key}", None)
