@@ -1,5 +1,7 @@
 """The `data` section of a recipe, and the sources that it and the validation sets name."""
 
+import json
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -164,6 +166,14 @@ class DataConfig(Section):
     """Keep attention inside each document of a training row."""
     cache_dir: Path | None = None
     """Where tokens are cached; $HELDOUT_CACHE by default, else ~/.cache/heldout."""
+
+    @field_validator("image_processor")
+    @classmethod
+    def _refuse_quoted_values(cls, settings: Any) -> Any:
+        """A processor would take the text "false" for true."""
+        if quoted := re.search(r': ("(true|false|null|[\d.]+)")', json.dumps(settings), re.I):
+            raise ValueError(f"write {quoted[1]} without its quotes")
+        return settings
 
     @field_validator("train", mode="before")
     @classmethod

@@ -34,7 +34,7 @@ class Tokenizer:
         `origin` is the folder or hub id that holds its other files, such as tokenizer_config.json.
         """
         self._origin, self._as_saved = origin, definition
-        self._image_settings: Mapping[str, Any] = {}
+        self.image_settings: Mapping[str, Any] = {}
         match self._config.get(_EXPORT_EDIT):
             case [str(old), str(new)]:
                 definition = Edit(old, new).undo(definition)
@@ -103,7 +103,7 @@ class Tokenizer:
         grown = Tokenizer(definition, self._origin, self.bos_id, self.eos_id)
         if any(grown.id_of(token) != i for token, i in ids.items()):
             raise DataError(f'model.add_tokens: the ids of "{self._origin}" have gaps; fill them')
-        grown._image_settings = self._image_settings
+        grown.image_settings = self.image_settings
         grown.chat_template, grown.image_template = self.chat_template, self.image_template
         return grown
 
@@ -111,7 +111,7 @@ class Tokenizer:
         if not self.image_processor:
             raise DataError(f'data.image_processor: "{self._origin}" has no image processor')
         result = copy.copy(self)
-        result._image_settings = settings
+        result.image_settings = settings
         del result.image_processor
         return result
 
@@ -155,7 +155,7 @@ class Tokenizer:
         """The processor of the vision-language model that this tokenizer came from, if any."""
         is_folder = self._origin and Path(self._origin).is_dir()  # where looking costs no request
         if is_folder or any("vision" in key for key in self._read("config.json")):
-            return ImageProcessor.find(self._read, self.definition, self._image_settings)
+            return ImageProcessor.find(self._read, self.definition, self.image_settings)
         return None
 
     @cached_property

@@ -53,3 +53,9 @@ def test_reading_the_config_imports_nothing_heavy():
     heavy = "{'numpy', 'pyarrow', 'tokenizers', 'torch'}"
     code = f"import sys, heldout.data.config; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("settings", [{"do_resize": "false"}, {"size": {"longest_edge": "512"}}])
+def test_a_quoted_setting_of_the_image_processor_is_refused(settings):
+    with pytest.raises(ValueError, match="without its quotes"):
+        DataConfig(seq_len=8, image_processor=settings)

@@ -65,7 +65,8 @@ class _WithSinks(torch.autograd.Function):
             q, k, v, *_sizes(launch), return_aux=AuxRequest(lse=True), **options
         )
         output, log_sums = with_more_scores(output, log_sums.T, sinks)
-        output = output.to(v.dtype).contiguous()
+        # A copy, as compiled torch 2.11 loses the gradient of a result that is also an earlier one.
+        output = output.to(v.dtype, memory_format=torch.contiguous_format, copy=True)
         ctx.save_for_backward(q, k, v, sinks, output, log_sums)
         ctx.launch, ctx.options = launch, options
         return output

@@ -91,7 +91,7 @@ class _AllGather(torch.autograd.Function):
         ctx.group, ctx.shape = group, mine.shape
         joined = mine.new_empty(size * len(mine), *mine.shape[1:])
         _all_gather(joined, mine.contiguous(), group=group)
-        return joined
+        return joined.clone()  # compiled torch 2.11 loses the gradient of a result filled in place
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

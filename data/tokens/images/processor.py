@@ -165,7 +165,10 @@ class ImageProcessor:
 
 def _build(folder: Path, family: Any, settings: Mapping[str, Any], seen: local) -> Any:
     """Builds a processor for images alone, as its part for video would need torchvision."""
-    from transformers import AutoImageProcessor, PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast
+
+    # From its own module, as some versions export it only if torchvision is installed.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     def tokenise(self: Any, text: Any = None, *args: Any, **options: Any) -> Any:
         seen.text = text if isinstance(text, str) else text[0]

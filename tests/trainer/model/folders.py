@@ -1,6 +1,7 @@
 """Tiny Hugging Face folders, and the scoring rule worked out with transformers alone."""
 
 import json
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -9,6 +10,11 @@ import torch.nn.functional as F
 from heldout.data.tokens.tokenizer import load_tokenizer
 from heldout.trainer.commands.export import export
 from tests.runs import BOS, EOS, SIZES, texts, tiny
+
+# Earlier versions publish other plans and routers for a few families, or run them otherwise.
+recent_transformers = pytest.mark.skipif(
+    int(version("transformers").split(".")[1]) < 27, reason="needs transformers 5.27"
+)
 
 
 def write_model(folder, model_type, shard="1GB", sizes=SIZES, **options):

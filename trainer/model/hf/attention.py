@@ -103,8 +103,7 @@ def _runs_of_keys(
     keys = torch.arange(positions.shape[1], device=positions.device)
     for start in range(0, len(keys), _QUERIES_AT_ONCE):
         queries = keys[start : start + _QUERIES_AT_ONCE]
-        # transformers 5.2 takes the queries' places, and later versions their count and offset.
-        part = {"cache_position": queries, "q_length": len(queries), "q_offset": start}
+        part = {"q_length": len(queries), "q_offset": start}
         given: Any = options | part | {"allow_is_causal_skip": False}
         mask: Any = sdpa_mask(mask_function=mask_function, **given)
         seen = mask[:, 0] & (documents[:, queries, None] == documents[:, None])

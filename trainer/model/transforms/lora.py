@@ -44,8 +44,8 @@ def linear_layers(model: nn.Module, targets: Sequence[str]) -> dict[str, nn.Modu
             endings = dict.fromkeys(name.rpartition(".")[2] for name in layers)
             raise RunError(
                 f'model.lora.targets: "{target}" names no linear layer; list some of '
-                f"[{', '.join(endings)}]. Experts that are stored as one tensor take no adapter. "
-                "Nor do the embedding and the head, but model.add_tokens trains some of their rows"
+                f"[{', '.join(endings)}]. Stacked experts, the embedding and the head take no "
+                "adapter, but model.add_tokens trains some rows of the last two"
             )
     return {name: layer for name, layer in layers.items() if any(chooses(t, name) for t in targets)}
 

@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from tests.every_family import Checker
+from tests.trainer.model.folders import recent_transformers
 
 pytestmark = pytest.mark.slow
 EXACT_UNDER = {
@@ -21,6 +22,7 @@ EXACT_UNDER = {
     "qwen3_moe": "DP TP PP CP EP",
     "smollm3": "DP TP PP CP",
 }
+CHANGED = ("gemma2", "gpt_oss")
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +31,9 @@ def checker():
         yield checker
 
 
-@pytest.mark.parametrize("family", EXACT_UNDER)
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=[recent_transformers] * (f in CHANGED)) for f in EXACT_UNDER]
+)
 def test_losses_and_gradients_are_the_same_on_every_axis(checker, tmp_path, family):
     result = checker.check(family, tmp_path)
     assert not result.faults, result.describe()

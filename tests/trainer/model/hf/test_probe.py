@@ -10,6 +10,7 @@ from heldout.trainer.model.hf.miniature import Skipped, miniature
 from heldout.trainer.model.hf.model import LogitScaling, Shortcuts
 from heldout.trainer.model.hf.probe import probe
 from tests.runs import SIZES
+from tests.trainer.model.folders import recent_transformers
 
 PLAIN = LogitScaling(1.0, None)
 
@@ -88,6 +89,7 @@ def test_attention_in_chunks_is_not_taken_for_a_window_however_long_they_are():
     assert not found.failure and not found.shortcuts.attention and not found.shortcuts.packing
 
 
+@recent_transformers
 def test_ties_that_padding_breaks_are_refused_only_if_rows_are_long_enough_for_them():
     assert not probed("doge", 2048, keep_window_size=2048).failure
     with pytest.raises(RunError, match="depend on later tokens"):

@@ -9,6 +9,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from heldout.trainer.model.hf.routers import Balancing
 from heldout.trainer.parallel.copying import copy_model
 from heldout.trainer.tracking.keys import points
+from tests.trainer.model.folders import recent_transformers
 from tests.trainer.model.hf.mixtures import (
     FAMILIES,
     TOP_K,
@@ -51,7 +52,11 @@ def test_coefficient_of_zero_gives_the_plain_gradient_and_still_logs_the_load():
     [
         ("mixtral", {}),
         # Its experts are not given the router's choices.
-        ("llama4_text", ROUTED | {"router_aux_loss_coef": 0.5, "intermediate_size_mlp": 8}),
+        pytest.param(
+            "llama4_text",
+            ROUTED | {"router_aux_loss_coef": 0.5, "intermediate_size_mlp": 8},
+            marks=recent_transformers,
+        ),
     ],
 )
 def test_one_row_in_one_layer_has_the_loss_of_transformers(family, options):

@@ -9,7 +9,13 @@ from heldout.trainer.setup.planning import plan_job
 from tests.every_family import tiny_models
 from tests.ranks import run_ranks, try_ranks
 from tests.runs import assert_same_run, changed, records, train
-from tests.trainer.model.folders import exported, loss_on_set_a, starting_from, write_model
+from tests.trainer.model.folders import (
+    exported,
+    loss_on_set_a,
+    recent_transformers,
+    starting_from,
+    write_model,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +30,7 @@ def tiny_run(tmp_path, family, model=None, **changes):
 @pytest.mark.parametrize(
     ("family", "first", "second"),
     [
-        ("gpt_oss", {"cp": 2, "ep": 4}, {"tp": 2, "pp": 2}),
+        pytest.param("gpt_oss", {"cp": 2, "ep": 4}, {"tp": 2, "pp": 2}, marks=recent_transformers),
         ("qwen3_moe", {"tp": 2, "ep": 2}, {"cp": 2, "pp": 2}),
         ("gemma2", {"cp": 2, "tp": 2}, {}),
     ],
