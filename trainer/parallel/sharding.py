@@ -7,14 +7,13 @@ recomputation, compilation and FSDP, in that order.
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import chain
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 
 from ...checkpointing.index import local_blocks
@@ -22,12 +21,10 @@ from ..errors import RunError
 from .blocks import Execution, wrap_forward
 from .copying import copy_model
 from .experts import shard_experts
-from .layout import Layout
+from .fsdp import apply_fsdp, reshards_blocks
 from .mesh import Mesh
 from .plan import ParallelPlan
 from .stage import Stage
-
-_WORTH_RECLAIMING = 2**23  # bytes of a block's weights, which FSDP frees after running it
 
 
 def local_shard(tensor: Tensor) -> Tensor:
@@ -92,7 +89,7 @@ class ShardedModel:
         The caller must reshard them afterwards.
         """
         blocks = [unit for unit in self.fsdp_units if not isinstance(unit, Stage)]
-        blocks = blocks if _reshards_blocks(self.mesh.layout) else []
+        blocks = blocks if reshards_blocks(self.mesh.layout) else []
         try:
             for unit in blocks:
                 unit.set_reshard_after_forward(False, recurse=False)
@@ -213,7 +210,7 @@ class ShardedModel:
         for block in blocks:
             wrap_forward(block, execution)
         if mesh.world.size > 1:
-            _apply_fsdp(stage, blocks, experts, mesh, execution.dtype)
+            apply_fsdp(stage, blocks, experts, mesh, execution.dtype)
         if on_meta:
             model.to_empty(device=mesh.device.location)
             _tie(model, ties)
@@ -256,51 +253,3 @@ def _tie(model: nn.Module, ties: list[tuple[str, str]]) -> None:
     for name, source in ties:
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, model.get_parameter(source))
-
-
-def _reshards_blocks(layout: Layout) -> bool:
-    # Resharding after forward would make a pipeline gather the weights for each micro-batch.
-    return layout.pp == 1 and layout.dp_shard > 1
-
-
-def _apply_fsdp(
-    stage: Stage, blocks: list[nn.Module], experts: list[nn.Module], mesh: Mesh, dtype: torch.dtype
-) -> None:
-    """Makes each block, and then the stage as the root, an FSDP unit.
-
-    Every layout of several ranks uses FSDP, even with one replica, so that precision and gradients
-    are handled in one way. Under EP, a layer's experts are a unit of their own, as only the ranks
-    that hold the same experts can shard them.
-    """
-    precision = MixedPrecisionPolicy()
-    if dtype == torch.bfloat16:
-        precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    # The root stays gathered after forward, because the backward pass needs it first.
-    reshard = _reshards_blocks(mesh.layout)
-    stacked = {id(weight) for module in experts for weight in module.parameters()}
-    units = [(module, mesh.expert_data_parallel) for module in experts if mesh.layout.ep > 1]
-    for module, ranks in units + [(module, mesh.data_parallel) for module in (*blocks, stage)]:
-        unit = fully_shard(
-            module,
-            mesh=ranks,
-            shard_placement_fn=partial(_fsdp_placement, stacked, ranks.shape[-1]),
-            mp_policy=precision,
-            reshard_after_forward=reshard and module is not stage,
-        )
-        # Gradients are summed, and divided once by the global count of targets.
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)
-    for block in blocks if reshard else ():
-        if sum(weight.nbytes for weight in block.parameters()) >= _WORTH_RECLAIMING:
-            block.register_forward_hook(lambda *_: mesh.device.reclaim())
-
-
-def _fsdp_placement(stacked: set[int], ranks: int, weight: nn.Parameter) -> Shard:
-    """Cuts stacked experts across, if they do not divide among the ranks.
-
-    FSDP pads dimension 0, so 8 experts on 64 ranks would take eight times their memory.
-    """
-    if id(weight) not in stacked:
-        return Shard(0)
-    sizes = local_shard(weight).shape
-    return Shard(next((dim for dim, size in enumerate(sizes) if size % ranks == 0), 0))
