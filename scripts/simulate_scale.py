@@ -102,7 +102,7 @@ def rows_of(path, ranks):
     """A row of the table for each of three ranks."""
     job = job_of(path, ranks)
     layout, execution = job.layout, job.execution(RECENT_GPU)
-    estimator = Estimator(job, job.model_spec.build_unloaded())
+    estimator = Estimator(job, job.model_spec.build())
     eager, compiled = (
         estimator.at(layout, replace(execution, compile=setting), job.train_plan.with_size(1)).peaks
         for setting in (False, True)

@@ -8,6 +8,7 @@ import tokenizers
 import torch
 
 from tests.data.helpers import BYTES, real_templates, say, write_jsonl
+from tests.trainer.model.folders import random_model
 
 TEXT_SIZES = {
     "hidden_size": 32,
@@ -134,11 +135,7 @@ def write_vision_model(folder: Path, family: str, **text_options):
     from transformers import AutoModelForImageTextToText
 
     config = write_processor(folder, family, **text_options)
-    torch.manual_seed(0)
-    model = AutoModelForImageTextToText.from_config(config).eval()
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.1 * torch.randn_like(parameter)
+    model = random_model(AutoModelForImageTextToText, config)
     model.save_pretrained(folder)
     return model
 

@@ -37,7 +37,7 @@ def check(recipe: Recipe, world_size: int, gpu_bytes: int | None = None) -> None
         job = plan_job(recipe, world_size, UserParts(), training=training, with_deferred=True)
         job.decisions(job.sets)
         _check_local_weights(job)
-        model = job.model_spec.build_unloaded()  # on the meta device
+        model = job.model_spec.build()  # on the meta device
         if training and declares_dropout(model):
             warn_of_dropout()
         if training and recipe.run_dir and committed(recipe.run_dir / "checkpoints"):

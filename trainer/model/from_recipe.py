@@ -5,7 +5,6 @@ another adapter, is merged into a plain model first, which the new transforms th
 """
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -77,7 +76,7 @@ def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
     _check_sizes(spec, context.seq_len, has_files=bool(origin))
 
     transforms = Transforms(section.freeze or (), section.lora, ids, context.seed)
-    model = transforms.apply(spec.build_unloaded()) if transforms.changes_anything else None
+    model = transforms.apply(spec.build()) if transforms.changes_anything else None
     adapter = transforms.adapter_of(model) if model else None
     grows = bool(stored and range(*stored.new_rows))
     loads = not grows and (not checkpoint or _fits(checkpoint, saved, model, adapter, ids))
@@ -172,15 +171,8 @@ def _fits(
 
 
 def _transformed(spec: ModelSpec, transforms: Transforms) -> ModelSpec:
-    def after(build: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
-        return lambda: transforms.apply(build())
-
-    return replace(
-        spec,
-        build=after(spec.build),
-        build_unloaded=after(spec.build_unloaded),
-        plan=transforms.extend(spec.plan),
-    )
+    plan = transforms.extend(spec.plan)
+    return replace(spec, build=lambda: transforms.apply(spec.build()), plan=plan)
 
 
 def _check_sizes(spec: ModelSpec, seq_len: int, has_files: bool) -> None:

@@ -41,7 +41,6 @@ def from_module(
     no_stages = "give Trainer a ParallelPlan with `keep_stage` and `hidden_size`"
     return ModelSpec(
         partial(copy_model, model),
-        partial(copy_model, model),
         plan,
         Divisibility(
             no_tp_reason=None if plan.tensor else "give Trainer a ParallelPlan with `tensor`",

@@ -59,7 +59,6 @@ class NativeKind:
         explicit = {"num_key_value_heads": arch.kv_heads, "head_dim": arch.head_dim}
         return ModelSpec(
             build,
-            build,
             decoder_plan(arch.hidden_size, lambda name, like: reader()(name)),
             Divisibility(arch.kv_heads, arch.layers),
             identity,

@@ -24,8 +24,7 @@ from .saved import Generation, SavedModel
 class ModelSpec:
     """How to build and divide a model, and what is known of it before it is built."""
 
-    build: Callable[[], nn.Module]  # a new instance at each call
-    build_unloaded: Callable[[], nn.Module]  # the same, without reading any weights from files
+    build: Callable[[], nn.Module]  # a new instance at each call, which reads no weights from files
     plan: ParallelPlan
     divisibility: Divisibility
     identity: dict[str, Any]  # what must match for a checkpoint to be loaded into this model

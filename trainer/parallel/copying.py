@@ -32,6 +32,11 @@ def copy_model(model: nn.Module, substitutes: Mapping[int, Any] | None = None) -
     return result
 
 
+def copy_modules(model: nn.Module) -> nn.Module:
+    """Returns a copy of `model` that shares its parameters and buffers."""
+    return copy_model(model, {id(t): t for t in (*model.parameters(), *model.buffers())})
+
+
 @contextmanager
 def refusing_gradients(original: nn.Module) -> Iterator[None]:
     """Raises if a parameter of `original` gets a gradient while its copy is being trained.

@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from ...checkpointing.index import local_blocks
 from ..errors import RunError
 from .blocks import Execution, wrap_forward
-from .copying import copy_model
+from .copying import copy_modules
 from .experts import shard_experts
 from .fsdp import apply_fsdp, reshards_blocks
 from .mesh import Mesh
@@ -234,11 +234,9 @@ def _frozen(model: nn.Module) -> set[str]:
 
 def _split(model: nn.Module, plan: ParallelPlan, stages: int) -> list[nn.Module]:
     assert plan.keep_stage is not None
-    parts = []
-    for stage in range(stages):
-        shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-        parts.append(copy_model(model, shared))  # copies the modules, but shares their tensors
-        plan.keep_stage(parts[-1], stage, stages)
+    parts = [copy_modules(model) for _ in range(stages)]
+    for stage, part in enumerate(parts):
+        plan.keep_stage(part, stage, stages)
     return parts
 
 

@@ -86,7 +86,7 @@ def start_engine(
 
 def throwaway_engine(job: Job, mesh: Mesh, execution: Execution) -> Engine:
     """Builds an engine that uses as much memory as the real one, without loading real weights."""
-    model = job.model_spec.build_unloaded()
+    model = job.model_spec.build()
     on_meta = any(parameter.is_meta for parameter in model.parameters())
     engine = new_engine(job, mesh, execution, model.train())
     if on_meta:

@@ -68,7 +68,7 @@ def sized(folder, shape, ranks, parallelism, micro_steps, **training):
 
 def estimated(values, ranks):
     job = plan_job(Recipe.model_validate(values), ranks, UserParts(), training=True)
-    estimator = Estimator(job, job.model_spec.build_unloaded())
+    estimator = Estimator(job, job.model_spec.build())
     return estimator.at(job.layout, job.execution(RECENT_GPU), job.train_plan).peaks
 
 

@@ -17,17 +17,22 @@ recent_transformers = pytest.mark.skipif(
 )
 
 
-def write_model(folder, model_type, shard="1GB", sizes=SIZES, **options):
+def random_model(auto_class, config):
     """Random in every tensor, so that no norm or bias can be mistaken for another."""
+    torch.manual_seed(0)
+    model = auto_class.from_config(config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def write_model(folder, model_type, shard="1GB", sizes=SIZES, **options):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     ids = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
     config = AutoConfig.for_model(model_type, **(sizes | ids | options))
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config).eval()
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.1 * torch.randn_like(parameter)
+    model = random_model(AutoModelForCausalLM, config)
     model.save_pretrained(folder, max_shard_size=shard)
     load_tokenizer("bytes").save(folder)
     return model

@@ -78,13 +78,10 @@ class TransformersKind:
         described = describe(config, self.origin)
         found = _under_rules(_probed(config, trusted, self.seq_len), config, rules)
 
-        def wrapped(lm: Any) -> TransformersModel:
-            prepare_experts(lm)
+        def build() -> TransformersModel:
+            prepare_experts(lm := blank_lm(config, trusted))
             options = {"rope_per_window": rules.rope_per_window, "balances": rules.balances_experts}
             return TransformersModel(lm, found.shortcuts, **options)
-
-        def build() -> TransformersModel:
-            return wrapped(blank_lm(config, trusted))
 
         def check_layout(mesh: Mesh) -> None:
             if (tp := mesh.layout.tp) > 1:
@@ -96,7 +93,6 @@ class TransformersKind:
         # A resume may change the balancing loss's weight, as it may the learning rate.
         free = (*_IDS, *(COEFFICIENTS if rules.balances_experts else ()))
         return ModelSpec(
-            build,
             build,
             _plan(blank, found, reader),
             _divisibility(blank, found),

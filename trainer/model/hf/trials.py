@@ -4,15 +4,14 @@ The reference is each document alone, run as transformers runs it.
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...parallel.blocks import Execution, wrap_forward
-from ...parallel.copying import copy_model
+from ...parallel.copying import copy_modules
 from .anatomy import first_tensor, main_output
 from .attention import Visibility
 from .miniature import Skipped, as_arguments, sample_documents
@@ -40,8 +39,7 @@ class Trials:
             raise ValueError("its logits are not finite")
 
     def model(self, shortcuts: Shortcuts) -> TransformersModel:
-        shared = {id(tensor): tensor for tensor in chain(self.lm.parameters(), self.lm.buffers())}
-        return TransformersModel(copy_model(self.lm, shared), shortcuts, balances=False).eval()
+        return TransformersModel(copy_modules(self.lm), shortcuts, balances=False).eval()
 
     def logits(self, model: nn.Module, *rows: Sequence[Tensor]) -> Tensor:
         output: Tensor = model(**as_arguments(rows))[0]
@@ -56,7 +54,7 @@ class Trials:
         model = self.model(Shortcuts(attention=True))
         calls = self.calls(model)
         alike = same(self.logits(model, [self.long])[0], self.expected[1])
-        return alike and any(_attends(*call) for call in calls)
+        return alike and any(_attends(args, kwargs) for _, _, args, kwargs in calls)
 
     def packs(self, shortcuts: Shortcuts) -> bool:
         rows = [self.short, self.long], [self.long, self.short]
@@ -100,7 +98,7 @@ class Trials:
         for kind, part, args, kwargs in list(calls):
             hidden = first_tensor(args, kwargs)
             by_token = isinstance(hidden, Tensor) and hidden.shape[:2] == (1, len(self.long))
-            if not by_token or _attends(kind, part, args, kwargs):
+            if not by_token or _attends(args, kwargs):
                 continue
             outputs = []
             for value in (hidden, torch.cat([hidden[:, :1].flip(-1), hidden[:, 1:]], dim=1)):
@@ -157,9 +155,8 @@ class Trials:
 
     def layer_outputs(self) -> int:
         outputs: list[Any] = []
-        with ExitStack() as hook:
-            first = self.layers(self.plain)[0]
-            hook.enter_context(first.register_forward_hook(lambda *call: outputs.append(call[2])))
+        first = self.layers(self.plain)[0]
+        with first.register_forward_hook(lambda *call: outputs.append(call[2])):
             self.logits(self.plain, [self.short])
         return len(outputs[0]) if isinstance(outputs[0], tuple | list) else 0
 
@@ -189,5 +186,5 @@ class _SeenModules:
         return value.new_zeros(*query.shape[:3], value.shape[3])
 
 
-def _attends(kind: str, part: nn.Module, args: Any, kwargs: Any) -> bool:
+def _attends(args: Any, kwargs: Any) -> bool:
     return any(isinstance(value, Visibility) for value in (*args, *kwargs.values()))

@@ -10,7 +10,7 @@ from heldout.trainer.model.base import BaseFinder
 from heldout.trainer.model.saved import WeightSource
 from heldout.trainer.model.weights import Weights
 from tests.runs import SIZES
-from tests.trainer.model.folders import edit_config, write_model
+from tests.trainer.model.folders import edit_config, random_model, write_model
 from tests.trainer.model.test_pretrained import edit_weights
 
 pytestmark = pytest.mark.slow
@@ -49,11 +49,7 @@ def write_family(folder, family):
     text, vision = VISION_FAMILIES[family]
     text = SIZES | text | {"bos_token_id": 256, "eos_token_id": 257, "pad_token_id": None}
     config = AutoConfig.for_model(family, text_config=text, vision_config=dict(vision))
-    torch.manual_seed(0)
-    model = AutoModelForImageTextToText.from_config(config).eval()
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.1 * torch.randn_like(parameter)
+    model = random_model(AutoModelForImageTextToText, config)
     model.save_pretrained(folder)
     load_tokenizer("bytes").save(folder)
     return model
