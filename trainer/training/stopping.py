@@ -17,7 +17,7 @@ from ..parallel.world import World
 from ..state import TrainState
 from .config import TrainingConfig
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 _OUT_OF_TIME = 1_000  # no signal has this number
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,10 @@ class Stop:
             self._received = number
 
         in_main_thread = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, receive) for number in SIGNALS if in_main_thread}
+        numbers = set(SIGNALS if in_main_thread else ())
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # `nohup` asks the run to go on
+            numbers.discard(signal.SIGHUP)
+        before = {number: signal.signal(number, receive) for number in numbers}
         try:
             yield
         finally:

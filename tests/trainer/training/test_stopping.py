@@ -39,7 +39,7 @@ def values(undisturbed, tmp_path):
     return changed(undisturbed, run_dir=tmp_path)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_to_one_rank_makes_all_save_and_exit_cleanly(values, undisturbed, number):
     run_ranks(2, train_signalled, values, 3, number, 1, deadline=60)
     assert state(values)["step"] == records(values)[-1]["step"] == 3
