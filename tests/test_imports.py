@@ -122,7 +122,8 @@ def test_the_tests_mirror_the_source_folders():
         return {path.parent.relative_to(root) for path in paths}
 
     tests = ROOT / "tests"
-    assert folders(tests.glob("*/**/test_*.py"), tests) == folders(SOURCE, ROOT)
+    mirrors = folders(tests.glob("*/**/test_*.py"), tests) - {Path("fuzz")}
+    assert mirrors == folders(SOURCE, ROOT)
 
 
 @pytest.mark.parametrize(
