@@ -20,7 +20,7 @@ os.environ.update(
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.hub"]
+pytest_plugins = ["tests.disks", "tests.hub"]
 
 
 def pytest_collection_finish():

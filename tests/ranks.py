@@ -29,9 +29,9 @@ class Outcome:
     trace: str = ""
 
 
-def run_ranks(world_size, function, *args, deadline=180):
+def run_ranks(world_size, function, *args, deadline=180, before=None):
     """Each rank's return value. Any failure fails the test."""
-    outcomes = try_ranks(world_size, function, *args, deadline=deadline)
+    outcomes = try_ranks(world_size, function, *args, deadline=deadline, before=before)
     failures = [
         f"rank {r}: {o.trace or o.exit_code}" for r, o in enumerate(outcomes) if o.exit_code
     ]
@@ -39,10 +39,13 @@ def run_ranks(world_size, function, *args, deadline=180):
     return [outcome.value for outcome in outcomes]
 
 
-def try_ranks(world_size, function, *args, deadline=180):
-    """Each rank's `Outcome`. Only a hang fails the test."""
+def try_ranks(world_size, function, *args, deadline=180, before=None):
+    """Each rank's `Outcome`. Only a hang fails the test.
+
+    Each rank calls `before` first, while it has only one thread.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        shared = (world_size, Path(folder), dict(os.environ), Path.cwd(), function, args)
+        shared = (world_size, Path(folder), dict(os.environ), Path.cwd(), before, function, args)
         ranks = [CONTEXT.Process(target=_rank, args=(rank, *shared)) for rank in range(world_size)]
         for process in ranks:
             process.start()
@@ -62,7 +65,7 @@ def try_ranks(world_size, function, *args, deadline=180):
         ]
 
 
-def _rank(rank, world_size, folder, environment, cwd, function, args):
+def _rank(rank, world_size, folder, environment, cwd, before, function, args):
     import torch
     import torch.distributed as dist
 
@@ -70,6 +73,8 @@ def _rank(rank, world_size, folder, environment, cwd, function, args):
     os.chdir(cwd)
     torch.set_num_threads(1)
     try:
+        if before:
+            before()
         if world_size > 1:
             store = f"file://{folder}/store"
             dist.init_process_group("gloo", store, rank=rank, world_size=world_size)
