@@ -30,7 +30,7 @@ def started(command, log, **variables):
     try:
         yield process
     finally:
-        process.terminate()  # torchrun takes its workers with it, which a kill would not
+        process.terminate()
         process.wait(DEADLINE)
         print(log.read_text())
 

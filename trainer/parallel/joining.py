@@ -14,6 +14,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from .. import devices
 from ..errors import RunError
+from .launcher import end_with_torchrun
 from .open_files import raise_limit
 from .world import World
 
@@ -25,6 +26,7 @@ def join(timeout: timedelta) -> Iterator[World]:
     It uses the default process group if the caller has made one. Otherwise a job of several ranks
     makes one from torchrun's environment variables.
     """
+    end_with_torchrun()
     device = devices.of_this_rank()
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     if size > 1:
