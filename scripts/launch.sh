@@ -35,16 +35,22 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${GRACE_SECONDS:-300}
 python3 - "$@" << 'PYTHON'
 import sys
 from heldout.trainer import Recipe, RunError
+from heldout.trainer.tracking.output import guard_output
+guard_output()
 try:
     Recipe.load(sys.argv[1], sys.argv[2:]).check_for_training()
 except RunError as error:
     sys.exit(f"error: {error}")
 PYTHON
 
+# torchrun would stop the job for SIGHUP even under nohup, which has this script ignore it.
+signals=SIGTERM,SIGINT,SIGQUIT,SIGUSR1
+[[ $(trap -p HUP) ]] || signals+=,SIGHUP
+
 # exec, so that a scheduler's signal reaches torchrun.
 exec torchrun \
     --nnodes "$nodes" --nproc-per-node "${NPROC_PER_NODE:-auto}" \
     --rdzv-backend c10d --rdzv-endpoint "$endpoint" --rdzv-id "${JOB_ID:-heldout}" \
     --max-restarts "${MAX_RESTARTS:-5}" \
-    --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
+    --signals-to-handle "$signals" \
     -m heldout.trainer train "$@"

@@ -17,6 +17,7 @@ from .setup.run import train
 from .setup.score import score_run
 from .state import TrainState
 from .tracking.following import require_run
+from .tracking.output import printable_errors
 from .tracking.record import Record
 
 
@@ -49,11 +50,13 @@ class Trainer:
         """The run's step and counters when `train` last returned."""
         self._user = UserParts(model, plan, train_loader, validation_loaders, backoff_policy)
 
+    @printable_errors()
     def train(self) -> dict[str, Record]:
         """Starts or resumes the run. Returns the latest record of each set that it scored."""
         self.state, records = train(self.recipe, self._user)
         return _by_name(records)
 
+    @printable_errors()
     def evaluate(self, checkpoint: str | Path | None = None) -> dict[str, Record]:
         """Scores every set without changing the run. Returns each set's record, on every rank.
 
@@ -63,6 +66,7 @@ class Trainer:
         path = Path(checkpoint) if checkpoint else default_checkpoint(self.recipe)
         return _by_name(score_weights(self.recipe, self._user, path))
 
+    @printable_errors()
     def score(self, *, follow: bool = False) -> list[Record]:
         """Scores the run's kept checkpoints on the sets that they lack, as `heldout score` does.
 

@@ -5,11 +5,13 @@ to import and neither `--help` nor a typing mistake should wait for that. A chec
 is held meanwhile, or a live run could prune it in those seconds.
 """
 
+import math
 import os
 import sys
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -21,21 +23,44 @@ from typer.core import TyperGroup
 
 from ..checkpointing.folders import step_folder
 from ..checkpointing.hold import Hold
-from .errors import USER_ERRORS, LoneRankError, RunError
+from .errors import USER_ERRORS, LoneRankError, RunError, describe
+from .parallel.launcher import end_with_torchrun
 from .recipe.of_comparison import comparison_request
 from .recipe.of_run import recipe_of_run, recipe_to_score, split_arguments
 from .recipe.recipe import Recipe
 from .tracking.following import require_run
+from .tracking.output import guard_output, printable_lines
+from .training.signals import announcing_hangup
 
 # torchrun kills every rank as soon as one exits, so after an error the other ranks wait this long
 # for local rank 0 to print its message.
 SECONDS_FOR_FIRST_RANK = 5
 
+# typer exports no name for the class of all usage errors.
+_UsageError: Any = typer.BadParameter.__base__
+
+
+@contextmanager
+def _printable_usage_errors() -> Iterator[None]:
+    """Escapes the words that a usage error quotes, as typer prints them through its own rich."""
+    try:
+        yield
+    except _UsageError as error:
+        error.message = printable_lines(error.message)
+        raise
+
 
 class _Commands(TyperGroup):
-    """Refuses an option that is given twice, where the last value would silently win."""
+    @_printable_usage_errors()
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, args)
+
+    @_printable_usage_errors()
+    def invoke(self, ctx: Any) -> Any:
+        return super().invoke(ctx)
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        """Refuses an option that is given twice, where the last value would silently win."""
         name, command, rest = super().resolve_command(ctx, args)
         given = Counter(word.partition("=")[0] for word in takewhile(lambda w: w != "--", rest))
         for option in command.params if command else ():
@@ -164,6 +189,41 @@ def prepare(recipe: RecipePath, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def cache(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[RECIPE] [KEY=VALUE]...")
+    ] = None,
+    folder: Annotated[
+        Path | None,
+        typer.Option(
+            "--dir",
+            metavar="FOLDER",
+            help="The cache's folder. By default the recipe's, $HELDOUT_CACHE or ~/.cache/heldout.",
+        ),
+    ] = None,
+    clear: Annotated[
+        bool, typer.Option("--clear", help="Delete the entries that are listed.")
+    ] = False,
+    unused_for: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            metavar="DAYS",
+            help="Only entries that no command has opened for this many days.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what the token cache holds, or clear it."""
+    if unused_for is not None and math.isnan(unused_for):  # which passes any test of range
+        raise RunError("--unused-for: give a number of days (got nan)")
+    recipe = Recipe.load(*split_arguments(arguments)) if arguments else None
+    from .commands.cache import cache
+
+    cache(recipe, folder, clear, unused_for, as_json)
+
+
+@app.command()
 def tune(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Time the micro-batches that fit, with and without activation checkpointing."""
     loaded = Recipe.load(recipe, overrides or ())
@@ -253,10 +313,17 @@ def _bytes_of_card(size: str) -> int:
 
 
 def main() -> None:
+    stdout = guard_output()
     try:
-        app(prog_name="heldout")
+        end_with_torchrun()
+        try:
+            with announcing_hangup():
+                app(prog_name="heldout")
+        except SystemExit:  # typer ends every command with one
+            stdout.raise_if_lost()
+            raise
     except (*USER_ERRORS, OSError) as error:
         if int(os.environ.get("LOCAL_RANK", 0)) and not isinstance(error, LoneRankError):
             time.sleep(SECONDS_FOR_FIRST_RANK)
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        print(f"error: {describe(error)}", file=sys.stderr, flush=True)
         sys.exit(1)

@@ -11,6 +11,8 @@ _NAMES_IN_A_NOTE = 5
 
 def printable(text: str) -> str:
     """Spells out control characters, with which a run's files could otherwise drive a terminal."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

@@ -2,16 +2,20 @@
 
 import logging
 import math
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any, TextIO, cast
 
 import rich.console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from .cells import printable
+from .output import LossyStream, printable_lines
 from .record import SCORE_KINDS, Record
 from .samples import console_lines
 from .table import round_tables
@@ -20,10 +24,21 @@ _QUIET_SECONDS = 30.0  # between a log file's lines about scoring or tokenising
 _UNLIMITED_WIDTH = 100_000
 
 
+class _PlainRich(rich.console.Console):
+    """Shows the strings in a table as text, whatever characters they hold."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable_lines(text), **options)
+
+
 class Console:
+    """No text that it is given can drive the terminal, and no failure to write is raised."""
+
     def __init__(self, *, enabled: bool = True, stderr: bool = False) -> None:
         self.enabled = enabled
-        self._out = rich.console.Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+        self._stream = LossyStream.of(sys.stderr if stderr else sys.stdout)
+        file = cast(TextIO, self._stream)
+        self._out = _PlainRich(file=file, markup=False, emoji=False, highlight=False)
         self._live = enabled and self._out.is_interactive
         if not self._live:
             self._out.width = _UNLIMITED_WIDTH
@@ -45,10 +60,11 @@ class Console:
 
     def say(self, text: str, style: str = "") -> None:
         if self.enabled:
-            self._out.print(Text(text, style), soft_wrap=True)
+            self._out.print(Text(printable_lines(text), style), soft_wrap=True)
 
     def start_training(self, step: int, total: int | None) -> None:
         self._total, self._timed_from = total, None
+        self._stream.treat_as_log("The run goes on, and `heldout status` shows where it stands.")
         if self._live:
             self._bars.start()
             status = _fraction(step, total)
@@ -95,6 +111,9 @@ class Console:
 
     def table(self, table: Table) -> None:
         if self.enabled:
+            for cell in (cell for column in table.columns for cell in column.cells):
+                if isinstance(cell, Text):
+                    cell.plain = printable(cell.plain)
             self._out.print(table)
 
     def close(self) -> None:
@@ -102,7 +121,7 @@ class Console:
             self._bars.stop()
 
     def _work(self, verb: str, name: str, done: int, total: int | None, status: str) -> None:
-        now = time.monotonic()
+        name, now = printable(name), time.monotonic()
         if self._live:
             if name == self._name_shown and now - self._shown_at < 0.1:
                 return

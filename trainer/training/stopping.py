@@ -8,14 +8,14 @@ validation batches.
 
 import logging
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from ..parallel.world import World
 from ..state import TrainState
 from .config import TrainingConfig
+from .signals import handling
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 _OUT_OF_TIME = 1_000  # no signal has this number
@@ -42,23 +42,13 @@ class Stop:
         self._received = self._cause = 0
         self.paused_for: str | None = None  # a signal's name or a recipe key, once the ranks agree
 
-    @contextmanager
-    def on_signals(self) -> Iterator[None]:
+    def on_signals(self) -> AbstractContextManager[None]:
         def receive(number: int, frame: object) -> None:
             if number == self._received == signal.SIGINT:
                 raise KeyboardInterrupt  # a second Ctrl-C does not wait
             self._received = number
 
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = set(SIGNALS if in_main_thread else ())
-        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # `nohup` asks the run to go on
-            numbers.discard(signal.SIGHUP)
-        before = {number: signal.signal(number, receive) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        return handling(SIGNALS, receive)
 
     def interrupted(self) -> bool:
         """Returns whether any rank got a signal or ran out of time. Every rank must call this."""
