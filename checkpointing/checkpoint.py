@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError
+from pydantic import ValidationError
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from . import folders, tagged
-from .errors import CheckpointError
+from .errors import CheckpointError, broken_link
 from .hold import Hold
-from .index import DTYPES
-from .index_file import INDEX, parse_index
+from .index import DTYPES, Index
+from .index_file import INDEX, check_index, parse_index
 from .manifest import MANIFEST, Damage, Digest, Manifest, read_manifest, verify
 from .rank_group import RankGroup
 from .shards import read_into
@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 STATE = "state.json"
 _TRIES, _PAUSE_SECONDS = 20, 0.05
+_LONGEST_REASON = 300
 
 
 def rank_state_file(rank: int) -> str:
@@ -44,8 +45,8 @@ class Checkpoint:
         self.release = hold.release
         self.step = manifest.step
         self._files = manifest.files
-        self.state: dict[str, Any] = self._read(STATE, json.loads)
-        self._index = self._read(INDEX, parse_index)
+        self.state: dict[str, Any] = self.read(STATE, self._parse_state)
+        self._index = self.read(INDEX, self._parse_index)
 
     @property
     def digest(self) -> str:
@@ -73,7 +74,7 @@ class Checkpoint:
     def rank_state(self, rank: int) -> Any:
         """Returns the state that `rank` saved for itself, or None. Its tensors are on the CPU."""
         name = rank_state_file(rank)
-        return self._read(name, tagged.loads) if name in self._files else None
+        return self.read(name, tagged.loads) if name in self._files else None
 
     def shapes(self) -> dict[str, tuple[torch.Size, torch.dtype]]:
         return {key: (torch.Size(e.shape), DTYPES[e.dtype]) for key, e in self._index.items()}
@@ -86,25 +87,46 @@ class Checkpoint:
 
         def read() -> None:
             try:
-                read_into(tensors, self.path, self._index, self._files)
+                read_into(tensors, self.path, self._index)
             finally:
                 if not self.is_current():
                     raise CheckpointError("it was removed or replaced while it was open")
 
         RankGroup(group, f"cannot load {self.path}").each(read)
 
-    def _digest_of(self, names: Iterable[str]) -> str:
-        checksums = "".join(self._files[name].sha256 for name in sorted(names))
-        return hashlib.sha256(checksums.encode()).hexdigest()
-
-    def _read(self, name: str, parse: Callable[[bytes], T]) -> T:
+    def read(self, name: str, parse: Callable[[bytes], T]) -> T:
+        """Parses one of its verified files. Whatever `parse` raises becomes an error naming it."""
         if name not in self._files:
             raise CheckpointError(f"{self.path / name} is not in the checkpoint's manifest")
         try:
             return parse((self.path / name).read_bytes())
-        except (OSError, ValueError, TypeError, SafetensorError) as error:
-            reason = str(error).partition("\n")[0]
-            raise CheckpointError(f"{self.path / name} is unreadable: {reason}") from error
+        except Exception as error:  # numpy alone raises five kinds at a malformed header
+            raise CheckpointError(f"{self.path / name} is unreadable: {_reason(error)}") from error
+
+    def _digest_of(self, names: Iterable[str]) -> str:
+        checksums = "".join(self._files[name].sha256 for name in sorted(names))
+        return hashlib.sha256(checksums.encode()).hexdigest()
+
+    def _parse_state(self, text: bytes) -> dict[str, Any]:
+        if not isinstance(state := json.loads(text), dict):
+            raise ValueError("it is not a JSON object")
+        if state.get("step", self.step) != self.step:
+            raise ValueError(f"it is not of step {self.step}, as {MANIFEST} is")
+        return state
+
+    def _parse_index(self, text: bytes) -> Index:
+        index = parse_index(text)
+        check_index(index, {name: digest.size for name, digest in self._files.items()})
+        return index
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        text = f"{'.'.join(map(str, first['loc']))}: {first['msg']}".removeprefix(": ")
+    else:
+        text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return text.partition("\n")[0][:_LONGEST_REASON] or type(error).__name__
 
 
 def _tensor_files(files: Mapping[str, Digest]) -> dict[str, Digest]:
@@ -138,7 +160,7 @@ def first_intact(
             tries_left -= 1
             time.sleep(_PAUSE_SECONDS)
             continue
-        verdict = verify(folder, ranks)
+        verdict = folders.check_name(folder, verify(folder, ranks))
         if not isinstance(verdict, Damage):
             return _open(folder, verdict, hold, ranks), skipped
         skipped[folder] = verdict.reason
@@ -161,6 +183,8 @@ def _open(folder: Path, manifest: Manifest, hold: Hold, ranks: RankGroup) -> Che
 
 
 def _candidates(path: Path) -> list[Path]:
+    if link := broken_link(path):
+        raise CheckpointError(link)
     if not path.is_dir():
         kept = folders.committed(path.parent) if path.parent.name == "checkpoints" else []
         others = f"; the run has {', '.join(p.name for p in kept[:20])}" if kept else ""

@@ -5,19 +5,25 @@ step-00000050.partial    being written
 step-00000050.replaced   committed, and making way for a new save of the same step
 step-00000050.removing   being deleted
 step-00000050.damaged    failed verification; kept for the user to inspect
+step-00000050.rescued    what was added to the checkpoint or changed in it before it was deleted
 """
 
-import itertools
 import logging
+import os
 import re
 import shutil
 from collections.abc import Collection
 from pathlib import Path
 
+from .atomic import naming
+from .errors import describe_os_error
 from .hold import unless_held
-from .manifest import sync
+from .manifest import Damage, Manifest, read_manifest, sync
+from .rescue import not_as_saved, unused
 
 logger = logging.getLogger(__name__)
+
+_NAME = r"step-([0-9]{8,})"
 
 
 def step_folder(root: Path, step: int) -> Path:
@@ -42,16 +48,30 @@ def damaged(root: Path) -> list[Path]:
 
 
 def begin(partial: Path) -> None:
-    if partial.exists():
-        shutil.rmtree(partial)
+    if os.path.lexists(partial):
+        _delete(partial)
     partial.mkdir(parents=True)
+
+
+def copy_files(source: Path, target: Path) -> None:
+    """Copies a folder's content, but not its permissions, which may be read-only.
+
+    Unlike `shutil.copytree`, this raises the first OSError as it is.
+    """
+    target.mkdir(parents=True, exist_ok=True)
+    for path in source.iterdir():
+        if path.is_dir():
+            copy_files(path, target / path.name)
+        else:
+            with naming(target / path.name):
+                shutil.copyfile(path, target / path.name)
 
 
 def commit(partial: Path) -> None:
     final, replaced = partial.with_suffix(""), partial.with_suffix(".replaced")
     sync(partial)
-    if final.exists():
-        if replaced.exists():
+    if os.path.lexists(final):
+        if os.path.lexists(replaced):
             _remove(replaced)
         final.rename(replaced)
     partial.rename(final)
@@ -60,15 +80,24 @@ def commit(partial: Path) -> None:
 
 
 def set_aside(folder: Path) -> Path:
-    suffixes = itertools.chain([".damaged"], (f".damaged-{n}" for n in itertools.count(2)))
-    return folder.rename(next(p for p in map(folder.with_suffix, suffixes) if not p.exists()))
+    return folder.rename(unused(folder.with_suffix(".damaged")))
+
+
+def check_name(folder: Path, manifest: Manifest | Damage) -> Manifest | Damage:
+    """A checkpoint that was copied to another step's name would be taken for that step."""
+    named = folder.parent.name == "checkpoints" and re.fullmatch(
+        _NAME + r"(\.replaced)?", folder.name
+    )
+    if named and isinstance(manifest, Manifest) and manifest.step != int(named[1]):
+        return Damage(f"its manifest.json is that of step {manifest.step}")
+    return manifest
 
 
 def recover(root: Path) -> None:
     """Undoes or finishes whatever a killed job left half done."""
     for folder in _by_step(root, r"\.partial").values():
         logger.warning("Removing %s, left by a save that did not finish.", folder)
-        shutil.rmtree(folder)
+        _delete(folder)
     _tidy(root)
 
 
@@ -89,7 +118,7 @@ def retain(root: Path, keep_last: int | None, protect: Collection[int]) -> None:
         for step in expired(folders, keep_last, protect):
             prune(folders[step])
     except OSError as error:  # the new checkpoint is safe, so training can go on
-        logger.warning("Could not remove an old checkpoint from %s: %s", root, error)
+        logger.warning("Could not remove an old checkpoint: %s", describe_os_error(error))
 
 
 def prune(folder: Path) -> None:
@@ -104,29 +133,61 @@ def _tidy(root: Path) -> None:
     for folder in _by_step(root, r"\.removing").values():
         _delete(folder)
     for folder in _by_step(root, r"\.replaced").values():
-        if folder.with_suffix("").exists():
+        if os.path.lexists(folder.with_suffix("")):
             _remove(folder)
         else:
             folder.rename(folder.with_suffix(""))
 
 
 def _remove(folder: Path) -> None:
-    _delete(_doom(folder))
+    if doomed := _doom(folder):
+        _delete(doomed)
 
 
-def _doom(folder: Path) -> Path:
+def _doom(folder: Path) -> Path | None:
+    """Marks a checkpoint for deletion, once nothing is in it that the save did not write.
+
+    Returns None if it was set aside instead, because no manifest says what the save wrote.
+    """
+    if folder.is_symlink():
+        logger.warning("Removing the link %s; its files stay in %s.", folder, folder.readlink())
+    elif isinstance(manifest := check_name(folder, read_manifest(folder)), Damage):
+        kept = set_aside(folder).name
+        logger.warning("%s is damaged: %s. It is kept as %s.", folder, manifest.reason, kept)
+        return None
+    elif theirs := not_as_saved(folder, manifest):
+        _rescue(folder, theirs)
     doomed = folder.rename(folder.with_suffix(".removing"))
     sync(folder.parent)
     return doomed
 
 
+def _rescue(folder: Path, paths: list[Path]) -> None:
+    home = unused(folder.with_suffix(".rescued"))
+    names = [path.relative_to(folder) for path in paths]
+    listed = ", ".join(map(str, names[:5])) + (", ..." if names[5:] else "")
+    logger.warning(
+        "Removing %s. What was added or changed since it was saved (%s) moves to %s.",
+        folder.with_suffix(""),
+        listed,
+        home,
+    )
+    for name in names:
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).rename(home / name)
+
+
 def _delete(folder: Path) -> None:
     if folder.is_symlink():  # the user moved it to other storage, so remove only the link
         folder.unlink()
-    else:
+        return
+    try:
         shutil.rmtree(folder)
+    except OSError as error:  # which names a file without its folder
+        raise OSError(error.errno, error.strerror, str(folder)) from error
 
 
 def _by_step(root: Path, suffix: str) -> dict[int, Path]:
-    paths = sorted(root.iterdir()) if root.exists() else []
-    return {int(m[1]): p for p in paths if (m := re.fullmatch(rf"step-(\d{{8,}}){suffix}", p.name))}
+    # A link to storage that is not mounted must raise, or the run would seem to be a new one.
+    paths = sorted(root.iterdir()) if root.is_symlink() or root.exists() else []
+    return {int(m[1]): p for p in paths if (m := re.fullmatch(_NAME + suffix, p.name))}

@@ -21,10 +21,10 @@ class Hold:
     def __init__(self, folder: Path) -> None:
         self._descriptor = descriptor = _open(folder, os.O_RDONLY)
         if descriptor is None:  # a missing manifest is damage, which verification reports
-            self.too_late = not folder.is_dir()
+            self.too_late = not os.path.lexists(folder)
             return
         weakref.finalize(self, os.close, descriptor)
-        self.too_late = not (_lock(descriptor, fcntl.LOCK_SH) and _is_in(folder, descriptor))
+        self.too_late = not (try_lock(descriptor, fcntl.LOCK_SH) and _is_in(folder, descriptor))
         """Whether the checkpoint had been pruned already, or was being pruned."""
 
     def __enter__(self) -> None:
@@ -35,7 +35,7 @@ class Hold:
 
     def release(self) -> None:
         if self._descriptor is not None:
-            _lock(self._descriptor, fcntl.LOCK_UN)
+            try_lock(self._descriptor, fcntl.LOCK_UN)
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def unless_held(folder: Path) -> Iterator[bool]:
     if descriptor is None:
         descriptor = _open(folder, os.O_RDONLY)
     try:
-        yield descriptor is None or _lock(descriptor, fcntl.LOCK_EX)
+        yield descriptor is None or try_lock(descriptor, fcntl.LOCK_EX)
     finally:
         if descriptor is not None:
             os.close(descriptor)
@@ -57,7 +57,7 @@ def _open(folder: Path, flags: int) -> int | None:
     return None
 
 
-def _lock(descriptor: int, operation: int) -> bool:
+def try_lock(descriptor: int, operation: int) -> bool:
     """Returns False only if another's lock is in the way."""
     try:
         fcntl.flock(descriptor, operation | fcntl.LOCK_NB)

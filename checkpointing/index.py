@@ -61,6 +61,10 @@ class Entry:
 Index = dict[str, Entry]
 
 
+def shard_file(rank: int) -> str:
+    return f"tensors-{rank:05d}.safetensors"
+
+
 def local_blocks(tensors: Mapping[str, Tensor]) -> dict[str, LocalBlock]:
     """Returns the block of each tensor that this rank has in memory."""
     held = {}

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from .errors import CheckpointError
 from .index import Entry, Index, LocalBlock
+from .index_file import INDEX
 
 
 class Read(NamedTuple):
@@ -41,7 +42,7 @@ def plan_load(index: Index, held: Mapping[str, LocalBlock]) -> dict[int, dict[st
             shapes = f"{list(entry.shape)}, not {list(block.shape)}"
             raise CheckpointError(f"its {key} has shape {shapes}")
         if (reads := reads_for(entry, block)) is None:
-            raise CheckpointError(f"it holds only part of {key}, or a part twice")
+            raise CheckpointError(f"its {INDEX} lists only part of {key}, or a part twice")
         for read in reads:
             by_rank[read.rank][key] = read
     return dict(by_rank)
@@ -74,11 +75,15 @@ def _fill_exactly(reads: list[Read], sizes: tuple[int, ...]) -> bool:
     gives the corners of each box alternating signs. Where boxes meet, their corners cancel, and
     only an exact filling leaves the corners of the block and no others.
     """
-    signs = [math.prod(sides) for sides in product((1, -1), repeat=len(sizes))]
+    if 0 in sizes:
+        return True
+    # Each dimension doubles the corners, and one that no read divides tells nothing.
+    dims = [dim for dim, size in enumerate(sizes) if any(r.sizes[dim] != size for r in reads)]
+    signs = [math.prod(sides) for sides in product((1, -1), repeat=len(dims))]
     boxes = [(1, read.target, read.sizes) for read in reads] + [(-1, (0,) * len(sizes), sizes)]
     corners: Counter[tuple[int, ...]] = Counter()
     for weight, starts, lengths in boxes:
-        ends = [(start, start + length) for start, length in zip(starts, lengths, strict=True)]
+        ends = [(starts[dim], starts[dim] + lengths[dim]) for dim in dims]
         for corner, sign in zip(product(*ends), signs, strict=True):
             corners[corner] += weight * sign
     return not any(corners.values())

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
-from .errors import CheckpointError
+from .errors import CheckpointError, describe_os_error
 
 logger = logging.getLogger(__name__)
 
@@ -52,11 +52,11 @@ def lock_holder(folder: Path) -> str | None:
 
     Raises `OSError` if the file system cannot tell.
     """
-    path = folder.resolve() / ".lock"
+    path = _lock_file(folder)
     if (descriptor := _held_here.get(path)) is not None:
         return _read_holder(descriptor)
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except FileNotFoundError:
         return None
     try:
@@ -67,16 +67,14 @@ def lock_holder(folder: Path) -> str | None:
 
 @contextmanager
 def _lock(folder: Path, purpose: str, refusal: Callable[[str], str]) -> Iterator[None]:
-    path = folder.resolve() / ".lock"
+    path = _lock_file(folder)
     if path in _held_here:
         raise CheckpointError(refusal(f"this process ({os.getpid()})"))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
-        raise CheckpointError(
-            f"run_dir: cannot write to {folder} ({error.strerror}); choose a writable folder"
-        ) from error
+        raise CheckpointError(f"run_dir: cannot write to {describe_os_error(error)}") from error
     try:
         _held_here[path] = descriptor
         if not _acquire(descriptor, folder):
@@ -91,6 +89,10 @@ def _lock(folder: Path, purpose: str, refusal: Callable[[str], str]) -> Iterator
     finally:
         del _held_here[path]
         os.close(descriptor)  # the file stays: unlinking it would let two jobs lock two files
+
+
+def _lock_file(folder: Path) -> Path:
+    return Path(os.path.realpath(folder), ".lock")  # `resolve` raises RuntimeError at a loop
 
 
 def _acquire(descriptor: int, folder: Path) -> bool:
@@ -116,7 +118,9 @@ def _is_locked(descriptor: int) -> bool:
 
 
 def _read_holder(descriptor: int) -> str:
-    return os.pread(descriptor, 1024, 0).decode(errors="replace")
+    with suppress(OSError):  # the name only improves a message
+        return os.pread(descriptor, 1024, 0).decode(errors="replace")
+    return ""
 
 
 def _write_holder(descriptor: int, holder: str) -> None:

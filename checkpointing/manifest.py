@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
-from .errors import CheckpointError
+from .atomic import naming
+from .errors import CheckpointError, broken_link
 
 if (
     TYPE_CHECKING
@@ -48,7 +49,7 @@ def write_file(path: Path, parts: Iterable[bytes | memoryview]) -> Digest:
     The checksum is computed from the bytes in memory, so that a faulty write fails verification.
     """
     checksum = hashlib.sha256()
-    with path.open("wb") as file:
+    with naming(path), path.open("wb") as file:
         for part in parts:
             checksum.update(part)
             file.write(part)
@@ -58,7 +59,7 @@ def write_file(path: Path, parts: Iterable[bytes | memoryview]) -> Digest:
 
 
 def read_digest(path: Path) -> Digest:
-    with path.open("rb") as file:
+    with naming(path), path.open("rb") as file:
         return Digest(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
 
 
@@ -66,7 +67,8 @@ def sync(path: Path) -> None:
     """Makes a file's content, or a folder's entries, durable."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with naming(path):
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -107,20 +109,22 @@ def _with_checksum(fields: dict[str, Any]) -> bytes:
 def read_manifest(folder: Path) -> Manifest | Damage:
     path = folder / MANIFEST
     if not path.is_file():
-        return Damage(f"{MANIFEST} is missing")
+        return Damage(broken_link(path) or f"{MANIFEST} is missing")
     try:
         text = path.read_bytes()
         fields = json.loads(text)
         if fields["format_version"] > FORMAT_VERSION and not _checksum_fits_our_version(fields):
             raise CheckpointError(
-                f"{folder.name} has format {fields['format_version']}, but this version of "
-                f"heldout reads formats up to {FORMAT_VERSION}; upgrade heldout"
+                f"{folder.name} has format {fields['format_version']} in its {MANIFEST}, but this "
+                f"version of heldout reads formats up to {FORMAT_VERSION}; upgrade heldout"
             )
         if text == _with_checksum(fields):
             return _SCHEMA.validate_python(fields)
     except PermissionError:
         raise  # this is not damage, so the checkpoint must not be set aside
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError as error:
+        return Damage(f"{MANIFEST} is unreadable ({error.strerror})")
+    except (ValueError, KeyError, TypeError, RecursionError):
         return Damage(f"{MANIFEST} is unreadable")
     return Damage(f"{MANIFEST} does not match its checksum")
 
@@ -138,7 +142,7 @@ def _checksum_fits_our_version(fields: dict[str, Any]) -> bool:
 def _fault(folder: Path, name: str, expected: Digest) -> str | None:
     path = folder / name
     try:
-        if not path.resolve().is_relative_to(folder.resolve()):
+        if not Path(os.path.realpath(path)).is_relative_to(folder.resolve()):
             return f"{name} is outside the checkpoint"
         if not path.is_file():
             return f"{name} is missing"
@@ -149,3 +153,5 @@ def _fault(folder: Path, name: str, expected: Digest) -> str | None:
         raise
     except OSError as error:
         return f"{name} is unreadable ({error.strerror})"
+    except ValueError:
+        return f"{MANIFEST} lists {name!r}, which no file can be called"

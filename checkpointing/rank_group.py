@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 
 import torch.distributed as dist
 
-from .errors import CheckpointError
+from .errors import CheckpointError, describe_os_error
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -95,6 +95,8 @@ def _attempt(work: Callable[[], T]) -> tuple[T | None, str | None, Exception | N
     """Runs `work`. Returns (result, None, None), or (None, a message for all ranks, the error)."""
     try:
         return work(), None, None
+    except OSError as error:
+        return None, describe_os_error(error), error
     except Exception as error:  # whatever it is, the other ranks are waiting to hear
-        named = not isinstance(error, CheckpointError | OSError)
+        named = not isinstance(error, CheckpointError)
         return None, f"{type(error).__name__}: {error}" if named else str(error), error

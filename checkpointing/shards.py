@@ -5,21 +5,19 @@ which name classes that are private to one torch version.
 """
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .errors import CheckpointError
-from .index import DTYPE_NAMES, Index, local_blocks
+from .index import DTYPE_NAMES, Entry, Index, local_blocks, shard_file
+from .index_file import INDEX
 from .load_plan import plan_load
-
-
-def shard_file(rank: int) -> str:
-    return f"tensors-{rank:05d}.safetensors"
+from .tensor_files import open_tensors
 
 
 @torch.no_grad()
@@ -44,19 +42,24 @@ def serialize(shards: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
         yield flat.view(torch.uint8).numpy().data
 
 
-def read_into(
-    tensors: Mapping[str, Tensor], folder: Path, index: Index, verified: Collection[str]
-) -> None:
+def read_into(tensors: Mapping[str, Tensor], folder: Path, index: Index) -> None:
     """Fills this rank's part of each tensor from the stored chunks that overlap it."""
-    plan = plan_load(index, local_blocks(tensors))
-    files = {shard_file(rank): reads for rank, reads in plan.items()}
-    if unlisted := sorted(files.keys() - set(verified)):
-        raise CheckpointError(f"{unlisted[0]} is not in its manifest")
-    for name, reads in files.items():
-        with safe_open(folder / name, framework="pt") as file:
+    sizes_by_rank = cache(_sizes_by_rank)
+    for rank, reads in plan_load(index, local_blocks(tensors)).items():
+        with open_tensors(folder / shard_file(rank)) as file:
             for key, read in reads.items():
+                entry, header = index[key], file.get_slice(key)
+                listed = entry.dtype, sizes_by_rank(entry)[rank]
+                if (stored := (header.get_dtype(), header.get_shape())) != listed:
+                    raise CheckpointError(
+                        f"{shard_file(rank)} has {key} as {stored}, but {INDEX} says {listed}"
+                    )
                 source = _block(file.get_tensor(key), read.source, read.sizes)
                 _block(local_part(tensors[key]), read.target, read.sizes).copy_(source)
+
+
+def _sizes_by_rank(entry: Entry) -> dict[int, list[int]]:
+    return {chunk.rank: list(chunk.sizes) for chunk in entry.chunks}
 
 
 def _block(tensor: Tensor, offsets: tuple[int, ...], sizes: tuple[int, ...]) -> Tensor:

@@ -18,14 +18,15 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from . import folders, tagged
+from .atomic import naming
 from .checkpoint import STATE, Checkpoint, first_intact, none_whole, rank_state_file
 from .errors import CheckpointError
-from .index import LocalBlock, local_blocks
+from .index import LocalBlock, local_blocks, shard_file
 from .index_file import INDEX, dump_index
 from .manifest import Digest, Manifest, read_digest, sync, write_file, write_manifest
 from .rank_group import RankGroup
 from .save_plan import Inventory, inventory, plan_save
-from .shards import local_part, serialize, shard_file
+from .shards import local_part, serialize
 from .staging import HOST, Staging, copy_to_host
 
 logger = logging.getLogger(__name__)
@@ -188,7 +189,8 @@ class CheckpointStore:
                 f"rank 0 cannot see {min(unseen)}; put run_dir on storage that all ranks share"
             )
         if save.write_extra:
-            save.write_extra(partial)
+            with naming(partial):
+                save.write_extra(partial)
         for path in partial.rglob("*"):
             name = path.relative_to(partial).as_posix()
             if name not in files:

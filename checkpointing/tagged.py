@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
+from numpy.lib import format as npy
 
 from .errors import CheckpointError
 
@@ -63,26 +64,36 @@ def _encode(value: Any, where: str) -> Any:
 
 def _decode(tagged: dict[str, Any]) -> Any:
     match list(tagged.items()):
-        case [("float", text)]:
+        case [("float", str(text))]:
             return float(text)
-        case [("bytes", text)]:
-            return b64decode(text)
-        case [("tuple", items)]:
+        case [("bytes", str(text))]:
+            return b64decode(text, validate=True)
+        case [("tuple", list(items))]:
             return tuple(items)
-        case [("set", items)]:
+        case [("set", list(items))]:
             return set(items)
-        case [("frozenset", items)]:
+        case [("frozenset", list(items))]:
             return frozenset(items)
-        case [("deque", [items, maxlen])]:
+        case [("deque", [list(items), maxlen])] if maxlen is None or len(items) <= maxlen:
             return deque(items, maxlen)
-        case [("dict", pairs)]:
-            return dict(pairs)
-        case [("OrderedDict", pairs)]:
-            return OrderedDict(pairs)
-        case [("tensor", data)]:
+        case [("dict" | "OrderedDict" as tag, list(pairs))] if all(type(p) is list for p in pairs):
+            return dict(pairs) if tag == "dict" else OrderedDict(pairs)
+        case [("tensor", bytes(data))]:
             return safetensors.torch.load(data)["value"]
-        case [("array", data)]:
-            return np.load(io.BytesIO(data), allow_pickle=False)
-        case [("scalar", data)]:
-            return np.load(io.BytesIO(data), allow_pickle=False)[()]
-    raise ValueError(f"unknown tag {list(tagged)}")
+        case [("array", bytes(data))]:
+            return _array(data)
+        case [("scalar", bytes(data))] if (array := _array(data)).ndim == 0:
+            return array[()]
+    raise ValueError(f"unknown tag {list(tagged)}, or a value that does not fit it")
+
+
+def _array(data: bytes) -> Any:
+    file = io.BytesIO(data)
+    # numpy allocates whatever the header asks for, before it finds the data missing. Versions 2
+    # and 3 of its format differ only in how the names of fields are encoded.
+    is_first_version = npy.read_magic(file) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    if math.prod(shape) * dtype.itemsize != len(data) - file.tell():
+        raise ValueError("an array's shape does not fit its bytes")
+    return npy.read_array(io.BytesIO(data), allow_pickle=False)

@@ -108,7 +108,7 @@ def test_a_full_disk_on_one_rank_stops_all_and_loses_nothing(tmp_path, victim, s
     assert results[0][1] == (10, "first")
     assert results.pop() == (None, (step, "second"))
     for message, survivor in results:
-        assert message.endswith(f"No space left on device (on rank {victim})")
+        assert "No space left on device" in message and message.endswith(f"(on rank {victim})")
         assert survivor in [(10, "first"), (step, "second")]
 
 

@@ -55,7 +55,7 @@ def test_an_error_releases_the_lock_and_leaves_no_name_behind(tmp_path):
 
 def test_a_run_dir_that_cannot_be_made_gets_a_short_message(tmp_path):
     (tmp_path / "file").touch()
-    message = r"^run_dir: cannot write to .*run \(Not a directory\); choose a writable folder$"
+    message = r"^run_dir: cannot write to .*run: Not a directory; a file stands where"
     with pytest.raises(CheckpointError, match=message), lock_run(tmp_path / "file" / "run"):
         pass
 

@@ -1,6 +1,6 @@
 """`heldout compare`: say on which sets model B is better than model A, and by how much."""
 
-import os
+import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,9 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from ..devices.cpu import keep_freed_memory
-from ..errors import RunError
+from ..errors import RunError, describe
 from ..recipe.of_comparison import ComparisonRequest
 from ..report.compare_page import write_comparison
+from ..report.rendering import is_someone_elses
 from ..setup.compare import compare_models
 from ..setup.session import connect
 from ..tracking.cells import VERDICT_STYLES, change_with_margin, noted_sets, number, printable
@@ -41,8 +42,14 @@ def compare(request: ComparisonRequest, page: Path, as_json: bool) -> None:
 def _check_page(page: Path) -> None:
     if page.is_dir():
         raise RunError(f"--page: {page} is a folder; name a file, such as {page / 'compare.html'}")
-    if not (page.parent.is_dir() and os.access(page.parent, os.W_OK)):
-        raise RunError(f"--page: cannot write in {page.parent.absolute()}; choose another folder")
+    if is_someone_elses(page):
+        raise RunError(f"--page: {page} is not a page that heldout wrote; name another file")
+    try:  # now, so that a full or read-only disk does not waste the scoring
+        with tempfile.TemporaryFile(dir=page.parent) as trial:
+            trial.write(b"trial")
+    except OSError as error:
+        cause = describe(OSError(error.errno, error.strerror, str(page.parent.absolute())))
+        raise RunError(f"--page: cannot write in {cause}") from error
 
 
 def _listed_on_the_page(records: Sequence[Record]) -> str:

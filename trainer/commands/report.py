@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from ..report.page import write_report
+from ..tracking.console import Console, show_warnings
 
 
 def report(run_dirs: list[Path]) -> None:
-    print(write_report(run_dirs))
+    with show_warnings(Console(stderr=True)):  # stdout is only the path, for scripts
+        print(write_report(run_dirs))

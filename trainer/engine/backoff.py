@@ -12,6 +12,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self, TypeVar
 
+from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+
 from ...checkpointing.atomic import replacing
 from ..devices import release_memory
 from ..errors import LoneRankError
@@ -29,9 +31,9 @@ class Cap:
     """The largest micro-batch that a run may use."""
 
     setting: str  # the hardware, layout and shapes for which this cap is valid
-    size: int
+    size: PositiveInt
     tried: bool  # whether this size was seen to fit, so that no search is needed
-    restarts: int = 0  # how many times running out of memory has made the job restart
+    restarts: NonNegativeInt = 0  # how many times running out of memory has made the job restart
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,8 @@ class CapFiles:
         caps = []
         for path in self._paths():
             try:
-                caps.append(Cap(**json.loads(path.read_bytes())))
-            except (TypeError, ValueError):
+                caps.append(TypeAdapter(Cap).validate_json(path.read_bytes()))
+            except ValidationError:
                 log.warning("%s is damaged, and is ignored", path)
         matching = [cap for cap in caps if cap.setting == default.setting]
         return min(matching, key=lambda cap: cap.size, default=default)
@@ -62,7 +64,8 @@ class CapFiles:
             path.unlink()
 
     def _paths(self) -> list[Path]:
-        return list(self.folder.glob(f"{self.key}-*.json")) if self.folder else []
+        found = self.folder.glob(f"{self.key}-*.json") if self.folder else ()
+        return [path for path in found if path.stem.removeprefix(f"{self.key}-").isdecimal()]
 
 
 class Backoff:

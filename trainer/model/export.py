@@ -1,21 +1,22 @@
 """Exports a checkpoint as a Hugging Face folder: its weights, tokenizer and generation settings."""
 
 import json
-import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
-from safetensors.torch import save_file
 from torch import Tensor
 
 from ...checkpointing.checkpoint import Checkpoint
+from ...checkpointing.folders import copy_files
+from ...checkpointing.tensor_files import write_tensors
 from ..errors import RunError
 from .architecture import FAMILIES, architecture_of
 from .decoder import Decoder
 from .export_adapter import write_adapter
+from .export_folder import new_folder
 from .hf.building import blank_lm
 from .hf.configs import USES_TRANSFORMERS, load_transformers_config
 from .hf.saving import as_saved, save_config
@@ -42,18 +43,15 @@ def export_checkpoint(
 
     A user's own model has no config.json, so it is written as safetensors under its own names.
     """
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise RunError(f"{out} is not an empty folder; export to a new one")
-    merged = MergedCheckpoint(checkpoint, options.weights)
-    if options.adapter and not merged.saved.adapter:
-        raise RunError(f"--adapter: {checkpoint.path} was not trained with model.lora")
-    dtype = options.dtype or next(t for _, t in merged.shapes.values() if t.is_floating_point)
-
-    described, out = checkpoint.path / MODEL_FOLDER, out.resolve()
-    partial = out.with_name(f".{out.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    shutil.copytree(described, partial, copy_function=shutil.copyfile)
-    try:
+    with new_folder(out) as partial:
+        merged = MergedCheckpoint(checkpoint, options.weights)
+        if options.adapter and not merged.saved.adapter:
+            raise RunError(f"--adapter: {checkpoint.path} was not trained with model.lora")
+        kinds = (kind for _, kind in merged.shapes.values() if kind.is_floating_point)
+        if not (dtype := options.dtype or next(kinds, None)):
+            raise RunError(f"{checkpoint.path} has no weights to export")
+        described = checkpoint.path / MODEL_FOLDER
+        copy_files(described, partial)
         if options.adapter:
             (partial / "config.json").unlink()  # transformers would look for a whole model
             write_adapter(merged, dtype, partial)
@@ -65,11 +63,6 @@ def export_checkpoint(
             _write_decoder(merged, dtype, partial)
         if generation:
             _write_prompting(described, generation, partial)
-        for path in partial.glob("*.safetensors"):  # safetensors lets only their owner read them
-            path.chmod(partial.stat().st_mode & 0o666)
-        partial.replace(out)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _write_prompting(described: Path, generation: Generation, out: Path) -> None:
@@ -124,7 +117,7 @@ def _write_shards(blanks: Mapping[str, Tensor], read: Callable[[str], Tensor], o
     )
     for filename, members in split.filename_to_tensors.items():
         tensors = {name: read(name).to(blanks[name].dtype).contiguous() for name in members}
-        save_file(tensors, out / filename, {"format": "pt"})
+        write_tensors(out / filename, tensors)
         del tensors  # before the next file's are read
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}

@@ -5,8 +5,8 @@ import logging
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
+from ...checkpointing.tensor_files import write_tensors
 from ...data.reading.hub import split_revision
 from .names import hugging_face_name
 from .transforms import lora
@@ -32,7 +32,7 @@ def write_adapter(merged: MergedCheckpoint, dtype: torch.dtype, out: Path) -> No
             tensors[f"{_PREFIX}{exported}.token_adapter.trainable_tokens_delta"] = rows
             token_layers[exported] = saved.token_ids
     tensors = {name: tensor.to(dtype) for name, tensor in tensors.items()}
-    save_file(tensors, out / "adapter_model.safetensors", {"format": "pt"})
+    write_tensors(out / "adapter_model.safetensors", tensors)
 
     origin, revision = split_revision(base.pretrained) if base.pretrained else (None, None)
     config = {

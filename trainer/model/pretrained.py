@@ -1,14 +1,16 @@
 """Reading a Hugging Face model's files, one tensor at a time."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ...checkpointing.atomic import naming
+from ...checkpointing.tensor_files import open_tensors
 from ...data.reading.hub import fetch
 from ..errors import RunError
 from .names import hugging_face_name
@@ -16,6 +18,7 @@ from .names import hugging_face_name
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
 GENERATION_CONFIG = "generation_config.json"
+_LONGEST_FILE_NAME = 255  # bytes
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
@@ -54,14 +57,12 @@ class PretrainedWeights:
     def __init__(self, model: str, shapes: Mapping[str, torch.Size]) -> None:
         self._places: dict[str, tuple[Path, str]] = {}
         found = {}
-        for path in weight_files(model):
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in list(file.keys()):
+        for path, listed in weight_files(model).items():
+            with open_tensors(path) as file:
+                for name in list(file.keys()):
+                    if name in listed or name not in found:
                         self._places[name] = path, name
                         found[name] = file.get_slice(name).get_shape()
-            except SafetensorError as error:
-                raise RunError(f"{path} is not a whole safetensors file: {error}") from error
         wanted = {hugging_face_name(name): list(shape) for name, shape in shapes.items()}
         if _HEAD in found and _HEAD not in wanted and _EMBEDDING not in found:
             # A tied weight may be stored under either of its names.
@@ -93,26 +94,43 @@ class PretrainedWeights:
 
     def _read(self, name: str) -> Tensor:
         path, key = self._places[name]
-        with safe_open(path, "pt") as file:
+        with open_tensors(path) as file:
             tensor: Tensor = file.get_tensor(key)
         return tensor
 
 
-def weight_files(model: str, *, any_form: bool = False) -> list[Path]:
-    """Returns the model's safetensors files. `any_form` accepts PyTorch's older files too."""
+def weight_files(model: str, *, any_form: bool = False) -> dict[Path, set[str]]:
+    """Returns the model's safetensors files. `any_form` accepts PyTorch's older files too.
+
+    With each come the tensors that the index lists in it. Another file may hold a stale copy.
+    """
     for name in (WEIGHTS, "pytorch_model.bin")[: 1 + any_form]:
         if single := fetch(model, name):
-            return [single]
+            return {single: set()}
         if index := fetch(model, f"{name}.index.json"):
-            shards = sorted(set(_read_json(index).get("weight_map", {}).values()))
-            return [_shard(model, shard, index) for shard in shards]
+            return {_shard(model, shard, index): keys for shard, keys in _by_shard(index).items()}
     raise RunError(
         f'model.from_pretrained: "{model}" has no {WEIGHTS}; if its weights are in another '
         "form, load it with transformers and call save_pretrained"
     )
 
 
+def _by_shard(index: Path) -> dict[str, set[str]]:
+    places = _read_json(index).get("weight_map")
+    if not (places and isinstance(places, dict) and all(type(v) is str for v in places.values())):
+        raise RunError(f'{index} has no "weight_map" from the names of tensors to those of files')
+    shards = defaultdict(set)
+    for key, shard in places.items():
+        if len(shard.encode(errors="replace")) > _LONGEST_FILE_NAME:
+            raise RunError(f"{index} lists a file whose name is too long: {shard[:40]}...")
+        shards[shard].add(key)
+    return dict(sorted(shards.items()))
+
+
 def _shard(model: str, name: str, index: Path) -> Path:
+    is_local = Path(model).expanduser().is_dir()  # a user's own index may share another's files
+    if not is_local and (Path(name).is_absolute() or ".." in Path(name).parts):
+        raise RunError(f'{index} lists {name}, which is outside "{model}"')
     if path := fetch(model, name):
         return path
     raise RunError(f'model.from_pretrained: "{model}" lacks {name}, which {index.name} lists')
@@ -120,6 +138,7 @@ def _shard(model: str, name: str, index: Path) -> Path:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (TypeError, ValueError) as error:
+        with naming(path):
+            return dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError, RecursionError) as error:
         raise RunError(f"{path} is not a JSON object: {error}") from error

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ..devices import Device
-from ..errors import USER_ERRORS, RunError
+from ..errors import USER_ERRORS, RunError, describe
 from .exchange import Exchange
 from .heartbeat import heartbeat
 
@@ -124,7 +124,8 @@ class World:
             except USER_ERRORS as error:
                 failure = error
             except OSError as error:
-                failure = RunError(str(error))
+                failure = RunError(describe(error))
+                failure.__cause__ = error
         everyone = self.gather(str(failure) if failure else None)
         if failure and len(set(everyone)) == 1:
             raise failure

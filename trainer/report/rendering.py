@@ -1,16 +1,31 @@
 """Fills one of this folder's templates and writes the page."""
 
+import logging
 import math
+import os
 import re
 from pathlib import Path
 
 import jinja2
 
-from ...checkpointing.atomic import replacing
+from ...checkpointing.atomic import naming, replacing
+from ...checkpointing.rescue import unused
 
 _LONGEST_TEXT = 2000
 # A browser drops or rewrites these characters, and the last ones reverse the text that follows.
 _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_TITLE_END = " · heldout</title>".encode()  # every version has ended its pages' titles so
+
+log = logging.getLogger(__name__)
+
+
+def is_someone_elses(path: Path) -> bool:
+    """Returns whether `path` is taken by something other than an empty file or one of our pages."""
+    if not path.is_file():
+        return os.path.lexists(path)
+    with naming(path), path.open("rb") as file:
+        head = file.read(2**16)
+    return bool(head) and _TITLE_END not in head
 
 
 def write_page(path: Path, template: str, values: dict[str, object], writer: str = "") -> None:
@@ -25,6 +40,9 @@ def write_page(path: Path, template: str, values: dict[str, object], writer: str
     page = environment.get_template(template).render(values)
     with replacing(path, writer) as file:
         file.write(page.encode(errors="replace"))
+        if path.is_symlink() or is_someone_elses(path):
+            kept = path.rename(unused(path.with_name(f"{path.name}.rescued")))
+            log.warning("%s was not written by heldout, so it is kept as %s.", path, kept.name)
 
 
 def _number(value: float | None, spec: str = ".4f") -> str:

@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Self
 
 from ...checkpointing.lock import lock_holder
-from ..errors import USER_ERRORS, LoneRankError
+from ..errors import USER_ERRORS, LoneRankError, describe
 from ..state import TrainState
 from .latest import latest_scores
 from .record import SET_KINDS, Record
@@ -132,7 +132,9 @@ class StatusWriter:
                 status.write(self._run_dir)
             except OSError as error:  # no reason to stop training, or to hide another error
                 if not self._warned:
-                    log.warning("Cannot write status.json, so it may be out of date: %s", error)
+                    log.warning(
+                        "Cannot write status.json, so it may be out of date: %s", describe(error)
+                    )
                 self._warned = True
 
     def _leave_for_first_rank(self, reason: str) -> None:
@@ -144,6 +146,7 @@ class StatusWriter:
 def _describe(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "interrupted by Ctrl-C before it could save"
-    text = str(error) if isinstance(error, USER_ERRORS) else f"{type(error).__name__}: {error}"
+    is_expected = isinstance(error, (*USER_ERRORS, OSError))
+    text = describe(error) if is_expected else f"{type(error).__name__}: {error}"
     # A file's name may hold bytes that are not UTF-8, which JSON cannot.
     return text.removesuffix(": ")[:_LONGEST_REASON].encode(errors="backslashreplace").decode()

@@ -1,11 +1,17 @@
 """A `torch.profiler` trace of a few steps."""
 
 import logging
+import shutil
+import tempfile
 from pathlib import Path
 
 import torch
 
+from ...checkpointing.atomic import naming, replacing
+from ..errors import describe
 from .config import ProfileConfig
+
+_PAGE_BYTES = 4096
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +32,19 @@ class Profiler:
     def close(self) -> None:
         if self._running is not None:
             self._running.stop()
-            self._trace.parent.mkdir(exist_ok=True)
-            self._running.export_chrome_trace(str(self._trace))
+            try:
+                self._write(self._running)
+                log.info("Wrote the profile %s", self._trace)
+            except OSError as error:  # no reason to stop training
+                log.warning("Cannot write the profile: %s", describe(error))
             self._running = None
-            log.info("Wrote the profile %s", self._trace)
+
+    def _write(self, profile: torch.profiler.profile) -> None:
+        # torch reports no failed write, so it writes a draft, which is checked and then copied.
+        with tempfile.TemporaryDirectory() as folder:
+            draft = Path(folder, "trace.json")
+            profile.export_chrome_trace(str(draft))
+            with naming(draft), draft.open("ab") as padded:
+                padded.write(b"\n" * _PAGE_BYTES)  # fails in turn, if that disk is full
+            with draft.open("rb") as source, replacing(self._trace) as file:
+                shutil.copyfileobj(source, file)

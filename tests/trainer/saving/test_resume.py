@@ -120,7 +120,7 @@ def test_a_full_disk_on_one_rank_ends_all_and_the_run_resumes(tmp_path, backgrou
     outcomes = try_ranks(2, _train_with_bad_write, values, step, 1, False, deadline=60)
     assert all(isinstance(outcome.error, CheckpointError) for outcome in outcomes)
     (message,) = {str(outcome.error) for outcome in outcomes}
-    assert "No space left on device (on rank 1)" in message
+    assert "No space left on device" in message and "(on rank 1)" in message
     assert saved_steps(values) == list(range(0, step, 2))
     train(values)
     assert [record["step"] for record in records(values, "train")] == [1, 2, 3, 4]
