@@ -14,6 +14,7 @@ from pydoc_data.topics import topics
 
 from ...checkpointing.atomic import replacing
 from ..recipe.yaml_text import as_yaml, read_recipe
+from ..tracking.set_aside import SetAside
 
 HELD_OUT = 60  # documents of each kind
 LENGTHS = range(200, 1200)  # characters in a document
@@ -60,6 +61,9 @@ def _passages(texts: Iterable[str]) -> list[str]:
 
 def _write(folder: Path, name: str, passages: list[str]) -> str:
     path = folder / "text" / f"{name}.jsonl"
+    contents = b"".join(json.dumps({"text": text}).encode() + b"\n" for text in passages)
+    if path.is_file() and path.read_bytes() != contents:
+        SetAside(folder, f"The demo writes {path}, so the file that was there is").move([path])
     with replacing(path) as file:
-        file.writelines(json.dumps({"text": text}).encode() + b"\n" for text in passages)
+        file.write(contents)
     return str(path)

@@ -9,7 +9,14 @@ from pathlib import Path
 
 from ..tracking.lineage import Lineage
 from ..tracking.measure import LOSS, Measure, value_of
-from ..tracking.record import ROUND_KINDS, SET_KINDS, Record, require_metrics
+from ..tracking.record import (
+    LONG_LOG,
+    ROUND_KINDS,
+    SET_KINDS,
+    Record,
+    metrics_path,
+    require_metrics,
+)
 from ..tracking.scores import read_history
 from ..tracking.status_file import RunStatus
 from ..validation.documents import RunDocuments, ScoredSet
@@ -25,8 +32,10 @@ def series_of(record: Record) -> Series:
 
 
 class Run:
-    def __init__(self, run_dir: Path, name: str) -> None:
+    def __init__(self, run_dir: Path, name: str, *, whole: bool = False) -> None:
+        """Unless `whole`, a long log's curves are drawn from a selection of its records."""
         require_metrics(run_dir)
+        self.thinned = not whole and metrics_path(run_dir).stat().st_size > LONG_LOG
         self.name = name
         self.documents = RunDocuments(run_dir)
         self.lineage = Lineage.read(run_dir)
@@ -35,7 +44,7 @@ class Run:
         self.series: dict[Series, list[Record]] = {}
         self._rounds: dict[tuple[str, int], dict[str, ScoredSet]] = {}
         decisions: list[Record] = []
-        for record in read_history(run_dir):
+        for record in read_history(run_dir, thinned=self.thinned):
             if record["kind"] == "train":
                 self.train.append(record)
             elif record["kind"] in ("blend", "steering"):
@@ -101,11 +110,11 @@ def _contents(record: Record) -> object:
     return record.get("fingerprint") or record.get("tokens") or record.get("documents")
 
 
-def load_runs(run_dirs: Sequence[Path]) -> list[Run]:
+def load_runs(run_dirs: Sequence[Path], *, whole: bool = False) -> list[Run]:
     """Loads the runs, naming each by its path from the deepest folder that holds them all."""
     paths = list(dict.fromkeys(run_dir.resolve() for run_dir in run_dirs))
     shared = os.path.commonpath([path.parent for path in paths])
-    return [Run(path, str(path.relative_to(shared))) for path in paths]
+    return [Run(path, str(path.relative_to(shared)), whole=whole) for path in paths]
 
 
 def all_series(runs: Sequence[Run]) -> list[Series]:

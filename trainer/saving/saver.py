@@ -14,6 +14,7 @@ from ...data.tokens.tokenizer import Tokenizer
 from ..engine.engine import Engine
 from ..model.saved import MODEL_FOLDER, SavedModel
 from ..state import TrainState
+from ..tracking.journal import Journal
 from .config import CheckpointConfig
 
 
@@ -65,7 +66,8 @@ class Saver:
     engine: Engine
     description: RunDescription
     loader_state: Callable[[], Any]
-    make_log_durable: Callable[[], None]
+    journal: Journal
+    note_save: Callable[[int], None]  # is told each step, on rank 0, before it is saved
     saved: TrainState | None  # the state of the newest checkpoint
     _any_failed: Callable[[], torch.Tensor] | None = field(default=None, init=False)
 
@@ -73,14 +75,15 @@ class Saver:
         return save_is_due(self.config, state) and state != self.saved
 
     def raise_background_failure(self) -> None:
-        """Raises if a background save had failed on any rank by the previous call.
+        """Raises if a background save or the log had failed on any rank by the previous call.
 
         Every rank must call this at each step. The failure flag travels with the next message that
         the ranks exchange anyway, so checking needs no collective of its own but is one step late.
         """
         if self._any_failed and self._any_failed():
             self.store.wait()
-        failed = torch.tensor([int(self.store.failed())])
+            self.engine.mesh.world.from_first(self.journal.make_durable)
+        failed = torch.tensor([int(self.store.failed() or self.journal.has_failed())])
         self._any_failed = self.engine.mesh.world.exchange.post(failed)
 
     def save(self, state: TrainState) -> None:
@@ -88,8 +91,7 @@ class Saver:
             return
         if every := self.config.keep_every:
             state.kept_steps = sorted({*state.kept_steps, *range(0, state.step + 1, every)})
-        # The log's records up to this step must be on disk before a checkpoint of it is.
-        self.engine.mesh.world.from_first(self.make_log_durable)
+        self.engine.mesh.world.from_first(lambda: self._prepare(state.step))
         self.store.save(
             state.step,
             self.engine.tensors(),
@@ -99,3 +101,8 @@ class Saver:
             protect=state.protected_steps,
         )
         self.saved = state.model_copy(deep=True)
+
+    def _prepare(self, step: int) -> None:
+        # The log's records up to this step must be on disk before a checkpoint of it is.
+        self.journal.make_durable()
+        self.note_save(step)

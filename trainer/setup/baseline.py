@@ -17,6 +17,7 @@ from ..parallel.world import World
 from ..saving.saver import read_run
 from ..tracking.lineage import Lineage, Origin
 from ..tracking.record import read_lines
+from ..tracking.set_aside import SetAside
 from ..validation.documents import DocumentStore, ScoredSet
 from ..validation.evaluator import AnySet, FixedSet, Score
 from .job import Job, StartingPoint
@@ -40,10 +41,19 @@ class Baseline:
 
     def store(self, run_dir: Path) -> None:
         documents = DocumentStore(run_dir)
+        aside = SetAside(run_dir, "The baseline has changed, so its earlier scores are")
         if not Lineage.read(run_dir).origin.is_same_model(self.lineage.origin):
-            documents.replace_baseline([])  # first, so that no crash pairs it with the new origin
+            aside.move([documents.baseline_path()])  # first, or a crash pairs it with a new origin
+        elif earlier := _contents(documents.read("baseline", 0).values()):
+            now = [*self.to_store, *documents.read("validation", 0).values()]
+            if earlier - _contents(now):
+                aside.copy(documents.baseline_path())
         self.lineage.write(run_dir)
         documents.replace_baseline(self.to_store)
+
+
+def _contents(sets: Iterable[ScoredSet]) -> set[str]:
+    return {scored.fingerprint for scored in sets}
 
 
 def find_baseline(
@@ -167,7 +177,7 @@ def _to_score(
     # A window that holds no whole document leaves no scores, however often it is scored.
     lines = read_lines(start.run_dir) if start.run_dir else ()
     first = takewhile(lambda record: record["step"] == 0, (record for _, record in lines))
-    futile = {r["fingerprint"] for r in first if r.get("whole_documents") == 0}
+    futile = {r.get("fingerprint") for r in first if r.get("whole_documents") == 0}
     return {s.name for s in sets if s.name not in scores and s.fingerprint not in futile}
 
 

@@ -9,13 +9,14 @@ import shutil
 from pathlib import Path
 
 from ...checkpointing import folders
-from ...checkpointing.atomic import replacing
+from ...checkpointing.atomic import naming, replacing
 from ...checkpointing.manifest import sync
 from ..state import TrainState
 from ..tracking.lineage import Lineage
 from ..tracking.record import metrics_path, read_lines
 from ..validation.documents import DocumentStore
 from ..validation.score_folder import ScoreFolder
+from .rewinding import record_filter
 
 log = logging.getLogger(__name__)
 
@@ -28,17 +29,16 @@ def inherit_batch_sizes(parent: Path, run_dir: Path) -> None:
                 file.write(path.read_bytes())
 
 
-def inherit_history(parent: Path | None, run_dir: Path, step: int) -> None:
-    """Copies the parent's records and per-document scores up to `step`, a scorer's too."""
+def inherit_history(parent: Path | None, run_dir: Path, state: TrainState) -> None:
+    """Copies the parent's records and per-document scores up to `state`, a scorer's too."""
     if parent is None:
         log.warning("checkpoint.branch_from is in no run's folder, so the branch has no history")
+    step, keep = state.step, record_filter(state)
     with replacing(metrics_path(run_dir)) as file:
         lines = read_lines(parent) if parent else ()
-        file.writelines(line for line, record in lines if record["step"] <= step)
-    documents = DocumentStore(run_dir)
-    documents.discard_after(-1)
+        file.writelines(line for line, record in lines if keep(record))
     if parent:
-        documents.copy_from(DocumentStore(parent), step)
+        DocumentStore(run_dir).copy_from(DocumentStore(parent), step)
         ScoreFolder(run_dir).copy_from(ScoreFolder(parent), step)
 
 
@@ -55,7 +55,8 @@ def inherit_best(run_dir: Path, state: TrainState) -> bool:
         log.warning("%s was the best checkpoint, but is gone; keep_best starts again", best)
         return False
     partial = own.with_suffix(".partial")
-    shutil.copytree(best, partial, copy_function=shutil.copyfile)
+    with naming(partial):
+        shutil.copytree(best, partial, copy_function=shutil.copyfile)
     for path in partial.rglob("*"):
         sync(path)
     folders.commit(partial)

@@ -2,10 +2,12 @@
 
 import logging
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from ...checkpointing.lock import lock_run
 from ...checkpointing.store import CheckpointStore
+from ..errors import RunError
 from ..loop import Loop
 from ..parallel.copying import refusing_gradients
 from ..parallel.world import World
@@ -15,8 +17,9 @@ from ..saving.saver import RunDescription, Saver
 from ..state import TrainState
 from ..tracking.journal import Journal
 from ..tracking.log import check_dashboards
-from ..tracking.record import Record, read_records
+from ..tracking.record import LONG_LOG, Record, metrics_path
 from ..tracking.status_writer import StatusWriter
+from ..tracking.tail import records_at
 from ..training.meter import Meter
 from ..training.profiling import Profiler
 from ..training.step import Stepper
@@ -25,6 +28,7 @@ from ..validation.rounds import Validator
 from .branching import inherit_batch_sizes, inherit_best
 from .job import StartingPoint, UserParts
 from .parts import Parts, build_parts, build_validator
+from .rewinding import note_save
 from .run_folder import checkpoint_store, open_log
 from .session import Session, connect
 
@@ -63,7 +67,7 @@ def train(recipe: Recipe, user: UserParts) -> tuple[TrainState, list[Record]]:
         journal = Journal(session.console, run_log, status)
         validator = build_validator(parts, run_dir=run_dir)
         if start.resume and (not training or parts.stop.ended(state)):
-            journal.show_recorded(world.from_first(lambda: read_records(run_dir)), state)
+            journal.show_recorded(world.from_first(lambda: records_at(run_dir, state.step)), state)
 
         if user.model is not None and world.size > 1:
             stack.enter_context(refusing_gradients(user.model))
@@ -76,13 +80,24 @@ def train(recipe: Recipe, user: UserParts) -> tuple[TrainState, list[Record]]:
             else:
                 journal.write(validator.round(state, validator.sets))
                 journal.write(validator.test(state))
-            world.from_first(lambda: log.info("Report: %s", write_report([run_dir])))
+            world.from_first(journal.make_durable)
+            world.from_first(lambda: _report(run_dir))
         if cause := parts.stop.paused_for:
             status.end("paused", f"stopped for {cause}")
         else:
             reason = parts.stop.why_finished(state) if training else "validation.skip_train"
             status.end("finished", reason)
     return state, journal.results
+
+
+def _report(run_dir: Path) -> None:
+    try:
+        log.info("Report: %s", write_report([run_dir]))
+    except RunError as error:  # a resume reads only the end of the log, so damage may show here
+        log.warning("No report was written: %s. Then run `heldout report %s`", error, run_dir)
+        return
+    if metrics_path(run_dir).stat().st_size > LONG_LOG:
+        log.info("The log is long, so the report's curves show a selection of its records")
 
 
 def _begin_status(status: StatusWriter, parts: Parts, state: TrainState) -> None:
@@ -156,7 +171,8 @@ def _loop(
             engine,
             description,
             parts.loaders.state,
-            journal.make_durable,
+            journal,
+            partial(note_save, recipe.run_dir),
             saved,
         ),
         parts.stop,

@@ -1,26 +1,21 @@
 """Opens a run's outputs in `run_dir`: its checkpoints, its log and its per-document scores."""
 
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ...checkpointing.atomic import replacing
 from ...checkpointing.store import CheckpointStore
 from ..errors import RunError
 from ..parallel.world import World
 from ..recipe.moved_run import names_of_run
 from ..recipe.recipe import Recipe
-from ..state import TrainState
 from ..tracking.log import RunLog
-from ..tracking.record import Record, read_records
 from ..validation.documents import DocumentStore
 from ..validation.score_folder import ScoreFolder
 from .branching import inherit_history
 from .job import StartingPoint
 from .parts import Parts
-
-log = logging.getLogger(__name__)
+from .rewinding import rewind
 
 
 @contextmanager
@@ -46,42 +41,18 @@ def checkpoint_store(recipe: Recipe, run_dir: Path, world: World) -> Iterator[Ch
 def open_log(run_dir: Path, parts: Parts, start: StartingPoint, stack: ExitStack) -> RunLog:
     """Writes the recipe, lineage, baseline and excerpts, and opens the log. Only rank 0 calls this.
 
-    It also removes the records and scores that a crashed attempt wrote after the resumed state,
-    and what `heldout score` made of that attempt's weights.
+    First it sets aside whatever the folder holds that did not lead to the job's starting point.
     """
-    job, documents = parts.job, DocumentStore(run_dir)
-    recipe, resumed = job.written, start.state if start.resume else None
-    last_step, scores = resumed.step if resumed else -1, ScoreFolder(run_dir)
+    job, recipe, scores = parts.job, parts.job.written, ScoreFolder(run_dir)
+    parts.baseline.lineage.run_dirs = list(dict.fromkeys([*names_of_run(run_dir), run_dir]))
     with scores.changing():
-        scores.discard_after(-1 if start.branches else last_step)
+        rewind(run_dir, start, recipe.to_yaml().encode())
         if start.branches:
-            inherit_history(start.run_dir, run_dir, last_step)
+            inherit_history(start.run_dir, run_dir, start.state)
         scores.make_way_for({entry.name: entry.fingerprint for entry in parts.sets})
-        documents.discard_after(last_step)
-        parts.baseline.lineage.run_dirs = list(dict.fromkeys([*names_of_run(run_dir), run_dir]))
         parts.baseline.store(run_dir)
-        with replacing(run_dir / "recipe.yaml") as file:
-            file.write(recipe.to_yaml().encode())
-        if not resumed and any(record["kind"] == "train" for record in read_records(run_dir)):
-            log.warning("%s has records but no checkpoint, so the run starts again", run_dir)
-        keep = _record_filter(resumed) if resumed else lambda record: False
-        run_log = RunLog(run_dir, recipe.logging, params=recipe.resolved(), keep=keep)
+        run_log = RunLog(run_dir, recipe.logging, params=recipe.resolved())
     stack.push(lambda kind, error, trace: run_log.close(failed=error is not None))
-    documents.add_excerpts((entry.fingerprint, entry.excerpts()) for entry in job.fixed_sets)
+    excerpts = ((entry.fingerprint, entry.excerpts()) for entry in job.fixed_sets)
+    DocumentStore(run_dir).add_excerpts(excerpts)
     return run_log
-
-
-def _record_filter(state: TrainState) -> Callable[[Record], bool]:
-    """Returns a filter that keeps the records that `state` covers. Call it in the log's order.
-
-    Once a record is dropped, so are the group and steering records after it, which may rest on it.
-    """
-    undone = False
-
-    def stays(record: Record) -> bool:
-        nonlocal undone
-        kept = state.covers(record) and not (undone and record["kind"] in ("group", "steering"))
-        undone |= not kept
-        return kept
-
-    return stays

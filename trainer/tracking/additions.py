@@ -11,11 +11,13 @@ from .lineage import Lineage
 from .record import Record, source_shares
 
 
-def with_additions(run_dir: Path, batches: Iterable[list[Record]]) -> Iterator[list[Record]]:
-    """Yields a record for each branch, then `batches` with a share of 0 for departed sources."""
-    if steps := sorted({branch.step for branch in Lineage.read(run_dir).branches}):
-        yield [{"kind": "branch", "step": step} for step in steps]
-    seen: set[str] = set()
+def branch_records(run_dir: Path) -> list[Record]:
+    steps = sorted({branch.step for branch in Lineage.read(run_dir).branches})
+    return [{"kind": "branch", "step": step} for step in steps]
+
+
+def with_departed(batches: Iterable[list[Record]], seen: set[str]) -> Iterator[list[Record]]:
+    """Yields `batches` with a share of 0 for departed sources. Adds each source to `seen`."""
     for batch in batches:
         for record in batch:
             if shares := source_shares(record):

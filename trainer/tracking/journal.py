@@ -35,7 +35,9 @@ class Journal:
         scored = [r for r in records if r["step"] == state.step and r["kind"] in RESULT_KINDS]
         now = state.set_fingerprints
         stale = [
-            r for r in scored if r["kind"] in ROUND_KINDS and r["fingerprint"] != now.get(r["set"])
+            r
+            for r in scored
+            if r["kind"] in ROUND_KINDS and r.get("fingerprint") != now.get(r["set"])
         ]
         if changed := [record["set"] for record in stale if record["set"] in now]:
             log.warning(
@@ -59,6 +61,10 @@ class Journal:
             elif record["kind"] == "steering":
                 level = logging.WARNING if record["out_of_reach"] else logging.INFO
                 log.log(level, "Steering: %s", record["reason"])
+
+    def has_failed(self) -> bool:
+        """Returns whether a write to the log has failed. `make_durable` raises the failure."""
+        return self._run_log is not None and self._run_log.failure is not None
 
     def make_durable(self) -> None:
         if self._run_log:

@@ -25,7 +25,7 @@ class LateRecords:
         self._version: tuple[int, int] | None = None
         self._waiting: deque[Record] = deque()
         self._trainers: set[Key] = set()
-        self._given: set[tuple[Key, str]] = set()
+        self._given: set[tuple[Key, str | None]] = set()
 
     def look(self) -> None:
         """Takes up what the scorer has added. Call it before reading more of the trainer's log."""
@@ -50,7 +50,7 @@ class LateRecords:
         taken = []
         while self._waiting and self._waiting[0]["step"] < step:
             record = self._waiting.popleft()
-            identity = key_of(record), record["fingerprint"]
+            identity = key_of(record), record.get("fingerprint")
             if key_of(record) not in self._trainers and identity not in self._given:
                 self._given.add(identity)
                 taken.append(record | _MARK)

@@ -1,5 +1,6 @@
 """Where a run came from, which its folder records in `lineage.json`."""
 
+import codecs
 import hashlib
 import json
 from collections.abc import Mapping
@@ -8,11 +9,14 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
-from ...checkpointing.atomic import replacing
+from ...checkpointing.atomic import naming, replacing
 from ..errors import RunError
 
-_FILE = "lineage.json"
 _NOT_THE_MODEL = {"runs", "is_guess"}
+
+
+def lineage_path(run_dir: Path) -> Path:
+    return run_dir / "lineage.json"
 
 
 class Origin(BaseModel):
@@ -82,14 +86,16 @@ class Lineage(BaseModel):
 
     @classmethod
     def read(cls, run_dir: Path) -> Self:
-        path = run_dir / _FILE
+        path = lineage_path(run_dir)
+        with naming(path):
+            text = path.read_bytes().removeprefix(codecs.BOM_UTF8) if path.exists() else b"{}"
         try:
-            return cls.model_validate_json(path.read_bytes()) if path.exists() else cls()
+            return cls.model_validate_json(text)
         except ValidationError:
             raise RunError(
                 f"{path} cannot be read; restore it, or delete it to go on without it"
             ) from None
 
     def write(self, run_dir: Path) -> None:
-        with replacing(run_dir / _FILE) as file:
+        with replacing(lineage_path(run_dir)) as file:
             file.write(self.model_dump_json(indent=2).encode())

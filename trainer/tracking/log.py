@@ -1,17 +1,17 @@
 """Writes a run's `metrics.jsonl`, and starts the processes that mirror it to dashboards."""
 
-import json
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...checkpointing.atomic import replacing
+from ...checkpointing.atomic import naming
 from ..errors import RunError
 from .config import LoggingConfig
 from .mirror import Mirror, MirrorSpec
-from .record import Record, metrics_path, read_lines, require_metrics
+from .record import Record, append_records, metrics_path, require_metrics
+from .tail import open_to_append
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +22,8 @@ _CHECK_SECONDS = 20.0
 class RunLog:
     """Appends to `metrics.jsonl`, which each dashboard follows from a process of its own.
 
-    On opening, the file is rewritten with only the records that `keep` accepts. That is how a
-    resumed run drops what a crashed attempt logged after the checkpoint.
+    Only rank 0 has one. So that every rank can stop with the same message, a write that fails
+    only sets `failure`, and `make_durable` raises it.
     """
 
     def __init__(
@@ -32,18 +32,16 @@ class RunLog:
         config: LoggingConfig,
         *,
         params: Mapping[str, Any],
-        keep: Callable[[Record], bool],
         closing_seconds: float = CLOSING_SECONDS,
     ) -> None:
-        path = metrics_path(run_dir)
-        with replacing(path) as kept:
-            kept.writelines(line for line, record in read_lines(run_dir) if keep(record))
-        from_scratch = path.stat().st_size == 0
-        self._file = path.open("ab")
+        self._path = metrics_path(run_dir)
+        self._file = open_to_append(self._path)
+        self.failure: OSError | None = None
+        size = self._path.stat().st_size
         self._mirrors = [
             Mirror(
                 MirrorSpec(
-                    name, config, "follow", run_dir, dict(params), from_scratch, closing_seconds
+                    name, config, "follow", run_dir, dict(params), size == 0, closing_seconds, size
                 ),
                 on_problem=lambda problem: logger.warning(
                     "%s. The run is not affected; `heldout sync %s` fills any gap", problem, run_dir
@@ -53,11 +51,18 @@ class RunLog:
         ]
 
     def write(self, records: Sequence[Record]) -> None:
-        self._file.write("".join(json.dumps(record) + "\n" for record in records).encode())
-        self._file.flush()
+        if self.failure:  # a line may be half written, and must stay the last
+            return
+        try:
+            append_records(self._file, records)
+        except OSError as error:
+            self.failure = error
 
     def make_durable(self) -> None:
-        os.fsync(self._file.fileno())
+        with naming(self._path):
+            if self.failure:
+                raise self.failure
+            os.fsync(self._file.fileno())
 
     def close(self, *, failed: bool = False) -> None:
         """Closes the log, giving the dashboards up to `closing_seconds` to catch up.

@@ -54,6 +54,7 @@ class MirrorSpec:
     params: dict[str, Any] = field(default_factory=dict)
     from_scratch: bool = False
     closing_seconds: float | None = None
+    earlier_bytes: int = 0  # of the log, when the job that is followed began
 
 
 class Mirror:

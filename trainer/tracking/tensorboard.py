@@ -1,12 +1,15 @@
 """Mirrors a run to TensorBoard event files.
 
-TensorBoard's server cannot be told to forget the steps of a crashed attempt, so each start deletes
-the old event file and writes a new one from `metrics.jsonl`.
+TensorBoard's server cannot be told to forget the steps of a crashed attempt, so each start cuts
+the event file back to a bookmark that the log still agrees with, and writes the rest again from
+`metrics.jsonl`. Without such a bookmark, it writes a new file.
 """
 
+import os
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
@@ -15,13 +18,14 @@ from tensorboard.plugins.custom_scalar import layout_pb2, metadata
 from tensorboard.plugins.text import metadata as text_metadata
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from .event_bookmarks import EventBookmarks
 from .keys import BY_SAMPLES, points, series
 from .late import is_late
 from .measure import LOSS, Measure
 from .mirror import MirrorSpec
 from .record import Record
 from .samples import as_html
-from .tracker import OutOfOrder
+from .tracker import LogPosition, OutOfOrder, event_files
 
 _OVERLAYS = {
     "Loss by set": r"(validation|group)/[^/]+/loss$",
@@ -37,15 +41,23 @@ class TensorboardTracker:
     def __init__(self, spec: MirrorSpec) -> None:
         folder = spec.run_dir / "tensorboard"
         folder.mkdir(exist_ok=True)
-        for stale in folder.glob("events.out.tfevents.*.heldout"):
-            stale.unlink()
+        self._spec, self._bookmarks = spec, EventBookmarks.to_continue(spec)
+        self.start, size = self._bookmarks.last()
         # The file needs a new name, or a running server would go on reading from its old offset.
         path = folder / f"events.out.tfevents.{time.time():.6f}.heldout"
-        self._writer = RecordWriter(path.open("wb"))
-        self._limits: dict[str, str] = {}  # the field of each budget, by its set's key prefix
-        self._metrics: dict[str, set[str]] = {}  # the key prefixes of the tasks, by metric
+        for earlier in event_files(spec.run_dir):
+            if size:
+                os.truncate(earlier.rename(path), size)
+            else:
+                earlier.unlink()
+        self._file = path.open("ab")
+        self._writer = RecordWriter(self._file)
+        self._bookmarks.save(spec, path)
+        self._limits, self._metrics = self._bookmarks.limits, self._bookmarks.metrics
         self._last_steps: dict[str, int] = {}
-        self._write([Event(file_version="brain.Event:2"), Event(summary=self._layout())])
+        if not size:
+            self._write([Event(file_version="brain.Event:2")])
+        self._write([Event(summary=self._layout())])
 
     @staticmethod
     def check(spec: MirrorSpec) -> None:
@@ -56,7 +68,8 @@ class TensorboardTracker:
             self._write([Event(summary=self._layout())])  # the latest layout is shown
         for record in records:
             # The server would drop the series' points from this step on.
-            if is_late(record) and record["step"] <= self._last_steps.get(series(record), -1):
+            last = self._last_steps.get(series(record), -1)
+            if is_late(record) and (self.start.offset or record["step"] <= last):
                 raise OutOfOrder
             self._last_steps[series(record)] = record["step"]
             summaries: dict[int, Summary] = {}
@@ -65,6 +78,12 @@ class TensorboardTracker:
             if record["kind"] == "sample":
                 summaries[record["step"]] = _text(series(record), as_html(record))
             self._write(Event(step=x, summary=summary) for x, summary in summaries.items())
+
+    def reached(self, position: LogPosition) -> None:
+        if self._bookmarks.is_due(position):
+            os.fsync(self._file.fileno())
+            self._bookmarks.marks.append((position, self._file.tell()))
+            self._bookmarks.save(self._spec, Path(self._file.name))
 
     def close(self, *, failed: bool) -> None:
         self._writer.close()

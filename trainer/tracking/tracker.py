@@ -1,8 +1,10 @@
 """The interface that each dashboard's module implements, and the helpers that they share."""
 
+import hashlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, NamedTuple, Protocol, runtime_checkable
 
 from .mirror import MirrorSpec
 from .record import Record
@@ -35,8 +37,36 @@ class Tracker(Protocol):
     def close(self, *, failed: bool) -> None: ...
 
 
+class LogPosition(NamedTuple):
+    """A place between two lines of `metrics.jsonl`."""
+
+    offset: int = 0
+    digest: str = ""  # of the bytes just before, which tells whether the log is still the same
+    sources: Sequence[str] = ()  # all that have had a share of the blend by then
+
+    @classmethod
+    def at(cls, file: BinaryIO, offset: int, sources: Sequence[str] = ()) -> "LogPosition":
+        before = os.pread(file.fileno(), min(offset, 4096), max(offset - 4096, 0))
+        return cls(offset, hashlib.sha256(before).hexdigest()[:16], sources)
+
+
+@runtime_checkable
+class Bookmarking(Protocol):
+    """A tracker that remembers how far it got, and so is not sent the log from its first line."""
+
+    start: LogPosition
+
+    def reached(self, position: LogPosition) -> None:
+        """Notes that it has been sent every record before `position`."""
+
+
 def folder(spec: MirrorSpec) -> Path:
     return spec.run_dir.absolute() / "dashboards"
+
+
+def event_files(run_dir: Path) -> list[Path]:
+    """Returns the TensorBoard files that mirror the run. Any others there are the user's."""
+    return sorted(run_dir.glob("tensorboard/events.out.tfevents.*.heldout"))
 
 
 def run_name(spec: MirrorSpec) -> str:

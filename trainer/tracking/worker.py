@@ -14,11 +14,11 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 from ..errors import RunError
-from .additions import with_additions
+from .additions import branch_records, with_departed
 from .late import LateRecords
 from .mirror import FINISHED, MirrorSpec
-from .record import Record, metrics_path
-from .tracker import OutOfOrder, Tracker, folder
+from .record import LONG_LOG, Record, metrics_path, records_from
+from .tracker import Bookmarking, LogPosition, OutOfOrder, Tracker, folder
 
 _POLL_SECONDS = 1.0
 _LONGEST_RETRY_SECONDS = 60.0
@@ -38,6 +38,7 @@ class Worker:
         self._ending = threading.Event()
         self._failed = False
         self._announced = False
+        self._offset = 0  # of the first line that has not been read
 
     def run(self) -> None:
         threading.Thread(target=self._await_the_end, daemon=True).start()
@@ -45,8 +46,8 @@ class Worker:
             if self._spec.task == "check":
                 self._tracker_class().check(self._spec)
                 return
-            # Open the file before waiting for the lock. A restarted run replaces the file, and the
-            # new file's lines belong to that run's worker.
+            # Open the file before waiting for the lock. A run that starts again has a new file,
+            # whose lines belong to that run's worker.
             with metrics_path(self._spec.run_dir).open("rb") as file, self._lock():
                 self._mirror(file)
         except Timeout:
@@ -92,10 +93,15 @@ class Worker:
         if tracker.location and not self._announced:
             self._announced = True
             self._say("notice", tracker.location)
-        file.seek(0)
+        start = tracker.start if isinstance(tracker, Bookmarking) else LogPosition()
+        self._offset, sources = start.offset, set(start.sources)
         try:
-            for records in with_additions(self._spec.run_dir, self._follow(file)):
+            if not start.offset and (branches := branch_records(self._spec.run_dir)):
+                tracker.send(branches)
+            for records in with_departed(self._follow(file), sources):
                 tracker.send(records)
+                if isinstance(tracker, Bookmarking):
+                    tracker.reached(LogPosition.at(file, self._offset, sorted(sources)))
         except OutOfOrder:
             tracker.close(failed=False)
             return False
@@ -107,17 +113,34 @@ class Worker:
         while True:
             last_look = self._ending.is_set()
             late.look()
-            lines = file.readlines(_BATCH_BYTES)
-            if lines and not lines[-1].endswith(b"\n"):
-                file.seek(-len(lines.pop()), os.SEEK_CUR)
-            if lines:
-                yield late.among([json.loads(line) for line in lines])
+            if last_look and self._is_far_behind():
+                self._say("problem", "the job ended before its long log had been mirrored")
+                return
+            if records := self._next_batch(file):
+                yield late.among(records)
             elif rest := late.rest():
                 yield rest
             elif last_look:
                 return
             else:
                 self._ending.wait(_POLL_SECONDS)
+
+    def _next_batch(self, file: BinaryIO) -> list[Record]:
+        records, start = [], self._offset
+        for _, record in records_from(file, start):
+            records.append(record)
+            self._offset = file.tell()
+            if self._offset - start >= _BATCH_BYTES:
+                break
+        return records
+
+    def _is_far_behind(self) -> bool:
+        """Returns whether it is still deep in a long log that earlier jobs wrote.
+
+        A short job does not wait for those records to be read.
+        """
+        earlier = self._spec.earlier_bytes
+        return earlier > LONG_LOG and earlier - self._offset > 4 * _BATCH_BYTES
 
     def _await_the_end(self) -> None:
         self._failed = self._orders.read(1) != FINISHED  # a killed trainer says nothing

@@ -4,6 +4,8 @@ Each round has a file with the score of every document that it scored whole. One
 excerpt of each document's text.
 """
 
+import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +15,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ...checkpointing.atomic import replacing
+from ...checkpointing.atomic import naming, replacing
 from ..errors import RunError
+from ..tracking.latest import latest_scores
 from ..tracking.lineage import Lineage, Origin
-from ..tracking.record import read_records
 from ..tracking.scores import scores_folder
 from .statistics import DocumentScores
 
@@ -37,6 +39,10 @@ SCORES = pa.schema(
     }
 )
 EXCERPTS = pa.schema({"fingerprint": pa.string(), "document": pa.int64(), "text": pa.string()})
+_OLDER_COLUMNS = (SCORES.names[:7], SCORES.names[:10])
+# Any other file in the folder is the user's.
+_ROUND_FILE = re.compile(r"(?:validation|test|baseline(?:-[0-9a-f]+)?)-step-(\d{8,})\.parquet")
+_EXCERPTS_FILE = "excerpts.parquet"
 
 
 @dataclass(frozen=True)
@@ -67,11 +73,13 @@ class DocumentStore:
         path = self._path(kind, step)
         if not path.exists():
             return {}
-        table = _read(path)
+        table = _read(path, SCORES)
         sets, start = {}, 0
         for run in pc.value_counts(table["set"]).to_pylist():  # a set's rows are adjacent
             rows = table.slice(start, run["counts"])
             start += run["counts"]
+            if not _is_one_set(rows):
+                raise _unreadable(path, f"the rows of set {run['values']} are not as written")
             sets[run["values"]] = _from_rows(rows)
         return sets
 
@@ -87,23 +95,32 @@ class DocumentStore:
         else:
             self._path("baseline", 0).unlink(missing_ok=True)
 
-    def discard_after(self, step: int) -> None:
-        """Removes the rounds that a crashed attempt scored after its last checkpoint."""
-        for path in self.folder.glob("*-step-*.parquet"):
-            if _step_of(path) > step:
-                path.unlink()
+    def baseline_path(self) -> Path:
+        return self._path("baseline", 0)
+
+    def rounds(self, first_step: int = 0, last_step: float = float("inf")) -> list[Path]:
+        """Returns the files of the rounds in a range of steps."""
+        # There may be a million, for which `Path.glob` would take several seconds.
+        names = os.listdir(self.folder) if self.folder.is_dir() else []  # noqa: PTH208
+        found = filter(None, map(_ROUND_FILE.fullmatch, names))
+        return [self.folder / m[0] for m in found if first_step <= int(m[1]) <= last_step]
+
+    def files(self, last_step: float = float("inf")) -> list[Path]:
+        """Returns the files of the rounds up to `last_step`, and that of the excerpts."""
+        return [*self.rounds(0, last_step), *self.folder.glob(_EXCERPTS_FILE)]
 
     def copy_from(self, other: "DocumentStore", last_step: int) -> None:
         """Copies another run's excerpts, and its rounds up to `last_step`."""
-        rounds = [p for p in other.folder.glob("*-step-*.parquet") if _step_of(p) <= last_step]
-        for path in (*rounds, *other.folder.glob("excerpts.parquet")):
+        for path in other.files(last_step):
+            with naming(path):
+                contents = path.read_bytes()
             with replacing(self.folder / path.name) as file:
-                file.write(path.read_bytes())
+                file.write(contents)
 
     def add_excerpts(self, sets: Iterable[tuple[str, Iterable[str]]]) -> None:
         """Stores each (fingerprint, texts) pair that is not stored yet."""
-        path = self.folder / "excerpts.parquet"
-        tables = [_read(path) if path.exists() else EXCERPTS.empty_table()]
+        path = self.folder / _EXCERPTS_FILE
+        tables = [_read(path, EXCERPTS) if path.exists() else EXCERPTS.empty_table()]
         known = set(tables[0]["fingerprint"].unique().to_pylist())
         for fingerprint, lazy_texts in sets:
             if fingerprint not in known:
@@ -116,11 +133,11 @@ class DocumentStore:
 
     def excerpts(self, wanted: Iterable[tuple[str, int]]) -> dict[tuple[str, int], str]:
         """Returns the stored excerpt of each wanted (fingerprint, document) pair that has one."""
-        path, keys = self.folder / "excerpts.parquet", list(wanted)
+        path, keys = self.folder / _EXCERPTS_FILE, list(wanted)
         if not keys or not path.exists():
             return {}
         asked = pa.table(list(zip(*keys, strict=True)), names=["fingerprint", "document"])
-        found = _read(path).join(asked, asked.column_names, join_type="left semi")
+        found = _read(path, EXCERPTS).join(asked, asked.column_names, join_type="left semi")
         return {(row["fingerprint"], row["document"]): row["text"] for row in found.to_pylist()}
 
     def _path(self, kind: str, step: int) -> Path:
@@ -147,7 +164,7 @@ class RunDocuments:
             n for n in scored if trained.get(n, scored[n]).fingerprint != scored[n].fingerprint
         }
         if clashes:
-            for name in clashes - {record.get("set") for record in read_records(self._run_dir)}:
+            for name in clashes - {r["set"] for r in latest_scores(self._run_dir, clashes)}:
                 del trained[name]
         return scored | trained
 
@@ -166,23 +183,37 @@ def baseline_kind(origin: Origin) -> str:
     return f"baseline-{origin.key}"
 
 
-def _step_of(path: Path) -> int:
-    return int(path.stem.rpartition("-")[2])
-
-
 def _write(table: pa.Table, path: Path) -> None:
     with replacing(path) as file:
         pq.write_table(table, file, write_page_checksum=True)
 
 
-def _read(path: Path) -> pa.Table:
+def _read(path: Path, schema: pa.Schema) -> pa.Table:
     try:
-        return pq.ParquetFile(path, page_checksum_verification=True).read()
-    except (pa.ArrowException, OSError) as error:
-        raise RunError(
-            f"{path} cannot be read ({str(error).strip()}); restore it, or delete it to go on "
-            "without it"
-        ) from error
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            table, rows = file.read(), file.metadata.num_rows
+        table.validate(full=True)
+        # The checksums cover the values, but not the names, types and counts that describe them.
+        is_older = schema is SCORES and table.column_names in _OLDER_COLUMNS
+        if not (is_older or table.column_names == schema.names) or len(table) != rows:
+            raise _unreadable(path, "it has other columns or rows than were written")
+        return table.cast(pa.schema(schema.field(name) for name in table.column_names))
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise _unreadable(path, str(error).strip()) from error
+
+
+def _unreadable(path: Path, reason: str) -> RunError:
+    return RunError(
+        f"{path} cannot be read ({reason}); restore it, or delete it to go on without it"
+    )
+
+
+def _is_one_set(rows: pa.Table) -> bool:
+    is_task = rows["nats"].null_count and "written" in rows.column_names
+    filled = ("set", "fingerprint", "document", *(("value",) if is_task else ("nats", "targets")))
+    if any(rows[name].null_count for name in filled):
+        return False
+    return len(rows["set"].unique()) == len(rows["fingerprint"].unique()) == 1
 
 
 def _as_batch(scored: ScoredSet) -> pa.RecordBatch:

@@ -12,7 +12,8 @@ from typing import TypeVar
 
 from ..parallel.world import World
 from ..state import TrainState
-from ..tracking.record import SET_KINDS, Record, read_records
+from ..tracking.record import SET_KINDS, Record
+from ..tracking.tail import records_at
 from .config import ValidationConfig
 from .decisions import Decisions
 from .documents import DocumentStore, ScoredSet
@@ -113,16 +114,14 @@ class Validator:
         """
         run_dir, fingerprints = self.run_dir, state.set_fingerprints
         assert run_dir is not None
-        logged = self.world.from_first(
-            lambda: [record for record in read_records(run_dir) if record["step"] == state.step]
-        )
+        logged = self.world.from_first(lambda: records_at(run_dir, state.step))
         return {
             record["set"]: record
             for record in logged
             if record["kind"] == "group"
             or (
                 record["kind"] in SET_KINDS
-                and record["fingerprint"] == fingerprints.get(record["set"])
+                and record.get("fingerprint") == fingerprints.get(record["set"])
                 and record["set"] not in state.unfinished_round
             )
         }

@@ -4,6 +4,8 @@ import time
 
 from heldout.trainer.tracking.lineage import Branch, Lineage
 from heldout.trainer.tracking.log import RunLog, sync
+from heldout.trainer.tracking.set_aside import SetAside
+from heldout.trainer.tracking.tail import LogTrim
 from heldout.trainer.validation.score_folder import ScoreFolder
 
 # Written out, because a key that changes would split the curves of a resumed run.
@@ -130,7 +132,9 @@ STEERED_BRANCH = {
 
 def resume(run_dir, config, checkpoint=-1, lr=0.5, **options):
     params = {"optimizer": {"lr": lr}, "logging": config.model_dump(mode="json")}
-    return RunLog(run_dir, config, params=params, keep=lambda r: r["step"] <= checkpoint, **options)
+    run_dir.mkdir(parents=True, exist_ok=True)
+    LogTrim(run_dir, checkpoint, lambda r: r["step"] <= checkpoint).apply(SetAside(run_dir, ""))
+    return RunLog(run_dir, config, params=params, **options)
 
 
 def run_with_two_resumes(run_dir, config):

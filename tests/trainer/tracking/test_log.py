@@ -81,7 +81,7 @@ from heldout.trainer.tracking.config import LoggingConfig
 from heldout.trainer.tracking.log import RunLog, check_dashboards
 config = LoggingConfig(wandb={"offline": True})
 check_dashboards(config)
-RunLog(pathlib.Path(sys.argv[1]), config, params={}, keep=bool)
+RunLog(pathlib.Path(sys.argv[1]), config, params={})
 print({"wandb", "tensorboard", "torch", "numpy"} & sys.modules.keys())
 """
     ran = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, timeout=120)
