@@ -5,6 +5,7 @@ Needs a checkout and the test dependencies. A failing case's files are kept, and
 """
 
 import argparse
+import logging
 import os
 import shutil
 import sys
@@ -30,6 +31,7 @@ def main() -> None:
     if unknown := set(args.targets) - set(names):
         parser.error(f"no target {', '.join(sorted(unknown))}; choose from {', '.join(names)}")
 
+    logging.getLogger().addHandler(logging.NullHandler())  # or each warning would be printed
     folder, failures = Path(tempfile.mkdtemp(prefix="heldout-fuzz-")), 0
     for name in args.targets or names:
         counts: Counter[str] = Counter()

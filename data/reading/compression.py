@@ -1,7 +1,6 @@
 """Opens a file's content, decompressing it if its name says that it is compressed."""
 
 import lzma
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 import pyzstd
+
+from ..errors import DataError
 
 COMPRESSIONS = {
     ".gz": "gzip",
@@ -22,6 +23,7 @@ COMPRESSIONS = {
     ".lzma": "xz",
     ".lz4": "lz4",
 }
+_CHUNK_BYTES = 1 << 20
 _WINDOW = pyzstd.DParameter.windowLogMax
 
 
@@ -44,7 +46,15 @@ def open_seekable(path: Path, compression: str | None) -> Iterator[pa.NativeFile
             yield file
             return
     with open_stream(path, compression) as stream, tempfile.TemporaryFile() as copy:
-        shutil.copyfileobj(stream, copy)
+        while chunk := stream.read(_CHUNK_BYTES):
+            try:
+                copy.write(chunk)
+                copy.flush()
+            except OSError as error:
+                raise DataError(
+                    f"{path}: cannot unpack it into {tempfile.gettempdir()}: {error.strerror}; "
+                    "set TMPDIR to a folder with room, or decompress the file"
+                ) from None
         yield pa.PythonFile(copy, "r")
 
 

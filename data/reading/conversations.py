@@ -138,9 +138,9 @@ def _message(item: dict[str, Any], notices: list[Notice]) -> Message:
     said = _take(rest, "role", "from")
     spelling = str(said).strip().casefold()
     if (role := _ROLE_OF.get(spelling)) is None:
-        raise RecordError(f"a message has the role {said!r}; use one of {', '.join(_ROLES)}")
+        raise RecordError(f"a message has the role {said!r:.60}; use one of {', '.join(_ROLES)}")
     if not _BODY_KEYS & given.keys():
-        raise RecordError(f'a message has no "content" (found: {", ".join(item)}); add it')
+        raise RecordError(f'a message has no "content" (found: {", ".join(item):.200}); add it')
 
     body = _take(rest, "content", "value", "refusal")
     calls = from_json_cell(_take(rest, "tool_calls", "function_call"))

@@ -71,7 +71,7 @@ def holds_tokens(source: Source, label: str) -> bool:
 
 
 def _on_disk(pattern: str, source: Source, label: str) -> list[DataFile]:
-    path = Path(pattern).expanduser()
+    path = Path(os.path.expanduser(pattern))  # noqa: PTH111 (`Path` raises for an unknown user)
     # `Path.glob` takes no absolute pattern, and would match hidden files.
     globbed = map(Path, glob.iglob(str(path), recursive=True))  # noqa: PTH207
     if not (paths := _matches(path, globbed, label)):
@@ -136,6 +136,8 @@ def _format(path: AnyPath) -> Format | None:
 
 
 def _describe(path: AnyPath, source: Source) -> tuple[AnyPath, Format]:
+    if not path.exists():
+        raise DataError(f"{path} does not exist, or is a link to nothing; restore or remove it")
     if not path.is_file():
         raise DataError(f"{path} is not a regular file; save its content to one")
     file_format = source.format or _format(path) or ("tokens" if source.dtype else None)
@@ -182,7 +184,7 @@ def _in_folder(folder: AnyPath, source: Source, label: str) -> list[AnyPath]:
     return chosen
 
 
-def _listing(folder: AnyPath) -> list[AnyPath]:
+def _listing(folder: AnyPath, inside: tuple[str, ...] = ()) -> list[AnyPath]:
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         # `save_to_disk` lists its shards; other Arrow files beside them are caches of `map`.
         try:
@@ -195,10 +197,12 @@ def _listing(folder: AnyPath) -> list[AnyPath]:
         if len(splits) > 1:
             names = ", ".join(split.name for split in splits)
             raise DataError(f"{folder} holds several splits ({names}); name one, as {splits[0]}")
+    if isinstance(folder, Path) and any(folder.samefile(above) for above in inside):
+        raise DataError(f"{folder} links to a folder that holds it; remove the link")
     paths: list[AnyPath] = []
     for path in sorted(folder.iterdir()):
         if not path.name.startswith((".", "__MACOSX")) and not _NOT_DATA.fullmatch(path.name):
-            paths += _listing(path) if path.is_dir() else [path]
+            paths += _listing(path, (*inside, str(folder))) if path.is_dir() else [path]
     return paths
 
 

@@ -8,7 +8,6 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from statistics import mode
 from typing import NamedTuple
 
@@ -64,8 +63,8 @@ class HeadLine(NamedTuple):
 
 def find_header(
     lines: Lines, delimiter: str | None, usual: str, fields: Sequence[str], skip_titles: bool
-) -> tuple[HeadLine, Lines]:
-    """Returns the header, and the lines from the header on.
+) -> tuple[HeadLine, list[tuple[int, str]]]:
+    """Returns the header, and the lines from the header on that were taken from `lines`.
 
     If no line will do, this returns the likeliest, so that an error can list its columns.
     """
@@ -89,7 +88,7 @@ def find_header(
             break
     head = head or [HeadLine(1, "", usual, False)]
     header = _choose(head) if skip_titles else head[0]
-    return header, chain((line for line in held if line[0] >= header.number), lines)
+    return header, [line for line in held if line[0] >= header.number]
 
 
 def is_wanted(column: str, fields: Sequence[str]) -> bool:

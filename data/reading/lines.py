@@ -8,7 +8,9 @@ from typing import TextIO
 from ..errors import RecordError
 from .compression import open_stream
 from .files import DataFile
-from .limits import MAX_RECORD_CHARACTERS
+from .limits import MAX_RECORD_CHARACTERS, too_large
+
+_BLOCK_CHARACTERS = 1 << 16
 
 
 @contextmanager
@@ -38,7 +40,12 @@ def numbered_lines(text: TextIO, number: int = 1) -> Iterator[tuple[int, str]]:
         number += 1
 
 
+def numbered_blocks(text: TextIO, number: int) -> Iterator[tuple[int, str]]:
+    """Yields many whole lines at a time, with the number of the first. A long line may be cut."""
+    while block := text.read(_BLOCK_CHARACTERS) + text.readline(MAX_RECORD_CHARACTERS + 1):
+        yield number, block
+        number += block.count("\n")
+
+
 def too_long(line: int) -> RecordError:
-    return RecordError(
-        f"a record is over the limit of {MAX_RECORD_CHARACTERS:,} characters; divide it", line
-    )
+    return too_large(MAX_RECORD_CHARACTERS, "characters", line)

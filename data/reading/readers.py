@@ -1,6 +1,8 @@
 """Streams the records of a data file in bounded memory, each with its line or record number."""
 
+import io
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -10,11 +12,9 @@ import pyarrow as pa
 
 from ..config import Source
 from ..errors import DataError, RecordError
-from .arrow_values import decoder
-from .compression import open_seekable
+from .columnar import read_columnar
 from .files import DataFile
-from .headers import is_wanted
-from .limits import MAX_DOCUMENT_CHARACTERS, MAX_RECORD_CHARACTERS
+from .limits import MAX_DOCUMENT_CHARACTERS, MAX_RECORD_CHARACTERS, check_json_size
 from .lines import checked, numbered_lines, open_text, too_long
 from .tables import read_table
 
@@ -22,6 +22,7 @@ Records = Iterator[tuple[int, Any]]
 
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _CHUNK = 1 << 20
+_LONGEST_WORD = len("\\ud83d\\ude00")  # The parser reports a word that is cut off at its start.
 
 
 def read_records(
@@ -41,7 +42,7 @@ def read_records(
     """
     try:
         if file.format in ("parquet", "arrow"):
-            yield from _columnar(file, fields, whole)
+            yield from read_columnar(file, fields, whole)
             return
         with open_text(file) as text:
             if file.format == "json":
@@ -53,9 +54,16 @@ def read_records(
                 yield from read_table(text, source, usual, fields, skip_titles)
     except RecordError as error:
         raise DataError(f"{file.path}:{error.line}: {error}") from None
-    except (OSError, pa.ArrowException) as error:
+    except MemoryError:  # A compressed page, batch or window is unpacked whole.
         raise DataError(
-            f"{file.path}: cannot be read as {file.compression or file.format} ({error}); "
+            f"{file.path}: there is not enough memory to unpack a part of it; a record may have "
+            f"{MAX_RECORD_CHARACTERS:,} characters, so divide any larger, or write smaller batches"
+        ) from None
+    except (OSError, pa.ArrowException) as error:
+        if code := getattr(error, "errno", None):
+            raise DataError(f"{file.path}: cannot be read: {os.strerror(code)}") from None
+        raise DataError(
+            f"{file.path}: cannot be read as {file.compression or file.format} ({error!s:.300}); "
             "check that the file is whole and is what its name says"
         ) from None
 
@@ -70,16 +78,24 @@ def _text(text: TextIO, source: Source) -> Records:
         yield 1, checked(text.read(MAX_DOCUMENT_CHARACTERS + 1), 1)
         return
     separator = (source.separator or "").strip()
-    held: list[str] = []
+    held = io.StringIO()  # A list would take fifty bytes for each line, however short.
     first = size = 0
     for number, line in chain(numbered_lines(text), [(0, separator)]):
-        if line.strip() != separator and (held or line.strip()):
-            first = first if held else number
-            held.append(line)
-            size += len(line)
-        if held and (line.strip() == separator or size > MAX_RECORD_CHARACTERS):
-            yield first, "".join(held).rstrip("\n")
-            held, size = [], 0
+        if line.strip() == separator:
+            if size:
+                yield first, held.getvalue().rstrip("\n")
+                held, size = io.StringIO(), 0
+        elif size or line.strip():
+            first = first if size else number
+            size += held.write(line)
+            if size > MAX_RECORD_CHARACTERS:
+                raise too_long(first)
+            if size - 1 > MAX_DOCUMENT_CHARACTERS and line != "\n":  # The last newlines are cut.
+                raise RecordError(
+                    f"a document is over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters; "
+                    "divide it, or set documents: line",
+                    first,
+                )
 
 
 def _json(text: TextIO) -> Records:
@@ -98,6 +114,7 @@ def _json(text: TextIO) -> Records:
     for at, line in chain([(number, first)], lines):
         # Concatenating files leaves each file's byte-order mark at the start of a line.
         if line := line.lstrip("\ufeff").rstrip():
+            check_json_size(line, line=at)
             try:
                 yield at, json.loads(line)
             except (ValueError, RecursionError) as error:
@@ -115,20 +132,23 @@ def _json_values(text: TextIO, held: str, line: int, *, in_array: bool) -> Recor
                 raise RecordError("the JSON array is not closed; the file may be cut short", line)
             return
         if in_array and held.startswith("]", at):
-            if (held[at + 1 :] + text.read(_CHUNK)).strip():
+            if any(map(str.strip, chain([held[at + 1 :]], iter(lambda: text.read(_CHUNK), "")))):
                 raise RecordError(
                     "more follows the JSON array; write one array, or one object to a line", line
                 )
             return
+        check_json_size(held, at, line)
         try:
             value, end = decoder.raw_decode(held, at)
         except (ValueError, RecursionError) as error:
             # The value may just be incomplete. Doubling the buffer keeps retries to linear time.
             where = line + held.count("\n", at, getattr(error, "pos", at))
             if ended or len(held) - at > MAX_RECORD_CHARACTERS:
-                complete = ended or not str(error).startswith("Unterminated")
-                raise (_bad_json(error, where) if complete else too_long(line)) from None
-            more = text.read(max(_CHUNK, len(held) - at))
+                is_near_end = getattr(error, "pos", at) > len(held) - _LONGEST_WORD
+                is_cut = not ended and (is_near_end or str(error).startswith("Unterminated"))
+                raise (too_long(line) if is_cut else _bad_json(error, where)) from None
+            size = len(held) - at
+            more = text.read(min(max(_CHUNK, size), MAX_RECORD_CHARACTERS + 1 - size))
             held, at, ended = checked(held[at:] + more, line), 0, not more
         else:
             yield line, value
@@ -142,37 +162,3 @@ def _bad_json(error: Exception, line: int) -> RecordError:
     else:
         cause = "nested too deeply" if isinstance(error, RecursionError) else str(error)
     return RecordError(f"not valid JSON ({cause}); correct or remove this record", line)
-
-
-def _columnar(file: DataFile, fields: Sequence[str], whole: bool) -> Records:
-    import pyarrow.parquet as pq
-
-    def chosen(names: list[str]) -> list[str]:
-        return [name for name in names if whole or is_wanted(name, fields)]
-
-    with open_seekable(file.path, file.compression) as stream:
-        if file.format == "parquet":
-            table = pq.ParquetFile(stream, buffer_size=_CHUNK, pre_buffer=False)
-            names = table.schema_arrow.names
-            batches = table.iter_batches(256, columns=chosen(names))
-        elif stream.read_at(6, 0) == b"ARROW1":
-            stream.seek(0)
-            table = pa.ipc.open_file(stream)
-            names, batches = (
-                table.schema.names,
-                map(table.get_batch, range(table.num_record_batches)),
-            )
-        else:
-            stream.seek(0)
-            batches = pa.ipc.open_stream(stream)
-            names = batches.schema.names
-        # Unread columns stay in each record as None, so that an error can list every column.
-        unread = dict.fromkeys(names)
-        number = 0
-        for batch in batches:
-            wanted = batch.select(chosen(batch.schema.names))
-            decode = decoder(pa.struct(wanted.schema)) if whole else None
-            for start in range(0, batch.num_rows, 256):
-                for record in wanted.slice(start, 256).to_pylist():
-                    number += 1
-                    yield number, unread | (decode(record) if decode else record)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..config import Source
 from ..errors import RecordError
+from .limits import check_json_size
 
 _MISSING = object()
 
@@ -114,8 +115,11 @@ def _find(record: Any, name: str) -> Any:
 
 def from_json_cell(value: Any) -> Any:
     """Parses a string as JSON, the way tables store nested values. Anything else is unchanged."""
+    if not isinstance(value, str):
+        return value
+    check_json_size(value)
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return json.loads(value)
     except (ValueError, RecursionError):
         return value
 
