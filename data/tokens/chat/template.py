@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...config import Source
 from ...errors import DataError, RecordError
 from ...reading.conversations import Message
 from ..tokenizer import Tokenizer
+from .sandbox import BoundedSandbox
 
 # Unicode keeps these noncharacters for a program's internal use.
 OPEN, CLOSE = "\ufdd0", "\ufdd1"  # marks that show where text goes
@@ -35,7 +35,7 @@ def choose_template(given: str | Literal[False] | None, tokenizer: Tokenizer) ->
         return given or None
     try:
         return Path(given).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise DataError(
             f"chat_template is neither Jinja text nor a readable UTF-8 file ({error})"
         ) from None
@@ -54,7 +54,8 @@ def refuse_reserved(text: str) -> str:
 
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
-        self._template = _compile(source)
+        self._sandbox = BoundedSandbox()
+        self._template = _compile(source, self._sandbox)
         self._tokens = tokenizer.special_tokens
         self._special = any_special_token(tokenizer)
         self._spelled = re.compile(f"({_LITERAL}?)({self._special.pattern})")
@@ -75,10 +76,12 @@ class ChatTemplate:
     ) -> str:
         """Returns the template's text, with `SPECIAL` before each special token."""
         given = {"messages": messages, "add_generation_prompt": prompt}
+        values = {**self._tokens, "tools": None, **variables, **given}
         try:
-            text = self._template.render({**self._tokens, "tools": None, **variables, **given})
+            text = self._sandbox.render(self._template, values)
         except Exception as error:  # A template is a program, and may fail in any way.
-            raise RecordError(f"the chat template refuses this conversation: {error}") from None
+            cause = f"{error!s:.500}" or type(error).__name__
+            raise RecordError(f"the chat template refuses this conversation: {cause}") from None
         return self._spelled.sub(lambda m: m[2] if m[1] else SPECIAL + m[2], text)
 
     def generation_starts(
@@ -92,7 +95,7 @@ class ChatTemplate:
         return list(accumulate(map(len, pieces[:-1]))) if "".join(pieces) == text else []
 
 
-def _compile(template: str) -> jinja2.Template:
+def _compile(template: str, environment: BoundedSandbox) -> jinja2.Template:
     """Compiles a chat template with the Jinja settings and helpers that transformers provides."""
 
     def raise_exception(message: str) -> NoReturn:
@@ -109,15 +112,14 @@ def _compile(template: str) -> jinja2.Template:
         mark = f"{{{{ generation_marks[{int(bool(tag[2]))}] }}}}"
         return f"{tag[1]}if 1 %}}{mark}{{% endif{tag[3]}"
 
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
     environment.filters["tojson"] = tojson
     environment.globals["generation_marks"] = ("", "")
     environment.globals["raise_exception"] = raise_exception
     # The date is fixed, because today's date would change a set's tokens every day.
     environment.globals["strftime_now"] = date(2025, 1, 1).strftime
     try:
-        return environment.from_string(_GENERATION_TAG.sub(plain_jinja, template))
+        return environment.bounded_template(_GENERATION_TAG.sub(plain_jinja, template))
     except jinja2.TemplateSyntaxError as error:
         raise DataError(f"line {error.lineno} of the chat template: {error.message}") from None
+    except (RecursionError, SyntaxError, ValueError) as error:  # Jinja compiles it to Python.
+        raise DataError(f"the chat template cannot be compiled: {error}") from None
