@@ -3,12 +3,16 @@
 import json
 import re
 from collections.abc import Callable, Mapping
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from .schema import Name, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section
+
+MAX_SEQ_LEN = 2**24
 
 Format = Literal["json", "csv", "tsv", "parquet", "arrow", "text", "megatron", "tokens"]
 NonEmpty = Annotated[str, Field(min_length=1)]
@@ -46,6 +50,10 @@ def _step(key: object) -> object:
             "after each colon"
         ) from None
     return int(number) if number.is_integer() else key
+
+
+def _as_schedule(weight: float | dict[int, float] | None) -> Mapping[int, float | None]:
+    return weight if isinstance(weight, dict) else {0: weight}
 
 
 class Source(Section):
@@ -129,7 +137,7 @@ class Source(Section):
 
     def weight_steps(self) -> list[int]:
         """Returns the steps after which the weight is set."""
-        return list(self.weight) if isinstance(self.weight, dict) else [0]
+        return list(_as_schedule(self.weight))
 
     def weight_after(self, step: int) -> float | None:
         """Returns the weight for the update that follows `step`."""
@@ -154,7 +162,7 @@ class Source(Section):
 
 
 class DataConfig(Section):
-    seq_len: PositiveInt
+    seq_len: Annotated[PositiveInt, Field(le=MAX_SEQ_LEN)]
     """Input and target pairs in one sample. This is the length of a row, in tokens."""
     train: dict[Name, Source] | None = None
     """The training data: one source, or a mapping from names to sources for a blend."""
@@ -202,7 +210,15 @@ class DataConfig(Section):
                 f"no weight for {', '.join(unweighted)}; give every source one, "
                 "or none to blend them by size"
             )
-        for step in sorted({step for source in sources.values() for step in source.weight_steps()}):
-            if all(source.weight_after(step) == 0 for source in sources.values()):
+        changes = sorted(
+            (step, name, weight != 0)
+            for name, source in sources.items()
+            for step, weight in _as_schedule(source.weight).items()
+        )
+        active: set[str] = set()
+        for step, at_once in groupby(changes, itemgetter(0)):
+            for _, name, is_active in at_once:
+                (active.add if is_active else active.discard)(name)
+            if not active:
                 raise ValueError(f"every weight is 0 after step {step}; give one source a weight")
         return sources

@@ -4,11 +4,25 @@ import json
 from pathlib import Path
 from typing import Any
 
+from heldout.data.schema import MAX_COUNT
+from heldout.trainer.engine.config import MAX_BATCH_SAMPLES, MAX_BATCH_TOKENS
+from heldout.trainer.model.limits import MAX_EXPERTS, MAX_LAYERS, MAX_PARAMETERS, MAX_WIDTH
 from heldout.trainer.recipe.recipe import Recipe
-from heldout.trainer.recipe.yaml_text import MAX_BYTES, MAX_DEPTH, MAX_VALUES
+from heldout.trainer.recipe.yaml_text import (
+    MAX_BYTES,
+    MAX_CHARACTERS,
+    MAX_DEPTH,
+    MAX_DIGITS,
+    MAX_VALUES,
+)
 from heldout.trainer.validation.config import MAX_SETS
 
 Schema = dict[str, Any]
+
+
+def _number(bound: float) -> str:
+    return "2⁶³ − 1" if bound >= MAX_COUNT else f"{int(bound):,}"
+
 
 DOCS = Path(__file__).parents[1] / "docs"
 NULL = {"type": "null"}
@@ -37,8 +51,23 @@ Each `key=value` after the recipe replaces one value, and is read as YAML.
 
 ## Limits
 
-A recipe may have {MAX_BYTES:,} bytes, {MAX_VALUES:,} values with its aliases expanded, \
-{MAX_DEPTH} levels of nesting and {MAX_SETS:,} validation sets.
+A number that no machine could run is refused, with its key and its limit. The tables below give \
+each key's own limit. Intervals and the like have none, so `eval_interval: 1e9` means never.
+
+| What | Limit |
+|---|---|
+| A recipe's file | {MAX_BYTES:,} bytes |
+| A recipe or an override, with its aliases expanded | {MAX_VALUES:,} values, \
+{MAX_CHARACTERS:,} characters and {MAX_DEPTH} levels of nesting |
+| A whole number | {MAX_DIGITS:,} digits; below 1.8e308 for `warmup_iters` and \
+`eval_global_batch_size` |
+| Validation sets | {MAX_SETS:,} |
+| One update, whichever keys set its size | {MAX_BATCH_SAMPLES:,} samples and \
+{MAX_BATCH_TOKENS:,} tokens |
+| A run's steps, whichever key sets its length | {_number(MAX_COUNT)} |
+| A model's sizes, also in `model.config` and in its `config.json` | {MAX_LAYERS:,} layers, \
+{MAX_EXPERTS:,} experts, and {MAX_WIDTH:,} for a width, the vocabulary or the heads |
+| A model's parameters | {MAX_PARAMETERS:,} |
 """
 # The tables of the mappings that are not sections: title, and what the reader needs first.
 PARTS = {
@@ -177,8 +206,8 @@ def _values(field: Schema) -> str:
     if field["type"] == "array":
         return "list"
     signs = {"minimum": "≥", "exclusiveMinimum": ">", "exclusiveMaximum": "<", "maximum": "≤"}
-    bounds = " and ".join(f"{sign} {field[key]:g}" for key, sign in signs.items() if key in field)
-    return f"{WORDS[field['type']]} {bounds}".strip()
+    bounds = (f"{sign} {_number(field[key])}" for key, sign in signs.items() if key in field)
+    return f"{WORDS[field['type']]} {' and '.join(bounds)}".strip()
 
 
 def files() -> dict[Path, str]:

@@ -6,6 +6,7 @@ a replica that has no rows left runs filler.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -143,7 +144,7 @@ def _forward_size(
     if per_device is None:
         return None if micro == "auto" else micro * layout.replicas
     ranks = layout.world_size
-    exact = per_device * ranks
+    exact = min(per_device * ranks, sys.float_info.max)
     if abs(exact - round(exact)) > min(1e-3 * exact, 0.1):  # admits a third typed as 0.3333
         nearest = sorted({max(1, math.floor(exact)), math.ceil(exact)})
         raise RunError(

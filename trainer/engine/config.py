@@ -7,6 +7,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from ...data.schema import (
+    FITS_A_FLOAT,
+    Count,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -15,19 +17,23 @@ from ...data.schema import (
     Section,
 )
 
+MAX_BATCH_SAMPLES = 10_000_000
+MAX_BATCH_TOKENS = 10_000_000_000
+
+BatchCount = Annotated[PositiveInt, Field(le=MAX_BATCH_SAMPLES)]
 MicroBatchSize = Literal["auto"] | PositiveInt
 Ratio = Annotated[NonNegativeFloat, Field(le=1)]
 _RATIOS = {"min_lr_ratio": "min_lr", "warmup_ratio": "warmup_iters", "decay_ratio": "decay_iters"}
 
 
 class BatchConfig(Section):
-    global_batch_size: PositiveInt | None = None
+    global_batch_size: BatchCount | None = None
     """Samples in one update. This is the experiment; the other sizes only set memory use."""
     micro_batch_size: MicroBatchSize = "auto"
     """Samples in one replica's forward pass. `auto` finds the largest that fits."""
     per_device_batch_size: PositiveFloat | None = None
     """Samples in one forward pass of the whole job, divided by its ranks. May be a fraction."""
-    gradient_accumulation_steps: PositiveInt | None = None
+    gradient_accumulation_steps: BatchCount | None = None
     """Micro-batches per update. If `global_batch_size` is also set, the sizes must agree."""
     backoff_factor: Annotated[PositiveFloat, Field(lt=1)] = 0.9
     """What an `auto` micro-batch is multiplied by after it runs out of memory."""
@@ -40,11 +46,29 @@ class BatchConfig(Section):
         fixed = self.micro_batch_size != "auto"
         return bool(self.global_batch_size or self.per_device_batch_size or fixed)
 
+    def oversized(self, seq_len: int) -> str | None:
+        """Returns an error message if an update is over a limit, even on a single rank."""
+        keys = ["global_batch_size"]
+        if not self.global_batch_size:
+            forward = "per_device_batch_size" if self.per_device_batch_size else "micro_batch_size"
+            keys = [forward, "gradient_accumulation_steps"]
+        sizes = {key: size for key in keys if (size := getattr(self, key)) not in (None, "auto")}
+        samples = math.prod(sizes.values())
+        product = " × ".join(f"training.{key}" for key in sizes)
+        if samples > MAX_BATCH_SAMPLES:
+            return f"{product}: is over the limit of {MAX_BATCH_SAMPLES:,} samples in an update"
+        if samples * seq_len > MAX_BATCH_TOKENS:
+            return (
+                f"{product} × data.seq_len: is over the limit of {MAX_BATCH_TOKENS:,} tokens in an "
+                f"update (got {samples * seq_len:,.0f})"
+            )
+        return None
+
 
 class SpikeConfig(Section):
     threshold: PositiveFloat = 6.0
     """How many standard deviations above its recent level a loss or gradient norm may be."""
-    max_in_a_row: PositiveInt = 10
+    max_in_a_row: Count = 10
     """The most updates that may be skipped in a row. One more stops the run."""
 
 
@@ -65,7 +89,7 @@ class OptimizerConfig(Section):
     """The largest gradient norm. 0 or null turns clipping off."""
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
     """What follows the warm-up. `wsd` holds the peak, then decays linearly."""
-    warmup_iters: NonNegativeInt = 0
+    warmup_iters: Annotated[NonNegativeInt, FITS_A_FLOAT] = 0
     """Steps over which the rate rises linearly to its peak."""
     warmup_ratio: Ratio | None = None
     """`warmup_iters` as a fraction of the run's steps, rounded up."""

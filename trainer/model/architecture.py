@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ...data.schema import MAX_COUNT
 from ..errors import RunError
+from .limits import check_parameters
 
 # model_type -> transformers' class
 FAMILIES = {
@@ -98,11 +100,13 @@ class Architecture:
         Causal attention counts as half of the full `seq_len` × `seq_len` score matrix. `frozen`
         is the share of the weights that take no gradient.
         """
+        scores = self.heads * self.head_dim * min(seq_len, 2 * (self.sliding_window or seq_len))
+        return (6 - 2 * frozen) * self.matmul_weights() + 6 * self.layers * scores
+
+    def matmul_weights(self) -> int:
         attention = 2 * self.hidden_size * self.head_dim * (self.heads + self.kv_heads)
         mlp = 3 * self.hidden_size * self.intermediate_size
-        scores = self.heads * self.head_dim * min(seq_len, 2 * (self.sliding_window or seq_len))
-        weights = self.layers * (attention + mlp) + self.vocab_size * self.hidden_size
-        return (6 - 2 * frozen) * weights + 6 * self.layers * scores
+        return self.layers * (attention + mlp) + self.vocab_size * self.hidden_size
 
 
 def architecture_of(config: Mapping[str, Any]) -> Architecture:
@@ -113,6 +117,7 @@ def architecture_of(config: Mapping[str, Any]) -> Architecture:
             raise _not_implemented(f"{key}: {config[key]}")
     if set(config.get("layer_types") or ()) - {"full_attention"}:
         raise _not_implemented("layer_types other than full_attention")
+    _check_numbers(config)
 
     family, heads = config["model_type"], config["num_attention_heads"]
     kv_heads = config.get("num_key_value_heads") or heads
@@ -125,7 +130,7 @@ def architecture_of(config: Mapping[str, Any]) -> Architecture:
     if head_dim % 2:
         raise RunError(f"model: RoPE needs an even head_dim, not {head_dim}")
     attention_bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
-    return Architecture(
+    arch = Architecture(
         vocab_size=config["vocab_size"],
         hidden_size=config["hidden_size"],
         intermediate_size=config["intermediate_size"],
@@ -143,6 +148,26 @@ def architecture_of(config: Mapping[str, Any]) -> Architecture:
         qk_norm=family == "qwen3",
         init_std=config.get("initializer_range", 0.02),
     )
+    check_parameters(arch.matmul_weights())
+    return arch
+
+
+def _check_numbers(config: Mapping[str, Any]) -> None:
+    """The recipe's own keys were checked, but not a config.json or the overrides of one."""
+    optional = [key for key in ("num_key_value_heads", "head_dim") if config.get(key)]
+    for key in (*REQUIRED, "vocab_size", *optional):
+        if type(size := config[key]) is not int or size < 1:
+            raise RunError(f"model: {key} must be a whole number above 0 (got {size!r:.60})")
+    for key in ("rms_norm_eps", "initializer_range"):
+        if config.get(key) is not None:
+            _check_scalar(key, config[key])
+
+
+def _check_scalar(key: str, value: object) -> None:
+    if not (isinstance(value, int | float) and value >= 0):
+        raise RunError(f"model: {key} must be a number from 0 (got {value!r:.60})")
+    if isinstance(value, int) and value > MAX_COUNT:
+        raise RunError(f"model: {key} is over the limit of {MAX_COUNT:,} for a whole number")
 
 
 def with_classic_rope(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -171,6 +196,8 @@ def _rope_of(config: Mapping[str, Any]) -> Rope:
     ):
         wanted = ", ".join(sorted(_ROPE_FACTORS[kind])) or "nothing"
         raise RunError(f"model.rope_scaling: rope_type {kind} takes {wanted}; got {factors}")
+    for key, value in {"rope_theta": theta, **factors}.items():
+        _check_scalar(key, value)
     return Rope(kind, theta, **factors)
 
 

@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
 from ...data.schema import NonNegativeInt, PositiveFloat, PositiveInt, Proportion, Section
+from .limits import MAX_LAYERS, MAX_WIDTH
 
 ALL_LINEAR = "all-linear"
+Width = Annotated[PositiveInt, Field(le=MAX_WIDTH)]
 Texts = Annotated[
     tuple[Annotated[str, Field(pattern=r"\S")], ...],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
@@ -53,19 +55,19 @@ class ModelConfig(Section):
     """Train low-rank adapters, and leave the model's own weights as they are."""
     model_type: Literal["llama", "mistral", "qwen2", "qwen3"] | None = None
     """The family of a model built from sizes. By default `llama`."""
-    vocab_size: PositiveInt | None = None
+    vocab_size: Width | None = None
     """By default the tokenizer's."""
-    hidden_size: PositiveInt | None = None
+    hidden_size: Width | None = None
     """Required for a model built from sizes."""
-    intermediate_size: PositiveInt | None = None
+    intermediate_size: Width | None = None
     """The MLP's width. Required for a model built from sizes."""
-    num_hidden_layers: PositiveInt | None = None
+    num_hidden_layers: Annotated[PositiveInt, Field(le=MAX_LAYERS)] | None = None
     """Required for a model built from sizes."""
-    num_attention_heads: PositiveInt | None = None
+    num_attention_heads: Width | None = None
     """Required for a model built from sizes."""
-    num_key_value_heads: PositiveInt | None = None
+    num_key_value_heads: Width | None = None
     """By default one for each attention head."""
-    head_dim: PositiveInt | None = None
+    head_dim: Width | None = None
     """By default `hidden_size / num_attention_heads`, or 128 for `qwen3`."""
     max_position_embeddings: PositiveInt | None = None
     """The model's context. By default `data.seq_len`. May override a pretrained model's."""

@@ -1,5 +1,6 @@
 """Applies a recipe's overrides to a `config.json`, and refuses any that would do nothing."""
 
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -30,6 +31,8 @@ def overridden(
         elif name == "rope_parameters" and old and value:
             value = _merged(old, value)
         elif isinstance(old, float) and value is not None:
+            if abs(value) > sys.float_info.max:
+                raise RunError(f"{key}.{name}: is over the limit of {sys.float_info.max:.3g}")
             value = float(value)  # transformers checks the types
         result[name] = value
     return result

@@ -19,6 +19,7 @@ from .decoder import Decoder
 from .decoder_plan import decoder_plan
 from .hf.configs import USES_TRANSFORMERS, load_transformers_config
 from .hf.kind import ModelRules, TransformersKind
+from .limits import check_sizes
 from .overrides import overridden, with_classic_keys
 from .pretrained import read_config
 from .saved import WeightSource
@@ -77,8 +78,10 @@ def kind_of(
 ) -> NativeKind | TransformersKind:
     """Reads the config in `origin`, or else takes the section's sizes, and applies overrides."""
     settings, overrides = section.settings(), section.config or {}
+    check_sizes(overrides, "model.config.")
     if origin:
         config = with_classic_rope(read_config(origin))
+        check_sizes(config, f'the config.json of "{origin}": ')
         native = config.get("model_type") in FAMILIES and section.implementation == "auto"
         remote = config.get("auto_map") and section.trust_remote_code
         if remote or not native or config.get(USES_TRANSFORMERS):

@@ -1,10 +1,12 @@
 """The recipe's `parallelism` section."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from ...data.schema import PositiveFloat, PositiveInt, Section
+
+MAX_TIMEOUT_MINUTES = 10**12  # about the longest `timedelta`
 
 Recompute = Literal["none", "selective", "full"]  # the kinds of activation checkpointing
 
@@ -24,7 +26,7 @@ class ParallelismConfig(Section):
     """Pipeline stages on each pipeline rank."""
     pp_schedule: Literal["1f1b", "interleaved"] | None = None
     """By default `1f1b`, or `interleaved` when there are virtual stages."""
-    distributed_timeout_minutes: PositiveFloat = 10
+    distributed_timeout_minutes: Annotated[PositiveFloat, Field(le=MAX_TIMEOUT_MINUTES)] = 10
     """How long ranks wait for a dead or stuck one before they end the job."""
 
     @model_validator(mode="after")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from ..errors import RunError
 from .config import ParallelismConfig
 
+_LARGEST_SUGGESTION = 4096  # of one axis
+
 
 @dataclass(frozen=True)
 class Divisibility:
@@ -100,7 +102,7 @@ class Layout:
 
 def possible_layouts(world_size: int, model: Divisibility) -> list[Layout]:
     """Returns a layout for each TP and PP size that can work, sorted by PP and then by TP."""
-    divisors = [n for n in range(1, world_size + 1) if world_size % n == 0]
+    divisors = [n for n in range(1, _LARGEST_SUGGESTION + 1) if world_size % n == 0]
     options = [Layout(world_size, tp, pp) for pp in divisors for tp in divisors]
     return [layout for layout in options if not layout.problem(model)]
 
@@ -113,7 +115,7 @@ def choose_layout(config: ParallelismConfig, world_size: int, model: Divisibilit
         working[:0] = [
             f"{{{axis}: {size}}}"
             for axis in ("cp", "ep")
-            for size in range(2, world_size + 1)
+            for size in range(2, min(world_size, _LARGEST_SUGGESTION) + 1)
             if sizes[axis] > 1 and not Layout(world_size, **{axis: size}).problem(model)
         ]
         raise RunError(f"parallelism: {problem}. These would work: {', '.join(working[:12])}")

@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 from ..errors import did_you_mean
 
 MAX_PROBLEMS_SHOWN = 10
+_LONGEST_KEY, _LONGEST_MESSAGE = 200, 800  # characters
 
 # Other trainers' option names, and the recipe key to suggest for each.
 SYNONYMS = {
@@ -65,9 +66,14 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
     problems: dict[str, list[str]] = {}
     given: dict[str, str] = {}
     mappings: set[str] = set()
-    for detail in error.errors():
+    details = error.errors()
+    # A number that is over its limit is not also wrong for being no mapping.
+    too_large = {d["loc"][:-1] for d in details if d["type"] == "less_than_equal"}
+    for detail in details:
+        if detail["type"] == "dict_type" and detail["loc"][:-1] in too_large:
+            continue
         path, owner, annotation = _locate(detail["loc"], root)
-        key, kind = ".".join(path), detail["type"]
+        key, kind = ".".join(map(shorten, path)), detail["type"]
         if isinstance(detail["input"], dict) and kind in _EXPECTED:
             mappings.add(key)
         if kind == "extra_forbidden":
@@ -84,7 +90,7 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
             # A value under `logging` is never quoted, as it may hold a credential.
             if kind != "value_error" and "logging" not in path:
                 given[key] = f" (got {detail['input']!r:.60})"
-        problems.setdefault(key, []).append(message)
+        problems.setdefault(key, []).append(shorten(message, _LONGEST_MESSAGE))
     # A mapping with a mistake inside it is not also wrong for being no number or flag.
     parents = {key.rpartition(".")[0] for key in problems} & mappings
     problems = {key: texts for key, texts in problems.items() if key not in parents}
@@ -99,9 +105,16 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
     return "\n".join(lines)
 
 
+def shorten(text: str, size: int = _LONGEST_KEY) -> str:
+    """Leaves out the middle, since advice comes at the end of a message."""
+    return text if len(text) <= size else f"{text[: size // 2]}...{text[-size // 2 :]}"
+
+
 def _reworded(detail: ErrorDetails) -> str:
     if expected := _EXPECTED.get(detail["type"]):
         return f"expected {expected}"
+    if detail["type"] == "less_than_equal" and (limit := detail["ctx"]["le"]) > 1:
+        return f"is over the limit of {int(limit):,}"
     message = detail["msg"].removeprefix("Value error, ").replace(" after validation", "")
     return message.replace("Input should be", "expected")
 

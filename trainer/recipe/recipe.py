@@ -87,6 +87,8 @@ class Recipe(Section):
                 f"{key}: is required to train; give {_NEEDED_TO_TRAIN[key]}" for key in missing
             )
             raise RunError("\n".join(lines))
+        if not self.validation.skip_train and (size := self.training.oversized(self.data.seq_len)):
+            raise RunError(size)
         if self.optimizer.warmup_ratio and own_loader and not self.training.has_length:
             raise RunError("optimizer.warmup_ratio needs the run's length; use warmup_iters")
         if self.training.epochs and not self.validation.skip_train:

@@ -8,6 +8,8 @@ from pydantic import Field, field_validator, model_validator
 from ...data.config import NonEmpty, Source
 from ...data.schema import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section
 
+MAX_REPEATS = 1_000_000
+
 OutputType = Literal["multiple_choice", "generate_until", "loglikelihood", "loglikelihood_rolling"]
 Options = dict[str, Any]
 
@@ -93,7 +95,7 @@ class TaskSource(Section):
     """Score only the first questions of each task: a fraction below 1, or else a count."""
     generation_kwargs: Options | None = None
     """`until`, `max_gen_toks` and sampling options. They are merged into the task's own."""
-    repeats: PositiveInt | None = None
+    repeats: Annotated[PositiveInt, Field(le=MAX_REPEATS)] | None = None
     """How many answers to generate for each question, for a filter such as `majority_vote`."""
     think_end_token: NonEmpty | None = None
     """Text that ends the model's reasoning, such as `</think>`. Only what follows is graded."""
@@ -247,7 +249,8 @@ class SamplePrompts(Section):
         for key, is_set in narrowed.items():
             if is_set and not self.temperature:
                 raise ValueError(f"{key} is for sampling; set temperature above 0, or remove it")
+        first_places: dict[object, int] = {}
         for number, prompt in enumerate(self.prompts):
-            if prompt in self.prompts[:number]:
+            if first_places.setdefault(prompt, number) < number:
                 raise ValueError(f"prompt {number + 1} repeats an earlier one; remove it")
         return self

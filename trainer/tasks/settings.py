@@ -12,7 +12,7 @@ from lm_eval.config.task import FewshotConfig, TaskConfig
 
 from ...data.errors import DataError
 from ..errors import did_you_mean
-from .config import Options, TaskSource
+from .config import MAX_REPEATS, Options, TaskSource
 from .definitions import TaskDefinition
 from .generation import merged_generation_kwargs
 from .templates import check_syntax
@@ -79,6 +79,8 @@ def _check(config: Options, *, has_files: bool) -> None:
     for key, least in (("num_fewshot", 0), ("repeats", 1)):
         if (count := config.get(key)) is not None and (type(count) is not int or count < least):
             raise DataError(f"{key} is {count!r:.40}; give a whole number from {least}, unquoted")
+    if (config.get("repeats") or 1) > MAX_REPEATS:
+        raise DataError(f"repeats is over the limit of {MAX_REPEATS:,}; lower it")
     if config.get("doc_to_image") or config.get("doc_to_audio"):
         raise DataError("it asks about images or audio, and only text can be scored")
     needed = [] if config.get("use_prompt") else ["doc_to_text", "doc_to_target"]

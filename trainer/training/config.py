@@ -2,15 +2,16 @@
 
 import re
 from decimal import Decimal
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from ...data.schema import Name, PositiveFloat, PositiveInt, Section
+from ...data.schema import MAX_COUNT, Count, Name, PositiveFloat, PositiveInt, Section
 from ..engine.config import BatchConfig, SpikeConfig
 from ..parallel.config import Recompute
 
 Precision = Literal["bf16", "fp32", "float64"]
+Epochs = Annotated[PositiveFloat, Field(le=MAX_COUNT)]
 _THOUSANDS = {"K": 1, "M": 2, "B": 3, "T": 4}
 
 
@@ -22,11 +23,11 @@ class ProfileConfig(Section):
 
 
 class TrainingConfig(BatchConfig):
-    train_iters: PositiveInt | None = None
+    train_iters: Count | None = None
     """Updates in the run. With no length at all, your own loader runs for one epoch."""
-    epochs: PositiveFloat | dict[Name, PositiveFloat] | None = None
+    epochs: Epochs | dict[Name, Epochs] | None = None
     """The run's length in passes over the data. In a weighted blend, write `{SOURCE: passes}`."""
-    train_tokens: PositiveInt | None = None
+    train_tokens: Count | None = None
     """The run's length in tokens, such as `10B`. Each sample counts as `seq_len` tokens."""
     precision: Literal["auto"] | Precision = "auto"
     """`auto` is bf16 from compute capability 8.0, else fp32. bf16 keeps fp32 weights and sums."""

@@ -4,6 +4,7 @@ import math
 from fractions import Fraction
 
 from ...data.rows.blend import TrainingRows
+from ...data.schema import MAX_COUNT
 from ..errors import RunError
 from ..state import TrainState
 from .config import TrainingConfig
@@ -27,7 +28,10 @@ def steps_of_run(
         samples = max(_rows_for_epochs(rows, name, count) for name, count in each.items())
     else:
         return config.train_iters
-    return state.step + math.ceil((samples - state.consumed_train_samples) / global_batch_size)
+    steps = state.step + math.ceil((samples - state.consumed_train_samples) / global_batch_size)
+    if steps > MAX_COUNT:
+        raise RunError(f"training.{config.length_key}: is over the limit of {MAX_COUNT:,} steps")
+    return steps
 
 
 def _rows_for_epochs(rows: TrainingRows, name: str, epochs: float) -> Fraction:

@@ -9,12 +9,13 @@ from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, TypeAdapter, field_validator, model_validator
 
 from ...data.config import NonEmpty, Source
 from ...data.schema import (
+    FITS_A_FLOAT,
     Name,
     NonNegativeFloat,
     NonNegativeInt,
@@ -134,7 +135,7 @@ class ValidationConfig(Section):
     """With `eval_iters`: `rolling` (the default) moves on each round, `fixed` starts at row 0."""
     full_validation: bool | None = None
     """true forbids `eval_iters`, and false requires it. Sets are scored whole by default."""
-    eval_global_batch_size: PositiveInt | None = None
+    eval_global_batch_size: Annotated[PositiveInt, FITS_A_FLOAT] | None = None
     """Samples in one validation batch. Defaults to training's global batch, or 16 without one."""
     eval_micro_batch_size: MicroBatchSize = "auto"
     """Samples in one replica's forward pass. `auto` finds the largest that fits."""

@@ -158,6 +158,12 @@ def test_every_suggested_key_exists(load, key):
 ALIASES = "a0: &a0 [x, x]\n" + "".join(
     f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 10)}]\n" for n in range(1, 12)
 )
+MERGES = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{n}: &a{n} {{<<: [{', '.join([f'*a{n - 1}'] * 10)}]}}\n" for n in range(1, 12)
+)
+LONG_ALIASES = (  # 90,000 copies of the text
+    f"a: &a {'x' * 50_000}\nb: &b [{', '.join(['*a'] * 300)}]\nc: [{', '.join(['*b'] * 300)}]"
+)
 
 
 @pytest.mark.parametrize(
@@ -168,11 +174,57 @@ ALIASES = "a0: &a0 [x, x]\n" + "".join(
         pytest.param("a:\n" + "- " * 2000 + "x", "20 levels", id="recursion"),
         pytest.param("a: &a [*a]", "20 levels", id="cycle"),
         pytest.param(ALIASES, "200,000 values", id="aliases"),
+        pytest.param(MERGES, "200,000 values", id="merges"),
+        pytest.param(LONG_ALIASES, r"recipe\.yaml, line 1: .* 50,000,000 characters", id="text"),
+        pytest.param(f"a: 1\nseed: {'9' * 5000}", "line 2: .* 4,300 digits", id="digits"),
     ],
 )
 def test_a_recipe_past_a_limit_is_refused(load, text, message):
     with pytest.raises(RunError, match=message):
         load(text)
+
+
+def test_an_endless_file_is_not_read_to_its_end():
+    with pytest.raises(RunError, match="2,000,000 bytes"):
+        Recipe.load("/dev/zero")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("seed=!!bool maybe", "^seed: not valid YAML"),
+        ("seed=!!int ''", "^seed: not valid YAML"),
+        ("seed=!!omap [a: 1, a: 2]", "^seed: not valid YAML"),
+        ('seed="\\UFFFFFFFF"', "^seed: not valid YAML"),
+        ("seed=%YAML 1.9\n---", "^seed: not valid YAML"),
+        (f"seed={LONG_ALIASES}", "^seed, line 1: .* 50,000,000 characters"),
+        ("seed" + ".a" * 2000 + "=1", "20 levels"),
+        (f"optimizer.betas.{'9' * 5000}=1", "the list has 2 entries"),
+        (f"optimizer.{'x' * 5000}=1", "unknown key"),
+    ],
+    ids=range(9),
+)
+def test_an_odd_override_is_refused_briefly(load, override, message):
+    with pytest.raises(RunError, match=message) as caught:
+        load(BASE + "optimizer: {betas: [0.8, 0.9]}", override)
+    assert len(str(caught.value)) < 500
+
+
+def test_a_template_that_many_sets_share_is_stored_once(load):
+    template = "{{ messages }}" * 1000
+    sets = {f"s{n}": {"path": "a", "chat_template": template} for n in range(200)}
+    recipe = Recipe.model_validate({"data": {"seq_len": 8}, "validation": {"sets": sets}})
+    assert recipe.to_yaml().count(template) == 1
+    assert load(recipe.to_yaml()) == recipe
+
+
+def test_a_stored_recipe_keeps_long_texts_and_infinities(load):
+    prompts = [f"{'a' * n} \\t\\\\ \\n  #' é " * 30 for n in range(40)]
+    prompts += [f"{'a' * n}\t\\ \n  #' é " * 30 for n in range(40)]
+    model = {"rope_scaling": {"rope_type": "linear", "factor": float("inf")}}
+    values = {"data": {"seq_len": 8}, "model": model, "validation": {"samples": prompts}}
+    recipe = Recipe.model_validate(values)
+    assert load(recipe.to_yaml()) == recipe
 
 
 def test_ten_thousand_sets_are_the_limit():

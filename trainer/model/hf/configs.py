@@ -33,8 +33,8 @@ def load_transformers_config(
         config = transformers.AutoConfig.from_pretrained(
             name, revision=revision, trust_remote_code=trust_remote_code
         )
-    except (OSError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
+    except Exception as error:  # a config's validators have no common class
+        reason = str(error).replace(":\n", ":", 1).partition("\n")[0]
         if "trust_remote_code" in str(error):
             reason = "it needs code of its own; read that, then set model.trust_remote_code: true"
         raise RunError(f'model.from_pretrained: cannot build "{model}": {reason}') from error

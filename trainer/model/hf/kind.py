@@ -9,10 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from ....data.tokens.tokenizer import Tokenizer
+from ...errors import RunError
 from ...parallel.layout import Divisibility
 from ...parallel.mesh import Mesh
 from ...parallel.plan import ParallelPlan
 from ..decoder_plan import layers_of_stage
+from ..limits import check_parameters
 from ..saved import WeightSource
 from ..spec import ModelSpec
 from ..weights import Weights
@@ -88,7 +90,15 @@ class TransformersKind:
                 small = partial(miniature, config, trusted, tp)
                 check_tensor_plan(lambda: TransformersModel(small(), found.shortcuts), mesh)
 
-        blank = build()
+        try:
+            blank = build()
+        except (ArithmeticError, MemoryError, RuntimeError, TypeError, ValueError) as error:
+            reason = str(error).partition("\n")[0] or "out of memory"
+            raise RunError(
+                f'model: transformers cannot build "{self.origin}" ({reason:.300}); check the sizes '
+                "in its config.json and in model.config"
+            ) from error
+        check_parameters(sum(weight.numel() for weight in blank.parameters()))
         reader = cache(lambda: weights.of_transformers(source(), config))
         # A resume may change the balancing loss's weight, as it may the learning rate.
         free = (*_IDS, *(COEFFICIENTS if rules.balances_experts else ()))
