@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, NonNegativeInt, ValidationError, computed_field
 
 from ..data.rows.segments import Segment
 from .errors import RunError
@@ -59,9 +59,9 @@ class SpikeHistory(BaseModel):
 
 class TrainState(BaseModel):
     format_version: int = FORMAT_VERSION
-    step: int = 0
-    consumed_train_samples: int = 0
-    consumed_valid_samples_per_set: dict[str, int] = {}
+    step: NonNegativeInt = 0
+    consumed_train_samples: NonNegativeInt = 0
+    consumed_valid_samples_per_set: dict[str, NonNegativeInt] = {}
     set_fingerprints: dict[str, str] = {}
 
     sources: dict[str, TrainedSource] = {}  # retired ones too, as they may come back
@@ -97,12 +97,20 @@ class TrainState(BaseModel):
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
-        if (version := values.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
+        if not isinstance(values, Mapping):
+            raise RunError(_unreadable("it is no JSON object"))
+        version = values.get("format_version", FORMAT_VERSION)
+        if type(version) is int and FORMAT_VERSION < version < 2**31:
             raise RunError(
                 f"the checkpoint has format {version}, and this heldout reads formats up to "
                 f"{FORMAT_VERSION}; upgrade heldout"
             )
-        return cls.model_validate(values)
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = ".".join(map(str, first["loc"]))[:200]
+            raise RunError(_unreadable(f"{field}: {first['msg'][:200]}")) from None
 
     def advance(self, samples: int) -> None:
         self.step += 1
@@ -144,3 +152,7 @@ class TrainState(BaseModel):
         if self.step == 0:  # no update has been made, so a changed set can still get a baseline
             self.evaluated = [name for name in self.evaluated if name not in changed]
         return {*new, *changed, *removed}
+
+
+def _unreadable(reason: str) -> str:
+    return f"the checkpoint's state.json cannot be read ({reason}); use another checkpoint"

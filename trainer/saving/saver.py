@@ -46,7 +46,7 @@ class RunDescription:
 
 
 def read_run(checkpoint: Checkpoint) -> dict[str, Any]:
-    return dict(json.loads((checkpoint.path / "run.json").read_bytes()))
+    return checkpoint.read("run.json", lambda text: dict(json.loads(text)))
 
 
 def save_is_due(config: CheckpointConfig, state: TrainState) -> bool:

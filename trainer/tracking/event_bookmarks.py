@@ -42,7 +42,7 @@ class EventBookmarks(BaseModel):
             while saved.marks:
                 position, size = saved.last()
                 is_same = LogPosition.at(log, position.offset).digest == position.digest
-                if is_same and size <= status.st_size:
+                if is_same and position.offset <= spec.earlier_bytes and size <= status.st_size:
                     return saved
                 saved.marks.pop()
         return cls()

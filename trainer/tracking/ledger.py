@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...checkpointing.atomic import replacing
+from ...checkpointing.atomic import naming, replacing
+from ..errors import RunError
 from .keys import series
 from .late import is_late
 from .mirror import MirrorSpec
@@ -27,7 +28,7 @@ class Ledger:
     def __init__(self, spec: MirrorSpec, *destination: object) -> None:
         self._path = folder(spec) / f"{spec.dashboard}-{_digest(destination)}.json"
         self._recipe = _digest(spec.params)
-        saved = json.loads(self._path.read_bytes()) if self._path.exists() else None
+        saved = _read(self._path) if self._path.exists() else None
         if (
             saved is None
             or _is_copy(self._path, saved)
@@ -57,6 +58,19 @@ class Ledger:
         with replacing(self._path) as file:  # which makes the folder
             state |= {"late_steps": self.late_steps, "home": _identity(self._path.parent)}
             file.write(json.dumps(state).encode())
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with naming(path):
+            saved = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError, RecursionError):
+        saved = {}
+    if not {"run_id", "recipe", "last_steps"} <= saved.keys():
+        raise RunError(
+            f"{path} cannot be read; restore it, or delete it to begin a new run on the dashboard"
+        )
+    return saved
 
 
 def _identity(directory: Path) -> dict[str, Any]:

@@ -5,9 +5,9 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from ...checkpointing.atomic import naming, replacing
 from ..errors import RunError
@@ -47,7 +47,7 @@ class Origin(BaseModel):
 
 
 class Branch(BaseModel):
-    step: int
+    step: Annotated[int, Field(ge=0, lt=2**63)]
     parent: Path
 
 

@@ -48,7 +48,7 @@ def _is_load(value: Any) -> bool:
 _FIELDS: dict[Check, str] = {
     _is_count: "step skipped consumed_samples consumed_train_samples",
     _or_null(_is_count): "tokens samples documents whole_documents paired_documents "
-    "total_documents total_samples",
+    "total_documents total_samples cut_documents",
     _or_null(_is_number): "loss loss_low loss_high value value_low value_high stderr perplexity "
     "delta delta_stderr delta_low delta_high bits_per_byte max_regression forecast seconds "
     "grad_norm lr tokens_per_second mfu",

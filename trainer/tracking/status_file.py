@@ -1,27 +1,30 @@
 """Defines `status.json`, in which a trainer says whether it is running, or how it ended."""
 
+import codecs
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from ...checkpointing.atomic import replacing
+from ...checkpointing.atomic import naming, replacing
 
 RunState = Literal["alive", "paused", "finished", "failed"]
+Count = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
 
 
 class RunStatus(BaseModel):
     state: RunState | None = None  # None where no run has begun
     reason: str | None = None
-    step: int | None = None
-    train_iters: int | None = None
+    step: Count | None = None
+    train_iters: Annotated[int, Field(strict=True, ge=0, lt=10**30)] | None = None
 
     job: str = ""  # the holder of the run's lock, in the lock file's words
     host: str = ""
-    heartbeat: float | None = None  # when the trainer last wrote this, in seconds since 1970
+    # When the trainer last wrote this, in seconds since 1970.
+    heartbeat: Annotated[float, Field(ge=0, lt=1e12)] | None = None
 
     # The step of each set's latest record, so that a reader need not search the whole log for it.
-    scored_at: dict[str, int | None] | None = None
+    scored_at: dict[str, Count | None] | None = None
     budgets: dict[str, float] = {}
     deferred: list[str] = []
 
@@ -29,7 +32,10 @@ class RunStatus(BaseModel):
     def read(cls, run_dir: Path) -> Self | None:
         """Returns what the trainer last wrote, or None if the file is missing or damaged."""
         try:
-            return cls.model_validate_json(status_path(run_dir).read_bytes())
+            with naming(status_path(run_dir)):
+                text = status_path(run_dir).read_bytes()
+            status = cls.model_validate_json(text.removeprefix(codecs.BOM_UTF8))
+            return status if status.state else None
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
 

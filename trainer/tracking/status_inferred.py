@@ -5,19 +5,42 @@ import re
 import socket
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from ...checkpointing import folders
+from ...checkpointing.atomic import naming
 from .latest import last_records
 from .record import metrics_path
-from .status_file import RunState, RunStatus
+from .status_file import Count, RunState, RunStatus
 
 KILLED = "the trainer was killed, as by SIGKILL or for lack of memory, or its machine went down"
 _QUIET_SECONDS = 1800.0  # a log is written far less regularly than a heartbeat
+
+
+class _Lowest(BaseModel, strict=True):
+    name: str
+    step: Count
+    loss: float
+    metric: str | None = None
+    value: float | None = None
+    rounds_since: Count = 0
+
+
+class _Progress(BaseModel, strict=True):
+    """The parts of a `state.json` that a status rests on. No checksum has vouched for them."""
+
+    step: Count
+    consumed_valid_samples_per_set: dict[str, Count] = {}
+    set_fingerprints: dict[str, str] = {}
+    regressions: dict[str, float] = {}
+    best: _Lowest | None = None
+    plateau: _Lowest | None = None
 
 
 def infer_status(run_dir: Path, trainer: str | None, locks_work: bool) -> RunStatus:
@@ -45,8 +68,10 @@ def stopped_status(run_dir: Path) -> RunStatus:
 def newest_checkpoint(run_dir: Path) -> tuple[Path | None, dict[str, Any]]:
     """Returns the newest checkpoint whose state can be read, and that state. Verifies nothing."""
     for folder in folders.committed(run_dir / "checkpoints"):
-        if "step" in (state := _json(folder / "state.json")):
-            return folder, state
+        with suppress(ValidationError):
+            state = _json(folder / "state.json")
+            if _Progress.model_validate(state).step == folders.step_of(folder):
+                return folder, state
     return None, {}
 
 
@@ -68,6 +93,7 @@ def _with_progress(run_dir: Path) -> RunStatus:
     # Where the recipe gives epochs or tokens, only a checkpoint has the number of steps.
     length = recipe.get("training", {}).get("train_iters")
     length = length or (_json(folder / "run.json").get("train_iters") if folder else None)
+    length = length if type(length) is int and 0 < length < 10**30 else None
     step = max([saved.get("step", 0), *(record["step"] for record in last_records(run_dir, 1))])
 
     state: RunState
@@ -102,7 +128,7 @@ def _rule_that_stopped(
     saved: dict[str, Any], validation: dict[str, Any], budgets: dict[str, float]
 ) -> str | None:
     stopping, plateau = validation.get("early_stopping"), saved.get("plateau")
-    if stopping and plateau and plateau["rounds_since"] >= stopping["patience"]:
+    if stopping and plateau and plateau.get("rounds_since", 0) >= stopping["patience"]:
         return f"{plateau['name']} has not improved since step {plateau['step']}"
     for name, most in budgets.items() if validation.get("stop_on_regression") else ():
         if not saved.get("regressions", {}).get(name, 0) <= most:
@@ -127,12 +153,13 @@ def _yaml(text: str) -> Any:
 def _json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(_text(path)))
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RecursionError):
         return {}
 
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8", errors="replace")
+        with naming(path):
+            return path.read_text(encoding="utf-8-sig", errors="replace")
     except (FileNotFoundError, NotADirectoryError):  # a live trainer may just have pruned it
         return ""

@@ -1,7 +1,9 @@
 """Gathers where a run stands into one record, from the end of its log and its newest checkpoint."""
 
+import math
 import re
 import statistics
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +56,7 @@ def _seconds_left(run_dir: Path, status: RunStatus, step: int, saved_step: int) 
     if status.train_iters is None:
         return None
     records = last_records(run_dir, _TIMED_RECORDS, "train")
-    timed = [r for r in records if r.get("tokens") and r.get("tokens_per_second")]
+    timed = [r for r in records if r.get("tokens") and (r.get("tokens_per_second") or 0) > 0]
     if not timed:
         return None
     # The median leaves out a step that compiled. The throughput leaves out validation and saving.
@@ -62,7 +64,8 @@ def _seconds_left(run_dir: Path, status: RunStatus, step: int, saved_step: int) 
     shares = timed[0].get("time_share", {})
     training_share = 1 - shares.get("validation", 0) - shares.get("saving", 0)
     steps = status.train_iters - (step if status.state == "alive" else saved_step)
-    return round(float(max(steps, 0) * seconds / training_share), 1) if training_share > 0 else None
+    left = max(steps, 0) * seconds / training_share if training_share > 0 else math.nan
+    return round(float(left), 1) if left < timedelta.max.total_seconds() else None
 
 
 def _best(run_dir: Path, saved: dict[str, Any]) -> dict[str, Any] | None:
@@ -72,7 +75,7 @@ def _best(run_dir: Path, saved: dict[str, Any]) -> dict[str, Any] | None:
     path = str(folder) if folder.is_dir() else None
     chosen = {"step": best["step"], "path": path, "set": best["name"]}
     if best.get("metric"):  # the state's `loss` is then only what `keep_best` ranks by
-        return chosen | {"loss": None, "metric": best["metric"], "value": best["value"]}
+        return chosen | {"loss": None, "metric": best["metric"], "value": best.get("value")}
     return chosen | {"loss": best["loss"]}
 
 

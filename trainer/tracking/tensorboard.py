@@ -9,7 +9,6 @@ import os
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
@@ -18,6 +17,7 @@ from tensorboard.plugins.custom_scalar import layout_pb2, metadata
 from tensorboard.plugins.text import metadata as text_metadata
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from ...checkpointing.atomic import naming
 from .event_bookmarks import EventBookmarks
 from .keys import BY_SAMPLES, points, series
 from .late import is_late
@@ -50,7 +50,7 @@ class TensorboardTracker:
                 os.truncate(earlier.rename(path), size)
             else:
                 earlier.unlink()
-        self._file = path.open("ab")
+        self._path, self._file = path, path.open("ab")
         self._writer = RecordWriter(self._file)
         self._bookmarks.save(spec, path)
         self._limits, self._metrics = self._bookmarks.limits, self._bookmarks.metrics
@@ -81,9 +81,10 @@ class TensorboardTracker:
 
     def reached(self, position: LogPosition) -> None:
         if self._bookmarks.is_due(position):
-            os.fsync(self._file.fileno())
+            with naming(self._path):
+                os.fsync(self._file.fileno())
             self._bookmarks.marks.append((position, self._file.tell()))
-            self._bookmarks.save(self._spec, Path(self._file.name))
+            self._bookmarks.save(self._spec, self._path)
 
     def close(self, *, failed: bool) -> None:
         self._writer.close()
@@ -118,10 +119,11 @@ class TensorboardTracker:
         return _string(metadata.CONFIG_SUMMARY_TAG, about, layout.SerializeToString())
 
     def _write(self, events: Iterable[Event]) -> None:
-        for event in events:
-            event.wall_time = time.time()
-            self._writer.write(event.SerializeToString())
-        self._writer.flush()
+        with naming(self._path):
+            for event in events:
+                event.wall_time = time.time()
+                self._writer.write(event.SerializeToString())
+            self._writer.flush()
 
 
 def _category(title: str, patterns: Mapping[str, str]) -> layout_pb2.Category:

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
-from ..errors import RunError
+from ..errors import RunError, describe
 from .additions import branch_records, with_departed
 from .late import LateRecords
 from .mirror import FINISHED, MirrorSpec
@@ -165,7 +165,7 @@ class Worker:
 
 
 def _describe(error: Exception) -> str:
-    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    return " ".join(describe(error).split()).rstrip(".") or type(error).__name__
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..errors import RunError
+from ..tracking.measure import LOSS, Measure
 from ..tracking.record import RESULT_KINDS, ROUND_KINDS, SET_KINDS, Record
 from ..tracking.scores import Key, key_of
 from .config import ValidationConfig
@@ -46,7 +47,7 @@ class Backlog:
         return [
             record
             for key, record in self._scored.items()
-            if _has_contents(record, contents) and record["delta"] is None
+            if _has_contents(record, contents) and record.get("delta") is None
             if key not in self._trained
         ]
 
@@ -104,6 +105,8 @@ class Backlog:
         records = []
         for step, found in sorted(rounds.items()):
             if len(found) == len(contents) and (key := ("group", step, group)) not in self._trained:
+                for member in found.values():
+                    _check_can_be_averaged(member)
                 record = header(
                     "group", group, step, found[members[0].name]["consumed_train_samples"]
                 )
@@ -133,16 +136,30 @@ def in_chunks(sets: Sequence[FixedSet], rows_per_pass: int) -> list[list[FixedSe
     return chunks
 
 
+def _check_can_be_averaged(record: Record) -> None:
+    measure = Measure.of(record)
+    counts = ["documents", *(("tokens", "whole_documents") if measure == LOSS else ())]
+    needed = [measure.field, "consumed_train_samples", "paired_documents", *counts]
+    wrong = [name for name in needed if record.get(name) is None]
+    wrong += [name for name in counts[:2] if record.get(name) == 0]
+    wrong += [name for name in ("stderr", "delta", "delta_stderr") if name not in record]
+    if wrong:
+        raise RunError(
+            f"metrics.jsonl or scores/metrics.jsonl: the record of {record['set']} at step "
+            f"{record['step']} has no `{wrong[0]}`; repair or delete the line"
+        )
+
+
 def _has_contents(record: Record, contents: Mapping[str, str]) -> bool:
     """Returns whether a record is of one of the sets in `contents`, with the fingerprint there."""
     if record["kind"] not in SET_KINDS:
         return False
-    return bool(record["fingerprint"] == contents.get(record["set"]))
+    return bool(record.get("fingerprint", "") == contents.get(record["set"]))
 
 
 def _is_of(record: Record, entry: FixedSet) -> bool:
     """Returns whether a record is of the set's present contents, and of as many samples."""
-    return (record["fingerprint"], record["samples"]) == (
+    return (record.get("fingerprint"), record.get("samples")) == (
         entry.fingerprint,
         entry.samples_per_round,
     )
