@@ -79,8 +79,8 @@ class Disk:
     def _join(self):
         folder = Path.cwd()
         with (
-            open(f"/proc/{self.holder}/ns/user") as users,
-            open(f"/proc/{self.holder}/ns/mnt") as mounts,
+            Path(f"/proc/{self.holder}/ns/user").open() as users,
+            Path(f"/proc/{self.holder}/ns/mnt").open() as mounts,
         ):
             _check(_LIBC.setns(users.fileno(), 0))
             _check(_LIBC.setns(mounts.fileno(), 0))

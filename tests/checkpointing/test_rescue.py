@@ -94,15 +94,15 @@ def test_a_link_that_is_pruned_is_said_to_leave_its_files(store, tmp_path, caplo
     assert check(open_checkpoint(tmp_path / "archive")) == (10, "first")
 
 
-def test_a_step_whose_link_leads_nowhere_is_named_and_its_link_kept(store, caplog):
+def test_a_step_whose_link_leads_nowhere_is_named_and_its_link_kept(store, tmp_path, caplog):
     for _ in range(2):
-        (store.root / "step-00000020").symlink_to("/unmounted/step")
+        (store.root / "step-00000020").symlink_to(tmp_path / "unmounted")
         assert store.newest().step == 10
-    assert "is a link to /unmounted/step, which cannot be reached" in caplog.text
+    assert f"is a link to {tmp_path}/unmounted, which cannot be reached" in caplog.text
     assert names(store.root)[1:] == ["step-00000020.damaged", "step-00000020.damaged-2"]
 
 
 def test_checkpoints_on_storage_that_is_not_mounted_do_not_make_a_new_run(tmp_path):
-    (tmp_path / "checkpoints").symlink_to("/unmounted/run")
-    with pytest.raises(CheckpointError, match="checkpoints is a link to /unmounted/run"):
+    (tmp_path / "checkpoints").symlink_to("unmounted")
+    with pytest.raises(CheckpointError, match="checkpoints is a link to unmounted"):
         make_store(tmp_path / "checkpoints").newest()

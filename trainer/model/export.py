@@ -93,6 +93,9 @@ def _write_transformers_model(
 
 def _write_decoder(merged: MergedCheckpoint, dtype: torch.dtype, out: Path) -> None:
     config = read_config(str(out))
+    if str(config.get("model_type")) not in FAMILIES:
+        path = merged.path / MODEL_FOLDER / "config.json"
+        raise RunError(f"{path} has a model_type that this heldout does not know; upgrade it")
     with torch.device("meta"):
         parameters = dict(Decoder(architecture_of(config)).to(dtype).named_parameters())
     names = {hugging_face_name(name): name for name in parameters}

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from ...checkpointing.atomic import naming, partial_of
+from ...checkpointing.errors import broken_link
 from ...checkpointing.hold import try_lock
 from ...checkpointing.manifest import sync
 from ..errors import RunError, describe
@@ -23,6 +24,8 @@ def new_folder(out: Path) -> Iterator[Path]:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise RunError(f"{out} is not an empty folder; export to a new one")
         target = Path(os.path.realpath(out))
+        if not target.parent.is_dir() and (link := broken_link(out)):
+            raise RunError(f"cannot export to {out}: {link}")
         if target.is_mount():  # no rename can replace one
             raise RunError(f"{out} is a mount point; export to a new folder inside it")
         with naming(out), _claimed(partial_of(target), out) as partial:

@@ -42,7 +42,8 @@ class StatusWriter:
 
     def __enter__(self) -> Self:
         if self._rank == 0:
-            self._before = stopped_status(self._run_dir)
+            with suppress(OSError):  # all ranks meet it together, as they look for a checkpoint
+                self._before = stopped_status(self._run_dir)
             self._status = self._before.changed("alive", "starting")
             self._status.job = lock_holder(self._run_dir) or ""
             self._status.host = socket.gethostname()
