@@ -53,19 +53,16 @@ def _parquet(stream: pa.NativeFile, chosen: Chooser) -> tuple[list[str], Iterato
     )
     names = table.schema_arrow.names
     wanted = chosen(names)
-    prefixes = tuple(f"{name}." for name in wanted)
 
     def batches() -> Iterator[pa.RecordBatch]:
         number = 1
         for index in range(table.num_row_groups):
             group = table.metadata.row_group(index)
-            columns = map(group.column, range(group.num_columns))
-            read = [c for c in columns if f"{c.path_in_schema}.".startswith(prefixes)]
-            # These are means, so at least one of the group's rows is as large.
-            size = sum(c.total_uncompressed_size for c in read) // max(group.num_rows, 1)
-            values = sum(c.num_values for c in read) // max(group.num_rows, 1)
-            _check_row(size, values, number)
-            rows = _BYTES_AT_ONCE // max(size, 8 * values, _BYTES_AT_ONCE // _ROWS_AT_ONCE)
+            # Each column has a size too, but pyarrow aborts if it is asked for a damaged one's.
+            mean_size = group.total_byte_size // max(group.num_rows, 1)
+            if wanted == names and mean_size > MAX_RECORD_BYTES:
+                raise too_large(MAX_RECORD_BYTES, "bytes", number)
+            rows = min(_ROWS_AT_ONCE, _BYTES_AT_ONCE // max(mean_size, 1))
             end = number + group.num_rows
             for batch in table.iter_batches(max(rows, 1), [index], wanted):
                 yield batch.select(chosen(batch.schema.names))
@@ -94,8 +91,10 @@ def _arrow(stream: pa.NativeFile, chosen: Chooser) -> tuple[list[str], Iterator[
 
 def _records(rows: pa.RecordBatch) -> Iterator[dict[str, Any]]:
     size, values = _measure(rows.columns)
-    if len(rows) == 1:
-        _check_row(size, values)
+    if len(rows) == 1 and size > MAX_RECORD_BYTES:
+        raise too_large(MAX_RECORD_BYTES, "bytes")
+    if len(rows) == 1 and values > MAX_RECORD_VALUES:
+        raise too_large(MAX_RECORD_VALUES, "values")
     if len(rows) == 1 or (size <= _BYTES_AT_ONCE and values <= MAX_RECORD_VALUES):
         yield from rows.to_pylist()
     else:
@@ -127,10 +126,3 @@ def _measure(arrays: Sequence[pa.Array]) -> tuple[int, int]:
                 lengths = pc.binary_length(stored)
                 size += pc.sum(lengths.take(array.indices) if is_coded else lengths).as_py() or 0
     return size, values
-
-
-def _check_row(size: int, values: int, number: int | None = None) -> None:
-    if size > MAX_RECORD_BYTES:
-        raise too_large(MAX_RECORD_BYTES, "bytes", number)
-    if values > MAX_RECORD_VALUES:
-        raise too_large(MAX_RECORD_VALUES, "values", number)

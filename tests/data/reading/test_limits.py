@@ -121,6 +121,22 @@ def test_an_arrow_file_with_a_wild_offset_is_refused(tmp_path):
     assert "a.arrow: cannot be read as arrow" in refusal_under_the_cap(path)
 
 
+def test_no_flipped_bit_in_a_parquet_footer_ends_the_process(tmp_path):
+    whole = write_columns(tmp_path / "a.parquet", text=["a", None]).read_bytes()
+    footer = len(whole) - 8 - int.from_bytes(whole[-8:-4], "little")
+    places = [(at, bit) for at in range(footer, footer + 150) for bit in (1, 2)]
+
+    def case(rng, folder):
+        at, bit = places.pop()
+        (path := folder / "a.parquet").write_bytes(
+            whole[:at] + bytes([whole[at] ^ bit]) + whole[at + 1 :]
+        )
+        list(readers.read_records(DataFile(path, "parquet", None), Source(path="a"), ["text"]))
+
+    outcomes = run_cases("footer", case, range(len(places)), tmp_path)
+    assert {outcome.kind for outcome in outcomes} == {"result", "refusal"}
+
+
 def test_a_parquet_page_that_fails_its_checksum_is_refused(tmp_path):
     path, plain = tmp_path / "a.parquet", {"compression": "none", "write_statistics": False}
     pq.write_table(pa.table({"text": ["high tide"]}), path, write_page_checksum=True, **plain)
