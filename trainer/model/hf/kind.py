@@ -95,8 +95,8 @@ class TransformersKind:
         except (ArithmeticError, MemoryError, RuntimeError, TypeError, ValueError) as error:
             reason = str(error).partition("\n")[0] or "out of memory"
             raise RunError(
-                f'model: transformers cannot build "{self.origin}" ({reason:.300}); check the sizes '
-                "in its config.json and in model.config"
+                f'model: transformers cannot build "{self.origin}" ({reason:.300}); check the '
+                "sizes in its config.json and in model.config"
             ) from error
         check_parameters(sum(weight.numel() for weight in blank.parameters()))
         reader = cache(lambda: weights.of_transformers(source(), config))
