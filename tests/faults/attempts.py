@@ -97,6 +97,11 @@ class Follower:
         self._process.join()
 
 
+def assert_no_error(endings):
+    for ending in endings:
+        assert not (ending.killed or ending.trace), ending.trace or "a process was killed"
+
+
 def _ending(exit_code, ending, trace=""):
     assert exit_code in (0, -signal.SIGKILL), f"a process ended with status {exit_code} {trace}"
     return Ending(killed=True) if exit_code else ending

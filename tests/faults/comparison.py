@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import asdict
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -10,22 +11,27 @@ import torch
 from heldout.trainer.tracking.scores import key_of, scores_folder
 from heldout.trainer.tracking.status import read_status
 from heldout.trainer.validation.documents import DocumentStore
-from tests.runs import assert_same_run, curves, state, tensors
+from tests.runs import curves, state, tensors
 
 
 def assert_nothing_lost(run_dir, undisturbed):
     ours, theirs = {"run_dir": run_dir}, {"run_dir": undisturbed}
     assert read_status(run_dir).state == "finished"
     assert set(Counter(map(key_of, curves(ours))).values()) == {1}
-    assert_same_run(ours, theirs)
+    _assert_same_records(curves(ours), curves(theirs))
     assert state(ours) == state(theirs)
     torch.testing.assert_close(tensors(ours, ""), tensors(theirs, ""), rtol=0, atol=0)
     np.testing.assert_equal(_document_scores(run_dir), _document_scores(undisturbed))
     if scores_folder(undisturbed).exists():
         scores = [scores_folder(run_dir), scores_folder(undisturbed)]
         records = [sorted(curves({"run_dir": folder}), key=key_of) for folder in scores]
-        assert records[0] == records[1]
+        _assert_same_records(*records)
         np.testing.assert_equal(*map(_document_scores, scores))
+
+
+def _assert_same_records(ours, theirs):
+    for our, their in zip_longest(ours, theirs):
+        assert our == their, f"the first record to differ is\n{our}\nin place of\n{their}"
 
 
 def _document_scores(folder):

@@ -4,6 +4,8 @@ import json
 import shutil
 
 from heldout.checkpointing import folders
+from heldout.trainer.tracking.record import metrics_path
+from heldout.trainer.tracking.scores import scores_folder
 
 
 def damage_checkpoint(rng, run_dir, cache):
@@ -17,16 +19,16 @@ def damage_cache(rng, run_dir, cache):
 
 def tear_log(rng, run_dir, cache):
     """Leaves a log as a power cut may: its last line is cut short, perhaps with zeros after it."""
-    logs = [path for path in _files(run_dir) if path.name == "metrics.jsonl"]
-    if not logs:
+    logs = [metrics_path(run_dir), metrics_path(scores_folder(run_dir))]
+    if not (logs := [path for path in _files(run_dir) if path in logs]):
         return None
     path = rng.choice(logs)
     *lines, last = path.read_bytes().splitlines(keepends=True)
-    saved = map(folders.step_of, folders.committed(run_dir / "checkpoints"))
-    is_whole = last.endswith(b"\n")
-    # A record that a checkpoint rests on was synced, so only a line after it can be torn.
-    if is_whole and path.parent == run_dir and json.loads(last)["step"] <= max(saved, default=-1):
+    saved = max(map(folders.step_of, folders.committed(run_dir / "checkpoints")), default=-1)
+    # A record that a checkpoint rests on was synced, so only a later one can be torn.
+    if last.endswith(b"\n") and path.parent == run_dir and json.loads(last)["step"] <= saved:
         lines.append(last)
+        last = json.dumps(json.loads(last) | {"step": saved + 1}).encode() + b"\n"
     torn = last[: rng.randint(1, max(1, len(last) - 1))] + bytes(rng.choice([0, 0, 100]))
     path.write_bytes(b"".join([*lines, torn]))
     return f"{path.relative_to(run_dir)} torn after line {len(lines)}"

@@ -11,6 +11,11 @@ from tests.faults.rounds import FAULTS, Round
 SEEDS = range(7)
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("faults")
+
+
 def test_these_rounds_have_every_run_and_every_fault(tmp_path):
     rounds = [Round(tmp_path, seed) for seed in SEEDS]
     assert {trial.run for trial in rounds} == set(RUNS)
@@ -24,8 +29,8 @@ def test_every_fault_meets_every_run_in_220_rounds(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_disturbed_run_ends_bit_identical(tmp_path, seed):
-    trial = Round(tmp_path, seed)
+def test_a_disturbed_run_ends_bit_identical(folder, seed):
+    trial = Round(folder, seed)
     try:
         trial.play()
     except NoDiskError as error:
