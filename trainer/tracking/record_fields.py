@@ -79,6 +79,9 @@ def wrong_field(record: Mapping[str, Any], *, needs_details: bool) -> str | None
     for name, value in record.items():
         if (check := _CHECKS.get(name)) and not check(value):
             return name
+    for part in ("documents", "samples"):
+        if record.get(f"total_{part}") and record.get(part) is None:
+            return part
     kind = record.get("kind", "")
     required = ["kind", "step", *(_DETAILS.get(kind, ()) if needs_details else ())]
     required += ["set"] * (kind in _WITH_A_SET) + ["higher_is_better"] * ("metric" in record)

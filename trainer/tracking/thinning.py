@@ -9,7 +9,7 @@ from ...checkpointing.atomic import naming
 from .log_search import KIND, SET
 from .record import LONGEST_LINE, Record, metrics_path, records_from
 
-_MOST_IN_ALL, _MOST_OF_EACH, _FEWEST_OF_EACH = 30_000, 1000, 10
+_MOST_IN_ALL, _MOST_OF_EACH, _FEWEST_OF_EACH = 6000, 1000, 5
 _DECISIONS = (b"blend", b"steering")  # each of these says where a share changed
 # How a trainer begins each line. Matching that is twice as fast as searching for each field.
 _START = re.compile(rb'\{"kind": "(\w+)", "step": \d+, (?:"set": ("[^"\\]*")|(?="grad_norm"))')

@@ -197,6 +197,8 @@ def _read(path: Path, schema: pa.Schema) -> pa.Table:
         is_older = schema is SCORES and table.column_names in _OLDER_COLUMNS
         if not (is_older or table.column_names == schema.names) or len(table) != rows:
             raise _unreadable(path, "it has other columns or rows than were written")
+        if schema is EXCERPTS and any(column.null_count for column in table.columns):
+            raise _unreadable(path, "some values are missing")
         return table.cast(pa.schema(schema.field(name) for name in table.column_names))
     except (pa.ArrowException, OSError, ValueError) as error:
         raise _unreadable(path, str(error).strip()) from error

@@ -98,8 +98,8 @@ def test_a_thinned_log_keeps_the_ends_of_each_curve_and_every_blend(tmp_path, mo
     (tmp_path / "metrics.jsonl").write_bytes(text(records) + b'{"kind": "train", "step": 2401, ')
     thinned = read_thinned(tmp_path)
     assert [r for r in thinned if r["kind"] == "blend"] == blends and rare in thinned
-    for name, first in ((None, 1), ("c#", 0)):
+    for name, first, count in ((None, 1, 1000), ("c#", 0, 750)):  # 6,000 among eight kinds of line
         at = [r["step"] for r in thinned if r["kind"] != "blend" and r.get("set") == name]
-        assert (len(at), at[0], at[-1]) == (1000, first, 2400) and at == sorted(set(at))
+        assert (len(at), at[0], at[-1]) == (count, first, 2400) and at == sorted(set(at))
     monkeypatch.setattr(runs, "LONG_LOG", 1000)
     assert [len(runs.Run(tmp_path, "", whole=w).train) for w in (False, True)] == [1000, 2400]
