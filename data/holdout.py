@@ -2,7 +2,8 @@
 
 Every document draws a number from a hash of its content and the seed, and those with the lowest
 numbers are held out. So the choice does not depend on the order or format of the files, and copies
-of a document draw the same number.
+of a document draw the same number. Finding the copies reads the whole source, so the choice is
+cached.
 """
 
 import hashlib
@@ -10,16 +11,15 @@ import logging
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .errors import DataError
-from .leaks import find_copies, is_among
+from .leaks import HashSet, KnownDocuments
 from .rows.shuffle import scramble
-from .tokens.corpus import Corpus
+from .tokens.corpus import Corpus, Ints
 
 logger = logging.getLogger(__name__)
 
-Mask = NDArray[np.bool_]
+_NONE = np.empty(0, np.int64)
 
 
 def hold_out(
@@ -34,20 +34,20 @@ def hold_out(
         name: held_out_documents(corpora[name], amount, seed) for name, amount in amounts.items()
     }
     held = {
-        name: corpora[name].subset(np.flatnonzero(mask), f"{corpora[name].label}.holdout")
-        for name, mask in chosen.items()
+        name: corpora[name].subset(documents, f"{corpora[name].label}.holdout")
+        for name, documents in chosen.items()
     }
     training = {}
     for name, corpus in corpora.items():
-        kept = ~chosen[name] if name in chosen else np.ones(len(corpus), bool)
+        left_out = chosen.get(name, _NONE)
         if others := [part for other, part in held.items() if other != name]:
-            kept &= ~_removed_copies(corpus, kept, others)
-        training[name] = corpus if kept.all() else corpus.subset(np.flatnonzero(kept), corpus.label)
+            left_out = np.union1d(left_out, _removed_copies(corpus, left_out, others))
+        training[name] = corpus.without(left_out)
     return training, held
 
 
-def held_out_documents(corpus: Corpus, amount: float, seed: int) -> Mask:
-    """Marks the documents that `amount` holds out of one source."""
+def held_out_documents(corpus: Corpus, amount: float, seed: int) -> Ints:
+    """Returns the documents that `amount` holds out of one source, in rising order."""
     count = int(amount * len(corpus) + 0.5) if amount < 1 else int(amount)
     asked = f"{corpus.label}: holdout {amount:.12g} of {len(corpus):,} document(s)"
     if count == 0:
@@ -55,46 +55,66 @@ def held_out_documents(corpus: Corpus, amount: float, seed: int) -> Mask:
     if count >= len(corpus):
         raise DataError(f"{asked} leaves none to train on; lower it, or add documents")
 
-    salt = int.from_bytes(hashlib.sha256(f"holdout {seed}".encode()).digest()[:8])
-    draws = scramble(corpus.index["key"] ^ np.uint64(salt))
-    chosen: Mask = draws <= np.partition(draws, count - 1)[count - 1]
-    # Different texts may give equal tokens, as when the tokenizer normalises them.
-    new = chosen
-    while new.any():
-        new = _copies(corpus, ~chosen, [corpus.subset(np.flatnonzero(new), corpus.label)])
-        chosen = chosen | new
+    def choose() -> list[int]:
+        chosen = new = _lowest_draws(corpus, count, seed)
+        # Different texts may give equal tokens, as when the tokenizer normalises them.
+        while len(new):
+            new = _copies(corpus, chosen, [corpus.subset(new, corpus.label)])
+            chosen = np.union1d(chosen, new)
+        return list(chosen.tolist())
 
-    if chosen.all():
+    chosen = np.array(corpus.remember(["holdout", count, seed], choose), np.int64)
+    if len(chosen) == len(corpus):
         raise DataError(
             f"{asked} leaves none to train on, as the rest are copies of those; lower it, or add "
             "different documents"
         )
-    if not corpus.index["targets"][chosen].any():
+    if not corpus.entries(chosen)["targets"].any():
         raise DataError(f"{asked} holds out no assistant reply to score; raise it")
     return chosen
 
 
-def _removed_copies(corpus: Corpus, kept: Mask, held: Sequence[Corpus]) -> Mask:
+def _lowest_draws(corpus: Corpus, count: int, seed: int) -> Ints:
+    """Returns the `count` documents that draw the lowest numbers, and any that tie with them."""
+    salt = np.uint64(int.from_bytes(hashlib.sha256(f"holdout {seed}".encode()).digest()[:8]))
+    lowest, draws, limit = _NONE, np.empty(0, np.uint64), np.iinfo(np.uint64).max
+    for documents, entries in corpus.chunks():
+        drawn = scramble(entries["key"] ^ salt)
+        lowest = np.concatenate([lowest, documents[drawn <= limit]])
+        draws = np.concatenate([draws, drawn[drawn <= limit]])
+        if len(draws) >= count:
+            limit = np.partition(draws, count - 1)[count - 1]
+            lowest, draws = lowest[draws <= limit], draws[draws <= limit]
+    return lowest
+
+
+def _removed_copies(corpus: Corpus, own: Ints, held: Sequence[Corpus]) -> Ints:
     """Finds and reports the training documents that another source holds out."""
-    copies = _copies(corpus, kept, held)
-    if copies.sum() == kept.sum():
+    question = ["copies", hashlib.sha256(own.tobytes()).hexdigest(), [h.cache_key for h in held]]
+    found = corpus.remember(question, lambda: _copies(corpus, own, held).tolist())
+    if len(found) + len(own) == len(corpus):
         raise DataError(
             f"{corpus.label}: every document is held out, here or by another source, which leaves "
             "none to train on; remove this source, or lower holdout"
         )
-    if copies.any():
-        (file,), (line,) = corpus.origins(np.flatnonzero(copies)[:1])
+    if found:
         logger.warning(
-            f"{corpus.label}: not training on {copies.sum():,} document(s) that another source "
-            f"holds out (the first is {file}:{line})"
+            f"{corpus.label}: not training on {len(found):,} document(s) that another source "
+            f"holds out (the first is {corpus.place(found[0])})"
         )
-    return copies
+    return np.array(found, np.int64)
 
 
-def _copies(corpus: Corpus, among: Mask, held: Sequence[Corpus]) -> Mask:
-    """Marks the documents in `among` that have the content or the tokens of one in `held`."""
-    keys = np.concatenate([part.index["key"] for part in held])
-    copies = among & is_among(corpus.index["key"], keys)
-    rest = np.flatnonzero(among & ~copies)
-    copies[find_copies(corpus, rest, held)] = True
-    return copies
+def _copies(corpus: Corpus, apart_from: Ints, held: Sequence[Corpus]) -> Ints:
+    """Returns the other documents that have the content or the tokens of one in `held`."""
+    keys = HashSet(np.concatenate([part.index["key"] for part in held]))
+    known, found = KnownDocuments(held), []
+    for documents, entries in corpus.chunks():
+        is_other = np.ones(len(documents), bool)
+        here = slice(*apart_from.searchsorted([documents[0], documents[-1] + 1]))
+        is_other[apart_from[here] - documents[0]] = False
+        same = is_other & keys.holds(entries["key"])
+        rest = is_other & ~same
+        found += documents[same].tolist()
+        found += [document for document, _ in known.copies(corpus, documents[rest], entries[rest])]
+    return np.array(sorted(found), np.int64)

@@ -97,7 +97,7 @@ def start_up(path: Path, spec: str) -> tuple[float, int]:
     started = time.perf_counter()
     corpus = open_in(path, tokenizer)
     TrainingRows({"a": corpus}, {"a": None}, seq_len=2048, seed=0, mask_documents=True)[0]
-    return time.perf_counter() - started, int(corpus.targets.sum())
+    return time.perf_counter() - started, corpus.total_targets
 
 
 def fresh(function: Callable[..., T], *arguments: Any) -> T:

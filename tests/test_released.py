@@ -9,6 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from heldout.data.rows import buckets
+from heldout.data.tokens import fingerprints
 from heldout.trainer import Recipe, Trainer
 from heldout.trainer.setup.released import Precedent
 from tests.ranks import run_ranks
@@ -55,6 +57,21 @@ def test_a_released_run_finishes_with_the_records_it_would_have_had(name, tmp_pa
 
     assert state(RUN)["step"] == 8
     assert records(RUN)[: len(past)] == past  # with their timings, so none was run again
+    expected = map(json.loads, Path("expected.jsonl").read_text().splitlines())
+    for record, wanted in zip(curves(RUN), expected, strict=True):
+        assert_holds(record, wanted, (wanted["kind"], wanted["step"], wanted.get("set")))
+
+
+def test_a_released_run_keeps_its_order_where_a_new_one_would_use_buckets(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "text", tmp_path / "text"))
+    monkeypatch.setattr(buckets, "BUCKET_DOCUMENTS", 8)
+    monkeypatch.setattr(buckets, "RUN", 1)
+    monkeypatch.setattr(fingerprints, "_LARGE_DOCUMENTS", 0)
+    for _ in range(2):  # the second time from a checkpoint of this version
+        assert heldout("train", "recipe.yaml", "training.exit_interval=2") == 0
+        assert said(capsys).count("A new run would shuffle data.train in another order") == 1
     expected = map(json.loads, Path("expected.jsonl").read_text().splitlines())
     for record, wanted in zip(curves(RUN), expected, strict=True):
         assert_holds(record, wanted, (wanted["kind"], wanted["step"], wanted.get("set")))

@@ -50,6 +50,10 @@ class DataFile(NamedTuple):
     format: Format
     compression: str | None
 
+    @property
+    def holds_tokens(self) -> bool:
+        return self.format in _TOKEN_FORMATS
+
 
 def find_files(source: Source, label: str) -> list[DataFile]:
     """Lists a source's files in the order written, sorted within each glob or folder.
@@ -60,14 +64,14 @@ def find_files(source: Source, label: str) -> list[DataFile]:
     for pattern in source.path:
         for file in (_on_hub if is_hub_path(pattern) else _on_disk)(pattern, source, label):
             found.setdefault(os.path.normpath(file.path.absolute()), file)
-    if len({file.format in _TOKEN_FORMATS for file in found.values()}) > 1:
+    if len({file.holds_tokens for file in found.values()}) > 1:
         raise DataError("mixes token files and text; make them separate sources")
     return list(found.values())
 
 
 def holds_tokens(source: Source, label: str) -> bool:
     """Returns whether the source's files are already tokenised."""
-    return find_files(source, label)[0].format in _TOKEN_FORMATS
+    return find_files(source, label)[0].holds_tokens
 
 
 def _on_disk(pattern: str, source: Source, label: str) -> list[DataFile]:

@@ -7,14 +7,15 @@ A vision tower takes memory for each patch, so the row with the most image token
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..tokens.corpus import Corpus, Ints
+from ..tokens.corpus import Corpus, Ints, Windows
 from .batch import Batch
-from .row import Row
+from .row import Row, read_row
 
 
 class ImageRow(NamedTuple):
@@ -25,13 +26,17 @@ class ImageRow(NamedTuple):
 
     @classmethod
     def among(
-        cls, corpus: Corpus, documents: Ints, bounds: Ints, read: Callable[[int], Row]
+        cls, corpus: Corpus, windows: Windows, bounds: Ints, seq_len: int
     ) -> "ImageRow | None":
-        """Row i has `documents[bounds[i] : bounds[i + 1]]`, and `read(i)` returns it."""
-        if not corpus.has_images:
+        """Row i has the windows from `bounds[i]` to `bounds[i + 1]`."""
+        if not (corpus.images and corpus.has_images):
             return None
-        tokens = np.add.reduceat(corpus.image_tokens[documents], bounds[:-1])
-        return cls(int(tokens.max()), lambda: read(int(tokens.argmax())))
+        counts, image_id = np.zeros(len(windows.counts), np.int64), corpus.images.processor.image_id
+        for k in np.flatnonzero(corpus.image_counts(windows.starts)).tolist():
+            counts[k] = np.count_nonzero(corpus.tokens(windows.take(slice(k, k + 1))) == image_id)
+        tokens = np.add.reduceat(counts, bounds[:-1])
+        heaviest = windows.take(slice(*bounds[tokens.argmax() :][:2]))
+        return cls(int(tokens.max()), partial(read_row, corpus, heaviest, seq_len))
 
 
 class RowShapes(NamedTuple):

@@ -6,13 +6,13 @@ split to fill a row, so the context of each target does not depend on how the ro
 """
 
 import logging
-from bisect import bisect_left, insort
-from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import DataError
-from ..tokens.corpus import Corpus, Ints
+from ..tokens.corpus import Corpus, Windows
+from ..tokens.store import run_bounds
+from .best_fit import best_fit
 from .heaviest_batch import ImageRow, RowShapes
 from .row import Row, read_row
 from .shuffle import permutation
@@ -20,75 +20,55 @@ from .shuffle import permutation
 logger = logging.getLogger(__name__)
 
 
-class Windows(NamedTuple):
-    documents: Ints
-    firsts: Ints  # the offset of each window's first pair within its document
-    counts: Ints  # the number of pairs in each window
-
-    def take(self, which: Ints | slice) -> "Windows":
-        return Windows(self.documents[which], self.firsts[which], self.counts[which])
-
-
 def check_images_fit(corpus: Corpus, seq_len: int, label: str) -> None:
     """Refuses to cut a conversation with images, as a later window would not see them."""
-    if corpus.has_images and len(
-        long := np.flatnonzero(corpus.image_counts * (corpus.pairs > seq_len))
-    ):
-        (file,), (line,) = corpus.origins(long[:1])
+    if not corpus.has_images:
+        return
+    count, first, longest = _too_long(corpus, seq_len, with_images=True)
+    if count:
         raise DataError(
-            f"{label}: {len(long):,} conversation(s) with images do not fit seq_len {seq_len}, and "
-            f"cannot be cut (the first is {file}:{line}); raise data.seq_len to "
-            f"{corpus.pairs[long].max()}, give an image fewer tokens with data.image_processor, or "
+            f"{label}: {count:,} conversation(s) with images do not fit seq_len {seq_len}, and "
+            f"cannot be cut (the first is {corpus.place(first)}); raise data.seq_len to "
+            f"{longest}, give an image fewer tokens with data.image_processor, or "
             "remove those records"
         )
 
 
-def cut_windows(corpus: Corpus, seq_len: int, label: str) -> Windows:
-    """Cuts every document into windows of at most `seq_len` pairs, and returns them in order."""
+def check_conversations_fit(corpus: Corpus, seq_len: int, label: str) -> None:
     check_images_fit(corpus, seq_len, label)
-    each = -(-corpus.pairs // seq_len)
-    if corpus.is_chat and len(long := np.flatnonzero(each > 1)):
-        (file,), (line,) = corpus.origins(long[:1])
+    count, first, longest = _too_long(corpus, seq_len, with_images=False)
+    if count:
         logger.warning(
-            f"{label}: {len(long):,} of {len(corpus):,} conversations do not fit seq_len {seq_len} "
-            f"(the first is {file}:{line}; the longest needs {corpus.pairs.max():,}). Each is cut "
+            f"{label}: {count:,} of {len(corpus):,} conversations do not fit seq_len {seq_len} "
+            f"(the first is {corpus.place(first)}; the longest needs {longest:,}). Each is cut "
             "into windows: no reply is dropped, but a window does not see the one before it."
         )
-    documents = np.repeat(np.arange(len(corpus)), each)
-    firsts = (np.arange(len(documents)) - np.repeat(np.cumsum(each) - each, each)) * seq_len
-    return Windows(documents, firsts, np.minimum(corpus.pairs[documents] - firsts, seq_len))
 
 
-def best_fit(sizes: Ints, capacity: int) -> Ints:
-    """Returns the row of each item. Largest first, each goes in the fullest row that has room."""
-    order = np.argsort(-sizes, kind="stable")
-    rows_with_room: dict[int, list[int]] = {}
-    rooms: list[int] = []  # the keys of `rows_with_room`, sorted
-    placed, opened = [], 0
-    for size in sizes[order].tolist():
-        at = bisect_left(rooms, size)
-        if at == len(rooms):
-            row, room = opened, capacity
-            opened += 1
-        else:
-            room = rooms[at]
-            row = rows_with_room[room].pop()
-            if not rows_with_room[room]:
-                del rows_with_room[room], rooms[at]
-        placed.append(row)
-        if room := room - size:
-            if room not in rows_with_room:
-                rows_with_room[room] = []
-                insort(rooms, room)
-            rows_with_room[room].append(row)
-    rows = np.empty(len(sizes), np.int64)
-    rows[order] = placed
-    return rows
+def _too_long(corpus: Corpus, seq_len: int, *, with_images: bool) -> list[int]:
+    """Returns how many documents do not fit a row, the first of them, and the most pairs in one."""
+
+    def survey() -> list[int]:
+        count, first, longest = 0, len(corpus), 0
+        for documents, entries in corpus.chunks():
+            pairs = corpus.pairs_of(entries)
+            is_long = pairs > seq_len
+            if with_images:
+                is_long &= corpus.image_counts(entries["start"]) > 0
+            count += int(is_long.sum())
+            first = int(documents[is_long].min(initial=first))
+            longest = int(pairs[is_long].max(initial=longest))
+        return [count, first, longest]
+
+    return corpus.remember(["too long", seq_len, with_images], survey)
 
 
-def row_bounds(rows: Ints) -> Ints:
-    """Returns where each run of equal values starts, and then where the last run ends."""
-    return np.flatnonzero(np.diff(rows, prepend=-1, append=-1))
+def cut_windows(whole: Windows, seq_len: int) -> Windows:
+    """Cuts whole documents into windows of at most `seq_len` pairs, and returns them in order."""
+    each = -(-whole.counts // seq_len)
+    windows = whole.take(np.repeat(np.arange(len(each)), each))
+    firsts = (np.arange(each.sum()) - np.repeat(np.cumsum(each) - each, each)) * seq_len
+    return windows._replace(firsts=firsts, counts=np.minimum(windows.counts - firsts, seq_len))
 
 
 class ValidationRows:
@@ -100,8 +80,11 @@ class ValidationRows:
     def __init__(self, corpus: Corpus, seq_len: int, *, pack: bool = True, label: str = "") -> None:
         self.corpus = corpus
         self.seq_len = seq_len
-        windows = cut_windows(corpus, seq_len, label or corpus.label)
-        is_last = windows.firsts + windows.counts == corpus.pairs[windows.documents]
+        pairs = corpus.pairs
+        if corpus.is_chat:
+            check_conversations_fit(corpus, seq_len, label or corpus.label)
+        windows = cut_windows(corpus.whole(np.arange(len(corpus))), seq_len)
+        is_last = windows.firsts + windows.counts == pairs[windows.documents]
 
         # Only a document's last window can share a row, as its earlier windows fill a row each.
         # A shared row forms a group with the earlier windows of its documents, which come just
@@ -116,7 +99,7 @@ class ValidationRows:
         groups = permutation(int(shared.max()) + 1, "rows")[shared][windows.documents]
         order = np.lexsort((is_last, groups))
         self._windows = windows.take(order)
-        self._bounds = row_bounds(np.where(is_last[order], groups[order], len(corpus) + order))
+        self._bounds = run_bounds(np.where(is_last[order], groups[order], len(corpus) + order))
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -124,10 +107,8 @@ class ValidationRows:
     def __getitem__(self, i: int) -> Row:
         i = range(len(self))[i]
         windows = self._windows.take(slice(self._bounds[i], self._bounds[i + 1]))
-        return read_row(self.corpus, *windows, self.seq_len)
+        return read_row(self.corpus, windows, self.seq_len)
 
     def shapes(self) -> RowShapes:
-        images = ImageRow.among(
-            self.corpus, self._windows.documents, self._bounds, self.__getitem__
-        )
+        images = ImageRow.among(self.corpus, self._windows, self._bounds, self.seq_len)
         return RowShapes.of(self._windows.counts, self._bounds)._replace(images=images)

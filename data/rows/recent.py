@@ -5,7 +5,7 @@ T = TypeVar("T")
 
 
 class RecentCache(Generic[T]):
-    """Caches the last few results. Unlike `lru_cache`, it pickles and is freed with its owner."""
+    """Caches the last few results. Unlike `lru_cache`, it is freed with its owner."""
 
     def __init__(self, size: int) -> None:
         self._size = size

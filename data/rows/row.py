@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..tokens.corpus import Corpus, Ints, Role
+from ..tokens.corpus import Corpus, Ints, Role, Windows
 from .extras import NO_EXTRAS, ExtraPiece, Extras
 
 NO_TARGET = -100
@@ -25,38 +25,32 @@ class Row(NamedTuple):
     extras: Extras = NO_EXTRAS  # its images
 
 
-def read_row(corpus: Corpus, documents: Ints, firsts: Ints, counts: Ints, seq_len: int) -> Row:
-    """Reads windows of documents into one row, and pads the row to `seq_len`.
-
-    Window k is `counts[k]` pairs of the document `documents[k]`, starting at its pair `firsts[k]`.
-    """
-    ids = np.repeat(documents, counts)
-    positions = np.arange(len(ids)) - np.repeat(np.cumsum(counts) - counts, counts)
-    offsets = positions + np.repeat(firsts, counts)
-    inputs, targets = corpus.read(ids, offsets), corpus.read(ids, offsets + 1)
-    if corpus.roles is None:
-        is_text = offsets < corpus.index["length"][ids]
-    else:
-        roles = corpus.roles.array[corpus.index["start"][ids] + offsets + 1]
-        targets[roles == Role.CONTEXT] = NO_TARGET
-        is_text = roles == Role.TEXT
+def read_row(corpus: Corpus, windows: Windows, seq_len: int) -> Row:
+    """Reads windows of documents into one row, and pads the row to `seq_len`."""
+    counts, tokens, roles = windows.counts, corpus.tokens(windows), corpus.roles(windows)
+    owners = np.repeat(np.arange(len(counts)), counts)
+    positions = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+    places = np.arange(len(owners)) + owners  # Each window has one more token than pairs.
+    ids, inputs, roles = windows.documents[owners], tokens[places], roles[places + 1]
+    targets = np.where(roles == Role.CONTEXT, NO_TARGET, tokens[places + 1])
     padding = seq_len - len(ids)
     return Row(
         inputs=np.concatenate([inputs, np.zeros(padding, np.int64)]),
         targets=np.concatenate([targets, np.full(padding, NO_TARGET)]),
         positions=np.concatenate([positions, np.arange(padding)]),
         document_ids=np.concatenate([ids, np.full(padding, NO_DOCUMENT)]),
-        is_text=np.concatenate([is_text, np.zeros(padding, np.bool_)]),
-        extras=Extras(tuple(_images(corpus, documents, counts, inputs))),
+        is_text=np.concatenate([roles == Role.TEXT, np.zeros(padding, np.bool_)]),
+        extras=Extras(tuple(_images(corpus, windows, inputs))),
     )
 
 
-def _images(corpus: Corpus, documents: Ints, counts: Ints, inputs: Ints) -> Iterator[ExtraPiece]:
+def _images(corpus: Corpus, windows: Windows, inputs: Ints) -> Iterator[ExtraPiece]:
     """Yields what the processor gives for the images of a row. Their documents are never cut."""
     if corpus.images is None:
         return
-    for k in np.flatnonzero(corpus.image_counts[documents]):
-        processed = corpus.images.process(corpus.index["start"][documents[k]])
+    counts = windows.counts
+    for k in np.flatnonzero(corpus.image_counts(windows.starts)):
+        processed = corpus.images.process(windows.starts[k])
         column = int(counts[:k].sum())
         ids = torch.from_numpy(inputs[column : column + counts[k]])
         for name, marks in processed.per_token.items():

@@ -1,27 +1,26 @@
 """Defines `Corpus`: a source's documents as tokens, addressed by document and offset."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .cache.index import Entries as Entries
+from .fingerprints import content_of, fingerprint_of
 from .images.store import ImageStore
-from .mapped_file import MappedFile
+from .store import Ints as Ints
+from .store import TokenStore
 from .tokenizer import Tokenizer
 
-Ints = NDArray[np.int64]
+T = TypeVar("T")
 
-# The index has one entry per document. `start` and `length` locate it in its file of stored tokens.
-# `key` is a hash of its text or messages, whatever the tokenizer, or in a token file of its ids.
-INDEX = np.dtype(
-    [(name, "<i8") for name in ("start", "length", "targets", "utf8_bytes", "line")]
-    + [("file", "<i4"), ("group", "<i4"), ("key", "<u8")]
-)
+CHUNK = 1 << 18  # the documents whose index is read at once
+_WORTH_REMEMBERING = 1 << 20  # tokens
 _EXCERPT = 200
 
 
@@ -40,70 +39,119 @@ class Role(IntEnum):
     OPENING = 3  # a target that the template puts before the text, such as empty reasoning
 
 
+class Windows(NamedTuple):
+    """Pieces of documents. A window of n pairs spans n + 1 tokens."""
+
+    documents: Ints
+    starts: Ints  # the `start` and `length` of each one's document, from the index
+    lengths: Ints
+    firsts: Ints  # the offset of each window's first pair within its document
+    counts: Ints  # the number of pairs in each window
+
+    def take(self, which: NDArray[Any] | slice) -> "Windows":
+        return Windows(*(column[which] for column in self))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Windows"]) -> "Windows":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """The tokenised documents of one source, read from memory-mapped files.
+    """The tokenised documents of one source, or some of them.
 
-    A plain document is indexed without its BOS and EOS, and `read` adds them. A conversation is
+    A plain document is stored without its BOS and EOS, and `tokens` adds them. A conversation is
     stored with all its special tokens.
+
+    `index`, and the arrays that come from it, hold every document in memory. They are for
+    validation sets. A training source may be of any size, so its readers use `entries` or `chunks`.
     """
 
     label: str
     tokenizer: Tokenizer
-    index: NDArray[np.void] = field(repr=False)
-    files: Sequence[str]
-    shards: Sequence[MappedFile]  # the tokens: one shard for all of `files`, or one for each
-    roles: MappedFile | None  # for conversations: a `Role` for every token
-    groups: Sequence[str]  # the values of `split_by`
-    content: str | None  # a digest of the stored tokens and roles, where it is known already
+    store: TokenStore = field(repr=False)
+    is_chat: bool = False
     chat_template: str | None = None  # the template that rendered the conversations
     stop_ids: Sequence[int] = ()  # the special tokens that end their replies
     images: ImageStore | None = None  # those of the whole source, of which this may be a part
+    # A corpus is all of the store but `excluded`, unless it is only its `members`.
+    excluded: Ints = field(default_factory=lambda: np.empty(0, np.int64), repr=False)
+    members: Entries | None = field(default=None, repr=False)
+    content: str | None = None  # a digest of which documents the `members` were chosen from
+    in_one_piece: bool = False  # whether it is shuffled and hashed whole, however large it is
 
     def __len__(self) -> int:
-        return len(self.index)
+        return len(self.store) - len(self.excluded) if self.members is None else len(self.members)
 
-    @property
-    def is_chat(self) -> bool:
-        return self.roles is not None
+    def entries(self, documents: NDArray[Any] | Sequence[int]) -> Entries:
+        """Returns the index of these documents."""
+        numbers = np.asarray(documents, np.int64)
+        if self.members is not None or len(self) <= CHUNK or "index" in vars(self):
+            return self.index[numbers]
+        if (np.diff(numbers) >= 0).all():
+            return self._read_entries(numbers)
+        rising, places = np.unique(numbers, return_inverse=True)
+        return self._read_entries(rising)[places]
+
+    def chunks(self) -> Iterator[tuple[Ints, Entries]]:
+        """Yields all the documents and their index, a bounded number at a time."""
+        for first in range(0, len(self), CHUNK):
+            documents = np.arange(first, min(first + CHUNK, len(self)))
+            yield documents, self.entries(documents)
+
+    def remember(self, question: object, answer: Callable[[], T]) -> T:
+        """Returns `answer()`, as JSON would. One that goes through a whole source is cached."""
+        if self.members is not None or self.store.first_token[-1] < _WORTH_REMEMBERING:
+            return answer()
+        return self.store.cache.remember([self.cache_key, question], answer)
+
+    @cached_property
+    def cache_key(self) -> str:
+        chosen = self.excluded if self.members is None else self.members["start"]
+        kind = f"{self.store.key} {self.members is None} {self.in_one_piece}"
+        return hashlib.sha256(kind.encode() + chosen.tobytes()).hexdigest()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint_of(self)
+
+    @cached_property
+    def total_targets(self) -> int:
+        whole = sum(summary.targets for summary in self.store.summaries)
+        return self._total(whole, lambda entries: entries["targets"])
+
+    @cached_property
+    def total_images(self) -> int:
+        if (images := self.images) is None:
+            return 0
+        return self._total(len(images), lambda entries: images.counts(entries["start"]))
 
     @property
     def has_images(self) -> bool:
-        return self.images is not None and bool(self.image_counts.any())
+        return self.total_images > 0
 
     @cached_property
-    def image_counts(self) -> Ints:
-        if self.images is None:
-            return np.zeros(len(self), np.int64)
-        return self.images.counts(self.index["start"])
+    def length_counts(self) -> tuple[Ints, Ints]:
+        """Each number of pairs that a document has, in rising order, and how many have it."""
+
+        def count() -> list[list[int]]:
+            lengths = counts = np.empty(0, np.int64)
+            for _, entries in self.chunks():
+                new, times = np.unique(self.pairs_of(entries), return_counts=True)
+                lengths, places = np.unique(np.r_[lengths, new], return_inverse=True)
+                counts = np.bincount(places, np.r_[counts, times]).astype(np.int64)
+            return [lengths.tolist(), counts.tolist()]
+
+        lengths, counts = np.array(self.remember("lengths", count), np.int64)
+        return lengths, counts
 
     @cached_property
-    def image_tokens(self) -> Ints:
-        """How many of each document's tokens stand for images."""
-        counts = np.zeros(len(self), np.int64)
-        if self.images is not None:
-            stored, image_id = self.shards[0].array, self.images.processor.image_id
-            for i in np.flatnonzero(self.image_counts).tolist():
-                start, length = self.index["start"][i], self.index["length"][i]
-                counts[i] = np.count_nonzero(stored[start : start + length] == image_id)
-        return counts
-
-    def image_digests(self, i: int) -> bytes:
-        """Returns the hashes of the content of document i's images."""
-        return self.images.digests(self.index["start"][i]) if self.images else b""
-
-    def image_repeats(self, i: int) -> NDArray[np.bool_]:
-        """Marks the image tokens of document i that follow another, which are no use to show."""
-        repeats = np.zeros(self.pairs[i] + 1, bool)
-        if self.images is not None:
-            is_image = self.document(i) == self.images.processor.image_id
-            repeats[1:] = is_image[1:] & is_image[:-1]
-        return repeats
+    def index(self) -> Entries:
+        return self._read_entries(np.arange(len(self))) if self.members is None else self.members
 
     @cached_property
     def pairs(self) -> Ints:
-        """The number of input and target pairs in each document, including masked ones."""
-        return np.asarray(self.index["length"] + (-1 if self.is_chat else 1), np.int64)
+        return self.pairs_of(self.index)
 
     @cached_property
     def targets(self) -> Ints:
@@ -113,85 +161,134 @@ class Corpus:
     def utf8_bytes(self) -> Ints:
         return np.array(self.index["utf8_bytes"], np.int64)
 
-    @cached_property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256((self.tokenizer.fingerprint + self._content()).encode())
-        digest.update(self.pairs.tobytes())
-        digest.update(self.utf8_bytes.tobytes())
-        if self.images and self.has_images:
-            digest.update(self.images.processor.fingerprint.encode())
-        return digest.hexdigest()
+    def pairs_of(self, entries: Entries) -> Ints:
+        """Returns the number of input and target pairs in each document, including masked ones."""
+        return np.asarray(entries["length"] + (-1 if self.is_chat else 1), np.int64)
 
-    def origins(self, documents: NDArray[Any]) -> tuple[list[str | None], list[int | None]]:
+    def image_counts(self, starts: Ints) -> Ints:
+        """Returns how many images there are in the documents that start at these places."""
+        return self.images.counts(starts) if self.images else np.zeros(len(starts), np.int64)
+
+    def image_repeats(self, tokens: Ints) -> NDArray[np.bool_]:
+        """Marks the image tokens that follow another, which are no use to show."""
+        repeats = np.zeros(len(tokens), bool)
+        if self.images is not None:
+            is_image = tokens == self.images.processor.image_id
+            repeats[1:] = is_image[1:] & is_image[:-1]
+        return repeats
+
+    def first(self, condition: Callable[[Entries], NDArray[np.bool_]]) -> int | None:
+        """Returns the first document that meets a condition, if any does."""
+        for documents, entries in self.chunks():
+            if (found := condition(entries)).any():
+                return int(documents[found.argmax()])
+        return None
+
+    def origins(
+        self, documents: NDArray[Any] | Sequence[int]
+    ) -> tuple[list[str | None], list[int | None]]:
         """Returns each document's file, and its 1-based line or record number in that file."""
-        entries = self.index[np.asarray(documents, np.int64)]
-        return [self.files[i] for i in entries["file"].tolist()], entries["line"].tolist()
+        entries = self.entries(documents)
+        return [self.store.files[i] for i in entries["file"].tolist()], entries["line"].tolist()
+
+    def place(self, document: int) -> str:
+        (file,), (line,) = self.origins([document])
+        return f"{file}:{line}"
 
     def excerpt(self, i: int) -> str:
-        first, stop = (0, self.pairs[i] + 1) if self.is_chat else (1, self.pairs[i])
-        offsets = np.arange(first, min(stop, 4 * _EXCERPT + 1))  # a character has 4 bytes at most
-        if self.images is not None:
-            offsets = np.flatnonzero(~self.image_repeats(i))[: len(offsets)]
-        return self.tokenizer.decode(self.read(np.full(len(offsets), i), offsets))[:_EXCERPT]
+        (entry,) = self.entries([i])
+        most = 4 * _EXCERPT + self.is_chat  # a character has 4 bytes at most
+        count = entry["length"] if self.images else min(entry["length"], most)
+        tokens = self.store.tokens(np.array([entry["start"]]), np.array([entry["start"] + count]))
+        return self.tokenizer.decode(tokens[~self.image_repeats(tokens)][:most])[:_EXCERPT]
 
     def split(self) -> dict[str, "Corpus"]:
         """Returns one corpus for each value of the `split_by` field, in sorted order."""
-        order = np.argsort(self.index["group"], kind="stable")
-        sizes = np.bincount(self.index["group"], minlength=len(self.groups))
-        members = dict(zip(self.groups, np.split(order, np.cumsum(sizes)[:-1]), strict=False))
+        numbers = {value: k for k, value in enumerate(sorted(set(self.store.groups)))}
+        groups = np.array([numbers[value] for value in self.store.groups])[self.index["group"]]
+        ends = np.cumsum(np.bincount(groups, minlength=len(numbers)))
+        parts = np.split(np.argsort(groups, kind="stable"), ends[:-1])
         return {
             value: replace(
-                self, label=f"{self.label}/{value}", index=self.index[part], groups=(), content=None
+                self, label=f"{self.label}/{value}", members=self.index[part], content=None
             )
-            for value, part in sorted(members.items())
+            for value, part in zip(numbers, parts, strict=True)
             if len(part)
         }
 
     def subset(self, documents: Ints, label: str) -> "Corpus":
-        """Returns a corpus of these documents alone."""
+        """Returns a corpus of these documents alone, with their index in memory."""
         chosen = hashlib.sha256(np.asarray(documents, "<i8").tobytes()).hexdigest()
-        content = self._content() + chosen
-        return replace(self, label=label, index=self.index[documents], content=content)
+        content = content_of(self) + chosen
+        return replace(self, label=label, members=self.entries(documents), content=content)
+
+    def without(self, documents: Ints) -> "Corpus":
+        """Returns a whole source less these documents, which must be in rising order."""
+        assert self.members is None and not len(self.excluded)
+        return replace(self, excluded=documents) if len(documents) else self
+
+    def stored_numbers(self, documents: Ints) -> Ints:
+        """Returns the documents' numbers in the store, where the excluded ones count too."""
+        return documents + self._kept_before_excluded.searchsorted(documents, "right")
+
+    def whole(
+        self, documents: NDArray[Any] | Sequence[int], entries: Entries | None = None
+    ) -> Windows:
+        """Returns one window for all of each document. `entries` saves reading the index again."""
+        numbers = np.asarray(documents, np.int64)
+        entries = self.entries(numbers) if entries is None else entries
+        columns = np.array(entries["start"]), np.array(entries["length"])
+        return Windows(numbers, *columns, np.zeros(len(numbers), np.int64), self.pairs_of(entries))
 
     def document(self, i: int) -> Ints:
         """Returns all the tokens of document i, including the special ones."""
-        offsets = np.arange(self.pairs[i] + 1)
-        return self.read(np.full(len(offsets), i), offsets)
+        return self.tokens(self.whole([i]))
 
-    def read(self, documents: Ints, offsets: Ints) -> Ints:
-        """Returns the token at `offsets[k]` in `documents[k]`, for every k.
-
-        In a plain document, offset 0 is the BOS.
-        """
-        starts = self.index["start"][documents]
+    def tokens(self, windows: Windows) -> Ints:
+        """Returns the `count + 1` tokens of each window, joined."""
+        _, starts, lengths, firsts, counts = windows
         if self.is_chat:
-            return self._stored(documents, starts + offsets)
-        lengths = self.index["length"][documents]
-        tokens = self._stored(documents, starts + np.minimum(np.maximum(offsets, 1), lengths) - 1)
+            return self.store.tokens(starts + firsts, starts + firsts + counts + 1).astype(np.int64)
+        ends = np.cumsum(counts + 1)
+        bos, eos = (ends - counts - 1)[firsts == 0], ends[firsts + counts > lengths] - 1
+        tokens = np.empty(counts.sum() + len(counts), np.int64)
+        is_stored = np.ones(len(tokens), bool)
+        tokens[bos], tokens[eos] = self.tokenizer.bos_id, self.tokenizer.eos_id
+        is_stored[bos] = is_stored[eos] = False
+        spans = np.maximum(firsts - 1, 0), np.minimum(firsts + counts, lengths)
+        tokens[is_stored] = self.store.tokens(starts + spans[0], starts + spans[1])
+        return tokens
+
+    def roles(self, windows: Windows) -> NDArray[np.uint8]:
+        """Returns the `Role` of each of those tokens. In plain text, BOS is the only context."""
+        _, starts, lengths, firsts, counts = windows
+        if self.is_chat:
+            return self.store.roles(starts + firsts, starts + firsts + counts + 1)
+        ends = np.cumsum(counts + 1)
+        roles = np.full(counts.sum() + len(counts), Role.TEXT, np.uint8)
+        roles[(ends - counts - 1)[firsts == 0]] = Role.CONTEXT
+        roles[ends[firsts + counts > lengths] - 1] = Role.CLOSING
+        return roles
+
+    def tokens_at(self, entries: Entries, offsets: Ints) -> Ints:
+        """Returns one token of each document. In a plain document, offset 0 is the BOS."""
+        starts, lengths = entries["start"], entries["length"]
+        if self.is_chat:
+            return self.store.tokens_at(starts + offsets)
+        tokens = self.store.tokens_at(starts + np.clip(offsets, 1, lengths) - 1)
         tokens[offsets == 0] = self.tokenizer.bos_id
         tokens[offsets > lengths] = self.tokenizer.eos_id
         return tokens
 
-    def _stored(self, documents: Ints, places: Ints) -> Ints:
-        if len(self.shards) == 1:
-            return self.shards[0].array[places].astype(np.int64)
-        files = self.index["file"][documents]
-        tokens = np.empty(len(places), np.int64)
-        for file in np.unique(files):
-            here = files == file
-            tokens[here] = self.shards[file].array[places[here]]
-        return tokens
+    @cached_property
+    def _kept_before_excluded(self) -> Ints:
+        return self.excluded - np.arange(len(self.excluded))
 
-    def _content(self) -> str:
-        if self.content is not None:
-            return self.content
-        # This corpus came from `split`. Hash only its own tokens, so that an edit to one domain
-        # does not change the fingerprints of the others.
-        tokens, roles = hashlib.sha256(), hashlib.sha256()
-        for start, length in self.index[["start", "length"]].tolist():
-            tokens.update(self.shards[0].array[start : start + length].data)
-            if self.roles is not None:
-                roles.update(self.roles.array[start : start + length].data)
-            if self.images is not None:
-                tokens.update(self.images.digests(start))
-        return tokens.hexdigest() + roles.hexdigest()
+    def _read_entries(self, documents: Ints) -> Entries:
+        return self.store.entries(self.stored_numbers(documents))
+
+    def _total(self, whole: int, count: Callable[[Entries], NDArray[Any]]) -> int:
+        """Sums `count` over the documents, given its sum over the whole store."""
+        if self.members is not None:
+            return int(count(self.members).sum())
+        return whole - int(count(self.store.entries(self.excluded)).sum())

@@ -68,7 +68,7 @@ class DocumentReader:
         self._always = [_ALPACA_AS_TEXT] if is_alpaca and is_default else []
         # One record may lack a field of a list, but a field that all of them lack is a mistake.
         listed = self.fields.text or self.fields.prompt
-        self._unseen = set(listed) if listed[1:] and listed != ALPACA.prompt else set()
+        self.listed_fields = listed if listed[1:] and listed != ALPACA.prompt else ()
         self._special = any_special_token(tokenizer)
         self._initials = {spelling[0] for spelling in tokenizer.special_ids}
 
@@ -78,9 +78,15 @@ class DocumentReader:
     def records(self, file: DataFile) -> Iterator[tuple[int, Any]]:
         return read_records(file, self.source, self.columns, whole=self.is_chat)
 
-    def holds_images(self) -> bool:
+    def cache_key(self) -> object:
+        """Returns what decides how a file is read, besides the source's options."""
+        # A template may use the special tokens by name, so they are among its inputs.
+        template = self.template and [self.template, self.tokenizer.special_tokens]
+        return [type(self).__name__, self.fields, self._always, template]
+
+    def holds_images(self, files: Sequence[DataFile]) -> bool:
         """Reads as far as the first image. A bad record is left for tokenising to report."""
-        records = (record for file in self.files for _, record in self.records(file))
+        records = (record for file in files for _, record in self.records(file))
         with suppress(RecursionError):
             return any(has_images(record, self.fields) for record in records)
         return False
@@ -93,8 +99,6 @@ class DocumentReader:
 
     def document(self, record: Any) -> Document | None:
         """Returns None for a null or empty record."""
-        if self._unseen:
-            self._unseen = {name for name in self._unseen if not has_field(record, name)}
         if self.is_chat:
             return self._conversation(record)
         if not (text := text_of(record, self.fields, self.source)):
@@ -104,12 +108,11 @@ class DocumentReader:
             notices.append(_IMAGE_BESIDE_TEXT)
         return Document(text, text, notices=notices)
 
-    def check_fields_were_seen(self) -> None:
-        if self._unseen:
+    def refuse_unseen(self, fields: set[str]) -> None:
+        """Raises if any of the `listed_fields` is in none of the source's records."""
+        if fields:
             option = "prompt_field" if self.is_chat else "text_field"
-            raise DataError(
-                f"no record has the field {quoted(min(self._unseen))}; correct {option}"
-            )
+            raise DataError(f"no record has the field {quoted(min(fields))}; correct {option}")
 
     def _first_fields(self) -> tuple[Fields, Any]:
         for file in self.files:

@@ -33,6 +33,12 @@ def keys_among(keys: NDArray[np.uint64], others: NDArray[np.uint64]) -> NDArray[
     return np.isin(keys, others, kind="sort")
 
 
+def with_keys(corpus: Corpus, keys: NDArray[np.uint64]) -> Ints:
+    """Returns the documents that have one of these keys, in a corpus of any size."""
+    found = [documents[keys_among(entries["key"], keys)] for documents, entries in corpus.chunks()]
+    return np.concatenate(found)
+
+
 def shared_documents(a: Corpus, b: Corpus) -> tuple[Ints, Ints]:
     """Returns the indices in `a` and in `b` of the documents that both have, in the same order.
 
@@ -59,11 +65,13 @@ def token_agreement(a: Corpus, b: Corpus) -> TokenAgreement:
 
 def text_targets(corpus: Corpus) -> Ints:
     """Returns how many of each document's targets are in its text."""
-    if corpus.roles is None:
+    if not corpus.is_chat:
         return corpus.targets - 1
-    roles, places = corpus.roles.array, corpus.index[["start", "length"]].tolist()
-    counts = [np.count_nonzero(roles[at : at + length] == Role.TEXT) for at, length in places]
-    return np.array(counts, np.int64)
+    counts = np.zeros(len(corpus), np.int64)
+    for documents in _chunks(corpus):
+        tokens = _tokens(corpus, documents)
+        np.add.at(counts, tokens.documents[tokens.roles == Role.TEXT], 1)
+    return counts
 
 
 def disputed_ids(a: Tokenizer, b: Tokenizer, count: int) -> NDArray[np.bool_]:
@@ -109,15 +117,10 @@ def _chunks(corpus: Corpus) -> Iterator[Ints]:
 
 def _tokens(corpus: Corpus, documents: Ints) -> _Tokens:
     """Reads every token of `documents`, special ones included, with its document and role."""
-    lengths = corpus.pairs[documents] + 1
-    owners = np.repeat(documents, lengths)
-    offsets = np.arange(len(owners)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-    if corpus.roles is None:
-        ends = [offsets == 0, offsets == corpus.pairs[owners]]
-        roles = np.select(ends, [Role.CONTEXT, Role.CLOSING], Role.TEXT)
-    else:
-        roles = corpus.roles.array[corpus.index["start"][owners] + offsets]
-    return _Tokens(owners, corpus.read(owners, offsets), roles)
+    whole = corpus.whole(documents)
+    return _Tokens(
+        np.repeat(documents, whole.counts + 1), corpus.tokens(whole), corpus.roles(whole)
+    )
 
 
 def _same(a: _Tokens, b: _Tokens, in_a: NDArray[np.bool_], in_b: NDArray[np.bool_]) -> bool:

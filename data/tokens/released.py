@@ -78,9 +78,8 @@ def _difference(old: Corpus, new: Corpus) -> str:
         sizes = ("length", "targets", "utf8_bytes")
         changed = np.flatnonzero(np.any([old.index[s] != new.index[s] for s in sizes], axis=0))
         if len(changed):
-            (file,), (line,) = old.origins(changed[:1])
-            clause += f" (the first is {file}:{line})"
-    before, now = ((int(c.index["length"].sum()), int(c.targets.sum())) for c in (old, new))
+            clause += f" (the first is {old.place(changed[0])})"
+    before, now = ((int(c.index["length"].sum()), c.total_targets) for c in (old, new))
     if before == now:
         return clause
     return (

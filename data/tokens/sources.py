@@ -1,21 +1,25 @@
 """Opens a recipe's source as a `Corpus`, using the token cache."""
 
 import logging
-from collections.abc import Callable, Iterator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ..config import Source
 from ..errors import DataError
-from ..reading.files import find_files
-from .cache import Cache, Summary, stamp
-from .corpus import INDEX, Corpus
+from ..reading.files import DataFile, find_files
+from .cache.folder import Cache, key_for
+from .corpus import Corpus
 from .documents import DocumentReader
 from .images.store import ImageStore
-from .mapped_file import MappedFile
-from .token_files import first_id_outside, write_index
-from .tokenising import Tokenising
+from .shards import Shard, ShardBuilder, runs_of
+from .store import TokenStore
+from .token_files import index_token_files
+from .tokenising import MOST_NOTICES, Progress, tokenise, too_many_groups
 from .tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -28,7 +32,7 @@ def open_corpus(
     label: str,
     cache_dir: Path | None = None,
     vocab_size: int | None = None,
-    progress: Callable[[int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Corpus:
     """Returns the source's documents as a corpus, tokenising them first if they are not cached.
 
@@ -44,6 +48,26 @@ def open_corpus(
     return corpus
 
 
+def help_to_prepare(
+    source: Source,
+    tokenizer: Tokenizer,
+    *,
+    label: str,
+    cache_dir: Path | None = None,
+    progress: Progress | None = None,
+    begin_at: float = 0,
+) -> tuple[int, int]:
+    """Prepares the files that are neither cached nor claimed by another process, waiting for none.
+
+    It begins that fraction of the way through them. Returns how many it prepared, and of how many.
+    """
+    with _labelled(label):
+        _, shards = _shards(DocumentReader, source, tokenizer, label, Cache(cache_dir), progress)
+        first, builder = int(begin_at * len(shards)), shards[0].builder
+        builder.build(shards[first:] + shards[:first], wait=False)
+    return builder.files_prepared, sum(len(shard.files) for shard in shards)
+
+
 def read_corpus(
     reader_class: type[DocumentReader],
     source: Source,
@@ -51,136 +75,146 @@ def read_corpus(
     label: str,
     cache_dir: Path | None,
     vocab_size: int | None,
-    progress: Callable[[int], None] | None,
+    progress: Progress | None,
 ) -> tuple[Corpus, list[str]]:
     """Returns the corpus as a reader of this class reads it, and the warnings to give of it."""
-    try:
-        corpus, summary = _open(reader_class, source, tokenizer, label, Cache(cache_dir), progress)
+    with _labelled(label):
+        text, shards = _shards(reader_class, source, tokenizer, label, Cache(cache_dir), progress)
+        corpus = _open(text, shards, tokenizer, label)
         if not len(corpus):
-            cause = f" (all {summary.skipped:,} are null or empty)" if summary.skipped else ""
+            skipped = sum(summary.skipped for summary in corpus.store.summaries)
+            cause = f" (all {skipped:,} are null or empty)" if skipped else ""
             raise DataError(
                 f"no documents in {', '.join(source.path)}{cause}; add some, or remove the source"
             )
-        _check_ids(corpus, summary, vocab_size or tokenizer.vocab_size)
+        _check_ids(corpus, vocab_size or tokenizer.vocab_size)
+    return corpus, [f"{label}: {warning}" for warning in _warnings(corpus)]
+
+
+@contextmanager
+def _labelled(label: str) -> Iterator[None]:
+    try:
+        yield
     except DataError as error:
-        raise DataError(f"{label}: {error}") from None
+        raise DataError(f"{label}: {str(error).removeprefix(f'{label}: ')}") from None
     except OSError as error:
-        raise DataError(f"{label}: cannot read a file: {error}") from None
-    return corpus, [f"{label}: {warning}" for warning in _warnings(corpus, summary)]
+        raise DataError(f"{label}: cannot read {error.filename} ({error.strerror})") from None
 
 
-def _warnings(corpus: Corpus, summary: Summary) -> Iterator[str]:
-    if summary.first_skipped:
-        file, line = summary.first_skipped
-        yield (
-            f"skipped {summary.skipped:,} null or empty "
-            f"document{'s' * (summary.skipped > 1)} (the first is {corpus.files[file]}:{line})"
-        )
-    unit = "conversation" if corpus.is_chat else "document"
-    for what, (advice, count, file, line) in summary.notices.items():
-        yield (
-            f"in {count:,} {unit}{'s' * (count > 1)} (the first is {corpus.files[file]}:{line}), "
-            f"{what}; {advice}"
-        )
-
-
-def _open(
+def _shards(
     reader_class: type[DocumentReader],
     source: Source,
     tokenizer: Tokenizer,
     label: str,
     cache: Cache,
-    progress: Callable[[int], None] | None,
-) -> tuple[Corpus, Summary]:
+    progress: Progress | None,
+) -> tuple[DocumentReader | None, list[Shard]]:
+    """Returns the reader of the source's text, if it is text, and its shards, not yet opened."""
     files = find_files(source, label)
-    paths = [file.path for file in files]
-    paths += [file.path.with_suffix(".idx") for file in files if file.format == "megatron"]
-    stamps = [stamp(path) for path in paths]
-    in_place = files[0].format in ("megatron", "tokens")
-    text = None if in_place else reader_class(files, source, tokenizer)
+    runs = runs_of(files, cache)
+    inputs: list[object] = [source.reading_options() | {"chat_template": None}]
+    inputs.append(tokenizer.fingerprint)
+    text = None if files[0].holds_tokens else reader_class(files, source, tokenizer)
+    if text is None:
+        write = partial(index_token_files, dtype=source.dtype, tokenizer=tokenizer)
+    else:
+        processor = tokenizer.image_processor if text.is_chat else None
+        if processor and any(_holds_images(text, run, cache, inputs) for run in runs):
+            text.read_images()
+        inputs += [text.cache_key(), processor and text.reads_images and processor.cache_key()]
+        write = partial(tokenise, reader=text, progress=progress)
+    builder = ShardBuilder(cache, inputs, write, label)
+    return text, [Shard(run, builder) for run in runs]
 
-    def build(folder: Path) -> Summary:
-        if text:
-            summary = Tokenising(text).write(folder, progress)
-        else:
-            summary = write_index(folder, files, source.dtype, tokenizer)
-            summary.content = "".join(hashes + summary.dtypes)
-        for path, before in zip(paths, stamps, strict=True):
-            if stamp(path) != before:
-                raise DataError(f"{path} changed while it was read; wait until it is complete")
-        return summary
 
-    hashes = [cache.content_hash(path) for path in paths]
-    inputs: dict[str, object] = {
-        "files": hashes,
-        "formats": [(file.format, file.compression) for file in files],
-        "options": source.reading_options(),
-        "reader": reader_class.__name__,
-        "tokenizer": tokenizer.fingerprint,
-    }
-    processor = tokenizer.image_processor if text and text.is_chat else None
-    if text and processor and _holds_images(text, cache, inputs):
-        text.read_images()
-    if text and processor and text.reads_images:
-        inputs["processor"] = processor.cache_key()
-    # A template may use the special tokens by name, so they are among its inputs.
-    template = text and text.template and [text.template, tokenizer.special_tokens]
-    inputs["options"] = source.reading_options() | {"chat_template": template}
-    folder, summary = cache.entry(inputs, build)
-    images = ImageStore.find(folder, paths, processor) if processor else None
-    # The data files do not show that an image's own file has changed, so that is a further input.
-    if images and (changes := images.changes()):
-        folder, summary = cache.entry(inputs | {"images": changes}, build)
-        images = ImageStore.find(folder, paths, images.processor)
+def _holds_images(
+    reader: DocumentReader, files: Sequence[DataFile], cache: Cache, inputs: object
+) -> bool:
+    """The answer is cached too, as it takes reading all of a file that has none."""
+    contents = [(cache.content_hash(file.path), file.format, file.compression) for file in files]
+    question = ["holds images", key_for([inputs, reader.fields, contents])]
+    return cache.remember(question, partial(reader.holds_images, files))
 
-    token_paths = [folder / "tokens.bin"] if text else [file.path.absolute() for file in files]
-    corpus = Corpus(
-        label=label,
-        tokenizer=tokenizer,
-        index=MappedFile(folder / "index.bin", INDEX).array,
-        files=[str(file.path) for file in files],
-        shards=[
-            MappedFile(path, np.dtype(dtype), offset)
-            for path, dtype, offset in zip(
-                token_paths, summary.dtypes, summary.offsets, strict=True
-            )
-        ],
-        roles=MappedFile(folder / "roles.bin", np.dtype("u1")) if text and text.is_chat else None,
-        groups=summary.groups,
-        content=summary.content,
-        chat_template=text.template if text else None,
-        stop_ids=tuple(summary.stop_ids),
-        images=images,
+
+def _open(
+    text: DocumentReader | None, shards: list[Shard], tokenizer: Tokenizer, label: str
+) -> Corpus:
+    builder = shards[0].builder
+    builder.open(shards)
+    store = TokenStore(shards)
+    if text is None:
+        return Corpus(label, tokenizer, store)
+
+    images = None
+    if text.reads_images and (processor := tokenizer.image_processor):
+        images = ImageStore(store, processor)
+        # The data files do not show that an image's file has changed, so that is a further input.
+        if changes := images.changes():
+            for shard, variant in changes.items():
+                shard.variant = variant
+            builder.open(list(changes))
+            images = ImageStore(store := TokenStore(shards), processor)
+    summaries = store.summaries
+    text.refuse_unseen(set.intersection(*(set(summary.unseen_fields) for summary in summaries)))
+    if problem := too_many_groups(len(set(store.groups)), text.source.split_by):
+        raise DataError(problem)
+    last = {token for summary in summaries for token in summary.last_in_replies}
+    inside = {token for summary in summaries for token in summary.inside_replies}
+    return Corpus(
+        label,
+        tokenizer,
+        store,
+        is_chat=text.is_chat,
+        chat_template=text.template,
+        # Stopping at a token that also ends a reply's reasoning would cut the answer off.
+        stop_ids=tuple(sorted(last - inside or last)),
+        images=images or None,
     )
-    if len(corpus):
-        # Map the files at once, so that the run survives if someone clears the cache.
-        for mapped in filter(None, [*corpus.shards, corpus.roles]):
-            _ = mapped.array
-    return corpus, summary
 
 
-def _holds_images(reader: DocumentReader, cache: Cache, inputs: object) -> bool:
-    """The answer is cached too, as it takes reading all of a source that has none."""
-
-    def look(_: Path) -> Summary:
-        return Summary(content="images" * reader.holds_images())
-
-    return bool(cache.entry(["holds images", inputs], look)[1].content)
-
-
-def _check_ids(corpus: Corpus, summary: Summary, vocab_size: int) -> None:
-    is_signed = any(shard.dtype.kind == "i" and shard.dtype.itemsize < 4 for shard in corpus.shards)
-    if summary.highest_id < vocab_size and not is_signed:
-        return
-    for number, shard in enumerate(corpus.shards):
-        if (place := first_id_outside(shard.array, vocab_size)) is None:
-            continue
-        index = corpus.index
-        if len(corpus.shards) > 1:
-            index = index[index["file"] == number]
-        entry = index[max(int(np.searchsorted(index["start"], place, "right")) - 1, 0)]
-        raise DataError(
-            f"{corpus.files[entry['file']]}:{entry['line']}: token id {shard.array[place]} is "
-            f"outside the vocabulary of {vocab_size:,}; check that the data and the model have "
-            "the same tokenizer, and a raw file's dtype"
+def _warnings(corpus: Corpus) -> Iterator[str]:
+    store, skipped, first_skipped = corpus.store, 0, None
+    notices: dict[str, tuple[str, int, str]] = {}
+    for shard, summary in zip(store.shards, store.summaries, strict=True):
+        skipped += summary.skipped
+        if summary.first_skipped and not first_skipped:
+            file, line = summary.first_skipped
+            first_skipped = f"{shard.files[file].path}:{line}"
+        for what, (advice, count, file, line) in summary.notices.items():
+            advice, before, first = notices.get(
+                what, (advice, 0, f"{shard.files[file].path}:{line}")
+            )
+            notices[what] = advice, before + count, first
+    if skipped:
+        yield (
+            f"skipped {skipped:,} null or empty "
+            f"document{'s' * (skipped > 1)} (the first is {first_skipped})"
         )
+    unit = "conversation" if corpus.is_chat else "document"
+    for what, (advice, count, first) in list(notices.items())[:MOST_NOTICES]:
+        yield f"in {count:,} {unit}{'s' * (count > 1)} (the first is {first}), {what}; {advice}"
+
+
+def _check_ids(corpus: Corpus, vocab_size: int) -> None:
+    store = corpus.store
+    for number, summary in enumerate(store.summaries):
+        for start, stop in store.stretches(number) if summary.highest_id >= vocab_size else ():
+            tokens = store.tokens(start, stop)
+            if len(bad := np.flatnonzero((tokens < 0) | (tokens >= vocab_size))):
+                raise DataError(
+                    f"{_place_of_token(store, number, start[0] + bad[0])}: token id "
+                    f"{tokens[bad[0]]} is outside the vocabulary of {vocab_size:,}; check that the "
+                    "data and the model have the same tokenizer, and a raw file's dtype"
+                )
+
+
+def _place_of_token(store: TokenStore, shard: int, token: int) -> str:
+    def entry(document: int) -> np.void:
+        found: np.void = store.entries(np.array([document]))[0]
+        return found
+
+    if not (documents := range(*store.first_document[shard : shard + 2])):
+        return str(store.shards[shard].files[0].path)
+    after = bisect_right(documents, token, key=lambda document: entry(document)["start"])
+    found = entry(documents[max(after - 1, 0)])
+    return f"{store.files[found['file']]}:{found['line']}"

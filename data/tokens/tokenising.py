@@ -1,15 +1,15 @@
-"""Tokenises a source's records, and writes them as a cache entry.
+"""Tokenises data files, and writes each as a cache entry.
 
 Batches are tokenised on other threads, while the calling thread reads records and writes results.
+The next file is begun before the last is finished, so that small files keep all the cores busy too.
 """
 
-import hashlib
+import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import lru_cache
-from pathlib import Path
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,22 +18,28 @@ from numpy.typing import NDArray
 from ..errors import DataError, Notice, RecordError
 from ..reading.files import DataFile
 from ..reading.limits import MAX_DOCUMENT_CHARACTERS, MAX_SPLIT_VALUES
-from ..reading.records import group_of
-from .cache import Summary
+from ..reading.records import group_of, has_field
+from .cache.entry import ROLES, TOKENS, Summary
+from .cache.index import INDEX, IndexWriter
 from .chat.encoder import ChatEncoder
 from .chat.replies import Reply
 from .chat.template import SPECIAL
-from .corpus import INDEX, Role, key_of
+from .corpus import Role, key_of
 from .documents import DocumentReader
 from .images.expansion import SPELLED_IMAGE, Expander
 from .images.store import ImageWriter, LoadedImage
+from .remainders import NOTHING, extended
+from .shards import Draft
+
+Progress = Callable[[int], None]
 
 # These bound memory: an encoding takes about a hundred bytes a token, and a kilobyte a document.
 _BATCH_BYTES = 1 << 21
 _BATCH_DOCUMENTS = 8192
 _BATCH_IMAGE_BYTES = 1 << 25
-_BYTES_IN_FLIGHT = 3 * _BATCH_BYTES
-_MOST_NOTICES = 30  # Every record might have a field of a new name.
+_BATCHES_IN_FLIGHT = 3  # full ones; several, so that no core waits for a batch's longest document
+_STEPS_IN_FLIGHT = 64  # each unfinished file holds a lock
+MOST_NOTICES = 30  # Every record might have a field of a new name.
 
 # Cached because a `ChatEncoder` copies the tokenizer, which is slower than tokenising a small set.
 _chat_encoder = lru_cache(maxsize=1)(ChatEncoder)
@@ -50,9 +56,9 @@ class _Batch:
     image_bytes: int = 0
 
     @property
-    def is_full(self) -> bool:
-        is_large = self.size >= _BATCH_BYTES or self.image_bytes >= _BATCH_IMAGE_BYTES
-        return is_large or len(self.texts) >= _BATCH_DOCUMENTS
+    def fullness(self) -> float:
+        sizes = self.size / _BATCH_BYTES, self.image_bytes / _BATCH_IMAGE_BYTES
+        return max(*sizes, len(self.texts) / _BATCH_DOCUMENTS)
 
 
 class _Encoded(NamedTuple):
@@ -62,68 +68,61 @@ class _Encoded(NamedTuple):
     images: list[list[LoadedImage]]
 
 
-class Tokenising:
-    """The job of reading and tokenising a whole source, which is needed if it is not cached."""
+def tokenise(drafts: Iterable[Draft], reader: DocumentReader, progress: Progress | None) -> None:
+    steps: deque[tuple[float, Callable[[], None]]] = deque()  # in order, each with its fullness
 
-    def __init__(self, reader: DocumentReader) -> None:
+    def make_room() -> None:
+        while len(steps) >= _STEPS_IN_FLIGHT or sum(n for n, _ in steps) >= _BATCHES_IN_FLIGHT:
+            steps.popleft()[1]()
+
+    def write(job: Tokenising, size: int, encoded: Future[_Encoded]) -> None:
+        job.write(encoded.result())
+        if progress:
+            progress(size)
+
+    with ThreadPoolExecutor(max(_BATCHES_IN_FLIGHT, os.cpu_count() or 1)) as pool:
+        for draft in drafts:
+            job = Tokenising(reader, draft)
+            for batch in job.batches():
+                make_room()
+                encoded = pool.submit(job.encode, batch)
+                steps.append((batch.fullness, partial(write, job, batch.size, encoded)))
+            steps.append((0, job.finish))
+            make_room()
+        for _, step in steps:
+            step()
+
+
+def too_many_groups(count: int, field: str | None) -> str | None:
+    if count <= MAX_SPLIT_VALUES:
+        return None
+    return (
+        f'split_by field "{field}" has more than {MAX_SPLIT_VALUES:,} values, the limit; '
+        "choose a field that names a domain"
+    )
+
+
+class Tokenising:
+    """The job of reading and tokenising the files of one cache entry."""
+
+    def __init__(self, reader: DocumentReader, draft: Draft) -> None:
         self._reader, self._source, self._tokenizer = reader, reader.source, reader.tokenizer
+        self._draft, self._files = draft, draft.files
         self._dtype = np.dtype("<u2" if self._tokenizer.vocab_size <= 1 << 16 else "<u4")
-        self._summary = Summary(dtypes=[self._dtype.str], offsets=[0])
+        self._summary = Summary(dtype=self._dtype.str, remainders=[NOTHING] * 3)
+        self._index, self._images = (
+            IndexWriter(draft.folder, self._summary),
+            ImageWriter(draft.folder),
+        )
         self._groups: dict[str, int] = {}
+        self._unseen = set(reader.listed_fields)
         self._chat = _chat_encoder(self._tokenizer) if reader.is_chat else None
         self._processor = self._tokenizer.image_processor
+        (draft.folder / TOKENS).touch()
 
-    def write(self, folder: Path, progress: Callable[[int], None] | None) -> Summary:
-        last_in_replies, inside_replies = set[int](), set[int]()
-        summary, written = self._summary, 0
-        token_digest, role_digest = hashlib.sha256(), hashlib.sha256()
-        images = ImageWriter(folder)
-        with (
-            (folder / "tokens.bin").open("wb") as tokens,
-            (folder / "index.bin").open("wb") as index,
-        ):
-            for size, batch in self._encoded():
-                batch.entries["start"] += written
-                written += len(batch.ids)
-                # Text can give no tokens, if the tokenizer drops all of its characters.
-                empty = batch.entries["length"] < (2 if self._chat else 1)
-                for entry in batch.entries[empty]:
-                    self._skip(int(entry["file"]), int(entry["line"]))
-                index.write(batch.entries[~empty].tobytes())
-                images.add(batch.entries, batch.images)
-                tokens.write(batch.ids.data)
-                token_digest.update(batch.ids.data)
-                if self._chat:
-                    with (folder / "roles.bin").open("ab") as roles:
-                        roles.write(batch.roles.data)
-                    role_digest.update(batch.roles.data)
-                    last, inside = self._chat.markers_of(batch.ids, batch.roles)
-                    last_in_replies |= last
-                    inside_replies |= inside
-                summary.highest_id = max(summary.highest_id, int(batch.ids.max(initial=0)))
-                if progress:
-                    progress(size)
-        summary.content = token_digest.hexdigest() + role_digest.hexdigest() + images.content
-        # Stopping at a token that also ends a reply's reasoning would cut the answer off.
-        summary.stop_ids = sorted(last_in_replies - inside_replies or last_in_replies)
-        summary.groups = list(self._groups)
-        return summary
-
-    def _encoded(self) -> Iterator[tuple[int, _Encoded]]:
-        # Encode several batches at once, so that no core waits for a batch's longest document.
-        pending: deque[tuple[int, Future[_Encoded]]] = deque()
-        with ThreadPoolExecutor(3) as pool:
-            for batch in self._batches():
-                while len(pending) > 2 or sum(size for size, _ in pending) > _BYTES_IN_FLIGHT:
-                    size, oldest = pending.popleft()
-                    yield size, oldest.result()
-                pending.append((batch.size, pool.submit(self._encode, batch)))
-            for size, future in pending:
-                yield size, future.result()
-
-    def _batches(self) -> Iterator[_Batch]:
+    def batches(self) -> Iterator[_Batch]:
         batch = _Batch()
-        for number, file in enumerate(self._reader.files):
+        for number, file in enumerate(self._files):
             for line, record in self._reader.records(file):
                 try:
                     self._add(batch, record, number, line)
@@ -133,14 +132,44 @@ class Tokenising:
                     raise DataError(
                         f"{file.path}:{line}: the record is nested too deeply"
                     ) from None
-                if batch.is_full:
+                if batch.fullness >= 1:
                     yield batch
                     batch = _Batch()
-        self._reader.check_fields_were_seen()
         if batch.texts:
             yield batch
 
+    def write(self, batch: _Encoded) -> None:
+        summary, folder = self._summary, self._draft.folder
+        batch.entries["start"] += summary.tokens
+        summary.tokens += len(batch.ids)
+        # Text can give no tokens, if the tokenizer drops all of its characters.
+        empty = batch.entries["length"] < (2 if self._chat else 1)
+        for entry in batch.entries[empty]:
+            self._skip(int(entry["file"]), int(entry["line"]))
+        self._index.add(kept := batch.entries[~empty])
+        self._images.add(batch.entries, batch.images)
+        with (folder / TOKENS).open("ab") as tokens:
+            tokens.write(batch.ids.data)
+        if self._chat:
+            with (folder / ROLES).open("ab") as roles:
+                roles.write(batch.roles.data)
+            last, inside = self._chat.markers_of(batch.ids, batch.roles)
+            summary.last_in_replies = sorted(last.union(summary.last_in_replies))
+            summary.inside_replies = sorted(inside.union(summary.inside_replies))
+        summary.highest_id = max(summary.highest_id, int(batch.ids.max(initial=0)))
+        # A key covers its document's images.
+        documents = np.column_stack([kept["length"].astype("<u8"), kept["key"]])
+        streams = zip(summary.remainders, (batch.ids, batch.roles, documents), strict=True)
+        summary.remainders = [extended(head, more.tobytes()) for head, more in streams]
+
+    def finish(self) -> None:
+        self._index.close()
+        self._summary.groups, self._summary.unseen_fields = list(self._groups), sorted(self._unseen)
+        self._draft.finish(self._summary)
+
     def _add(self, batch: _Batch, record: Any, file: int, line: int) -> None:
+        if self._unseen:
+            self._unseen = {name for name in self._unseen if not has_field(record, name)}
         document = self._reader.document(record)
         if document and document.notices:
             self._count(document.notices, file, line)
@@ -148,7 +177,7 @@ class Tokenising:
             self._skip(file, line)
             return
         text = document.text
-        size = scored = _utf8_size(text, self._reader.files[file])
+        size = scored = _utf8_size(text, self._files[file])
         if self._chat:
             said = "".join(text[reply.start : reply.stop] for reply in document.replies)
             scored = len(said.replace(SPECIAL, "").encode())
@@ -156,7 +185,7 @@ class Tokenising:
         batch.texts.append(text)
         batch.replies.append(document.replies)
         batch.facts.append((scored, line, file, group))
-        images = [LoadedImage.of(value, self._reader.files[file].path) for value in document.images]
+        images = [LoadedImage.of(value, self._files[file].path) for value in document.images]
         batch.keys.append(key_of(document.content + "".join(i.digest.hex() for i in images)))
         batch.images.append(images)
         batch.image_bytes += sum(len(image.content) for image in images)
@@ -165,24 +194,21 @@ class Tokenising:
     def _count(self, notices: Sequence[Notice], file: int, line: int) -> None:
         counted = self._summary.notices
         for what, advice in dict(notices).items():
-            if what in counted or len(counted) < _MOST_NOTICES:
+            if what in counted or len(counted) < MOST_NOTICES:
                 advice, count, *first = counted.get(what, (advice, 0, file, line))
                 counted[what] = (advice, count + 1, first[0], first[1])
 
     def _group(self, record: Any, name: str) -> int:
         group = self._groups.setdefault(group_of(record, name), len(self._groups))
-        if group >= MAX_SPLIT_VALUES:
-            raise RecordError(
-                f'split_by field "{name}" has more than {MAX_SPLIT_VALUES:,} values, the limit; '
-                "choose a field that names a domain"
-            )
+        if problem := too_many_groups(group + 1, name):
+            raise RecordError(problem)
         return group
 
     def _skip(self, file: int, line: int) -> None:
         self._summary.skipped += 1
         self._summary.first_skipped = self._summary.first_skipped or (file, line)
 
-    def _encode(self, batch: _Batch) -> _Encoded:
+    def encode(self, batch: _Batch) -> _Encoded:
         index = np.zeros(len(batch.texts), INDEX)
         index["utf8_bytes"], index["line"], index["file"], index["group"] = np.array(batch.facts).T
         index["key"] = np.array(batch.keys, np.uint64)
@@ -226,7 +252,7 @@ class Tokenising:
 
     def _located(self, batch: _Batch, k: int, problem: str) -> DataError:
         _, line, file, _ = batch.facts[k]
-        return DataError(f"{self._reader.files[file].path}:{line}: {problem}")
+        return DataError(f"{self._files[file].path}:{line}: {problem}")
 
     def _without_ends(
         self, ids: NDArray[np.uint32], lengths: list[int], index: NDArray[np.void]

@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
@@ -38,6 +39,11 @@ def read(path, tokenizer=BYTES, *, vocab_size=None, progress=None, cache_dir=Non
 
 def corpus_of(folder: Path, records, tokenizer=BYTES, **options):
     return read(write_jsonl(folder / "set.jsonl", records), tokenizer, **options)
+
+
+def no_lock(cache, work, wait=True):
+    """In place of `Cache.claim`, as on nodes whose locks do not meet."""
+    return nullcontext(True)
 
 
 def tokens_of(corpus) -> list[list[int]]:

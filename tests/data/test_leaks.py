@@ -1,7 +1,7 @@
 import numpy as np
 
-from heldout.data import leaks
-from heldout.data.leaks import find_copies, find_leaks
+from heldout.data.leaks import find_leaks
+from heldout.data.tokens import corpus as corpus_module
 from tests.data.helpers import EOS, TEMPLATE, chat, corpus_of, read
 
 
@@ -29,8 +29,9 @@ def test_nothing_leaks_without_training_data_or_sets(tmp_path):
 
 
 def test_copies_are_found_among_documents_that_differ_in_one_place(tmp_path, monkeypatch):
-    monkeypatch.setattr(leaks, "_CHUNK", 7)
+    monkeypatch.setattr(corpus_module, "CHUNK", 7)
     texts = ["x" * k + "y" + "x" * (59 - k) for k in range(60)]
-    originals = [corpus_of(tmp_path, texts[:5]), corpus_of(tmp_path, texts[50::3])]
-    copies = find_copies(corpus_of(tmp_path, texts), np.arange(3, 58), originals)
-    assert copies.tolist() == [3, 4, 50, 53, 56]
+    train = [corpus_of(tmp_path, texts[3:58])]
+    sets = {"a": corpus_of(tmp_path, texts[:5]), "b": corpus_of(tmp_path, texts[50::3])}
+    leaked = {name: found.tolist() for name, found in find_leaks(train, sets).items()}
+    assert leaked == {"a": [3, 4], "b": [0, 1, 2]}

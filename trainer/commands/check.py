@@ -92,7 +92,7 @@ def _costs(job: Job) -> Table:
         for name, corpus in job.corpora.items():
             use = f"trains for {float(f'{epochs[name]:.3g}'):,g} epochs"
             cost = FORWARDS_PER_TRAINING_SAMPLE * samples[name]
-            rows.append((name, len(corpus), corpus.targets.sum(), use, cost))
+            rows.append((name, len(corpus), corpus.total_targets, use, cost))
 
     deferred = {id(config.declared[name]) for name in config.deferred}
 
@@ -105,7 +105,7 @@ def _costs(job: Job) -> Table:
     for entry in job.file_sets:
         corpus, scored = entry.rows.corpus, entry.samples_per_round
         rounds, use = rounds_of(entry, f"{scored:,} of its {entry.size:,} samples")
-        rows.append((entry.name, len(corpus), corpus.targets.sum(), use, rounds * scored))
+        rows.append((entry.name, len(corpus), corpus.total_targets, use, rounds * scored))
     for task in tasks_of(job.sets):
         tokens = task_tokens(task.task)
         rounds, use = rounds_of(task, "all its questions")

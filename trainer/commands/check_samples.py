@@ -27,7 +27,9 @@ def show_samples(corpora: Mapping[str, Corpus], seq_len: int, console: Console) 
     groups = _grouped(corpora)
     console.say("Document lengths, in tokens:", "bold")
     console.table(_lengths(groups, seq_len))
-    too_long = {corpus.is_chat for corpus in corpora.values() if corpus.pairs.max() > seq_len}
+    too_long = {
+        corpus.is_chat for corpus in corpora.values() if corpus.length_counts[0][-1] > seq_len
+    }
     if True in too_long:
         console.say(
             f"A conversation over seq_len is cut into windows of {seq_len:,} tokens. No reply is "
@@ -41,9 +43,8 @@ def show_samples(corpora: Mapping[str, Corpus], seq_len: int, console: Console) 
     legend = f"Samples, with targets between {OPEN} and {CLOSE}, and {_NEWLINE} for a newline:"
     console.say(encodable(legend), "bold")
     for (label, corpus), *_ in groups.values():
-        document = int(np.argmax(corpus.targets > 0))
-        (file,), (line,) = corpus.origins(np.array([document]))
-        console.say(encodable(visible(f"{label} ({file}:{line})")), "cyan")
+        document = corpus.first(lambda entries: entries["targets"] > 0) or 0
+        console.say(encodable(visible(f"{label} ({corpus.place(document)})")), "cyan")
         console.say(encodable(f"  {_marked(corpus, document)}"))
 
 
@@ -68,14 +69,14 @@ def _lengths(groups: Mapping[str, Sequence[tuple[str, Corpus]]], seq_len: int) -
     for heading in ("min", "median", "95%", "max", "targets", f"over seq_len {seq_len:,}"):
         table.add_column(heading, justify="right")
     for name, members in groups.items():
-        pairs = np.concatenate([corpus.pairs for _, corpus in members])
-        targets = sum(int(corpus.targets.sum()) for _, corpus in members)
-        lengths = np.quantile(pairs, [0, 0.5, 0.95, 1], method="inverted_cdf")
+        pairs, counts = np.concatenate([corpus.length_counts for _, corpus in members], axis=1)
+        targets = sum(corpus.total_targets for _, corpus in members)
+        lengths = np.quantile(pairs, [0, 0.5, 0.95, 1], method="inverted_cdf", weights=counts)
         table.add_row(
             Text(encodable(visible(name))),
             *(f"{int(length):,}" for length in lengths),
-            f"{targets / max(pairs.sum(), 1):.1%}",
-            f"{(pairs > seq_len).sum():,} of {len(pairs):,}",
+            f"{targets / max(pairs @ counts, 1):.1%}",
+            f"{counts[pairs > seq_len].sum():,} of {counts.sum():,}",
         )
     return table
 
@@ -90,14 +91,11 @@ def _marked(corpus: Corpus, document: int) -> str:
 
 def _pieces(corpus: Corpus, document: int) -> Iterator[tuple[bool, str]]:
     """Yields the text to show for a document in pieces, each with whether it is a target."""
-    is_target = np.ones(corpus.pairs[document] + 1, bool)
-    if corpus.roles is not None:
-        start = corpus.index["start"][document]
-        is_target = corpus.roles.array[start : start + len(is_target)] != Role.CONTEXT
-    is_target[0] = False  # Nothing comes before the first token to predict it.
+    whole = corpus.whole([document])
+    tokens, is_target = corpus.tokens(whole), corpus.roles(whole) != Role.CONTEXT
 
     shown = np.zeros(len(is_target), bool)
-    spans, repeats = _runs(is_target), corpus.image_repeats(document)
+    spans, repeats = _runs(is_target), corpus.image_repeats(tokens)
     for start, stop in spans[:_FIRST_SPANS] + spans[-_LAST_SPANS:]:
         places = start + np.flatnonzero(~repeats[start:stop])
         shown[places] = True
@@ -106,8 +104,7 @@ def _pieces(corpus: Corpus, document: int) -> Iterator[tuple[bool, str]]:
     for start, stop in _runs(shown):
         flags = is_target[start:stop]
         if shown[start]:
-            ids = corpus.read(np.full(stop - start, document), np.arange(start, stop))
-            yield from _decoded(corpus, ids, flags, start > 0, stop < len(shown))
+            yield from _decoded(corpus, tokens[start:stop], flags, start > 0, stop < len(shown))
         elif repeats[start:stop].all():
             yield False, f"(x{stop - start + 1:,})"
         else:

@@ -1,5 +1,10 @@
-"""`heldout prepare`: tokenise the data ahead of a job, so that its GPUs do not wait for that."""
+"""`heldout prepare`: tokenise the data ahead of a job, so that its GPUs do not wait for that.
 
+Any number of processes may run it at once, under torchrun or as separate jobs. They share the files
+through the cache's locks and need no process group, so none depends on another staying alive.
+"""
+
+import os
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -8,12 +13,15 @@ from ...data.config import Source
 from ...data.errors import DataError
 from ...data.reading.files import find_files
 from ...data.rows.packing import check_images_fit
+from ...data.tokens.corpus import Corpus
+from ...data.tokens.sources import help_to_prepare
 from ..errors import RunError
 from ..model.generation import after_training
 from ..model.saved import Generation
+from ..model.spec import ModelSpec
 from ..recipe.recipe import Recipe
 from ..setup.job import UserParts
-from ..setup.planning import model_spec_of
+from ..setup.planning import model_spec_of, prepare_training
 from ..setup.prompted import prompted_sets
 from ..setup.released import Precedent
 from ..tracking.console import Console, show_warnings
@@ -23,40 +31,61 @@ from .check_tasks import tasks_of
 def prepare(recipe: Recipe) -> None:
     if not ((sources := recipe.sources()) or recipe.validation.tasks):
         raise RunError("there is nothing to tokenise: give data.train or validation.sets")
-    precedent = Precedent()
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    leads_node = not int(os.environ.get("LOCAL_RANK", 0))  # Each node may have a cache of its own.
+    precedent, quiet = Precedent(), Console(enabled=False)
     model_spec = model_spec_of(recipe, UserParts(), precedent=precedent)
     assert model_spec.tokenizer is not None
-    sizes = {label: _max_text_bytes(source, label) for label, source in sources.items()}
-    with closing(Console()) as console, show_warnings(console):
-        trained = []
+    with closing(Console(enabled=leads_node)) as console:
         for label, source in sources.items():
-            corpus = precedent.open_corpus(
-                source,
-                model_spec.tokenizer,
-                label=label,
-                cache_dir=recipe.data.cache_dir,
-                vocab_size=model_spec.vocab_size,
-                progress=_progress(console, label, sizes[label]),
-            )
-            check_images_fit(corpus, recipe.data.seq_len, label)
-            images = f", {corpus.image_counts.sum():,} images" if corpus.has_images else ""
-            console.say(
-                f"{label}: {len(corpus):,} documents, {corpus.targets.sum():,} tokens{images}"
-            )
-            trained += [corpus] if label.startswith("data.train") else []
-        if recipe.validation.tasks:  # which also downloads their datasets
-            before = model_spec.generation() or Generation()
-            generation = after_training(before, model_spec.tokenizer, trained)
-            for task in tasks_of(
-                prompted_sets(recipe, model_spec, generation, precedent.revisions)
-            ):
-                console.say(f"validation.tasks.{task.task_name}: {task.size:,} questions")
+            with show_warnings(quiet):  # They are given when the source is opened.
+                done, files = help_to_prepare(
+                    source := precedent.revisions.source(source),
+                    model_spec.tokenizer,
+                    label=label,
+                    cache_dir=recipe.data.cache_dir,
+                    progress=_progress(console, label, _max_text_bytes(source, label)),
+                    # Apart, so that ranks also share the files where locks hold only within a node.
+                    begin_at=rank / ranks,
+                )
+            who = f"rank {rank} " * (ranks > 1)
+            if files > 1:
+                speaker = console if leads_node else Console()
+                speaker.say(f"{label}: {who}prepared {done:,} of its {files:,} files")
+        if leads_node:
+            with show_warnings(console):
+                _finish(recipe, model_spec, precedent, console)
+
+
+def _finish(recipe: Recipe, model_spec: ModelSpec, precedent: Precedent, console: Console) -> None:
+    """Waits for the files that others have claimed, and takes over those of any that was killed."""
+    assert model_spec.tokenizer is not None
+    corpora: dict[str, Corpus] = {}
+    for label, source in recipe.sources().items():
+        corpus = corpora[label] = precedent.open_corpus(
+            source,
+            model_spec.tokenizer,
+            label=label,
+            cache_dir=recipe.data.cache_dir,
+            vocab_size=model_spec.vocab_size,
+            progress=_progress(console, label, None),
+        )
+        check_images_fit(corpus, recipe.data.seq_len, label)
+        images = f", {corpus.total_images:,} images" if corpus.has_images else ""
+        console.say(f"{label}: {len(corpus):,} documents, {corpus.total_targets:,} tokens{images}")
+    trained = {name: corpora[recipe.training_key(name)] for name in recipe.data.train or {}}
+    if trained:
+        prepare_training(recipe, trained)
+    if recipe.validation.tasks:  # which also downloads their datasets
+        before = model_spec.generation() or Generation()
+        generation = after_training(before, model_spec.tokenizer, trained.values())
+        for task in tasks_of(prompted_sets(recipe, model_spec, generation, precedent.revisions)):
+            console.say(f"validation.tasks.{task.task_name}: {task.size:,} questions")
 
 
 def _max_text_bytes(source: Source, label: str) -> int | None:
     """Returns an upper bound on a source's bytes of text, or None if its files are compressed."""
-    # Stay quiet here, because `open_corpus` will report the same warnings and errors.
-    with show_warnings(Console(enabled=False)), suppress(DataError):
+    with suppress(DataError, OSError):  # Reading the source will report them.
         files = find_files(source, label)
         if not any(file.compression or file.format in ("parquet", "arrow") for file in files):
             return sum(file.path.stat().st_size for file in files)

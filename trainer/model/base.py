@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...checkpointing.checkpoint import open_checkpoint
 from ...checkpointing.folders import committed
-from ...data.tokens.cache import Cache
+from ...data.tokens.cache.folder import Cache
 from ..errors import USER_ERRORS, RunError
 from .pretrained import weight_files
 from .saved import WeightSource

@@ -32,7 +32,7 @@ def after_training(
     before: Generation, tokenizer: Tokenizer, corpora: Iterable[Corpus]
 ) -> Generation:
     """Returns `before` with what training on `corpora` teaches, and warns of what is lost."""
-    corpora = sorted(corpora, key=lambda corpus: -corpus.targets.sum())
+    corpora = sorted(corpora, key=lambda corpus: -corpus.total_targets)
     chats = [corpus for corpus in corpora if corpus.chat_template]
     for corpus in chats:
         if not corpus.stop_ids:

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from ...data.config import Source
 from ...data.errors import DataError
-from ...data.holdout import Mask, held_out_documents
+from ...data.holdout import held_out_documents
 from ...data.reading.files import holds_tokens
 from ...data.tokens.corpus import Corpus
-from ...data.tokens.pairing import disputed_ids, first_marked_id, keys_among
+from ...data.tokens.pairing import disputed_ids, first_marked_id, keys_among, with_keys
 from ...data.tokens.tokenizer import Tokenizer
 from ..recipe.of_comparison import ComparisonRequest
 from ..recipe.recipe import Recipe
@@ -107,7 +107,7 @@ class _SetOpener:
         # The count to hold out depends on the tokenizer, which may skip documents.
         chooser = owner or next((m for m in self.models if m.weights), self.models[0])
         whole = both[chooser is self.models[1]]
-        keys = whole.index["key"][held_out_documents(whole, source.holdout or 0, seed)]
+        keys = whole.entries(held_out_documents(whole, source.holdout or 0, seed))["key"]
         notes = self._template_notes(source, whole)
         for model, corpus in zip(self.models, both, strict=True):
             seen = self._trained_on(model, source, corpus, keys)
@@ -116,12 +116,12 @@ class _SetOpener:
             if seen.any():
                 notes.append(f"only the documents that {model.named.letter} held out too")
                 keys = keys[~seen]
-        a, b = (c.subset(np.flatnonzero(keys_among(c.index["key"], keys)), c.label) for c in both)
+        a, b = (c.subset(with_keys(c, keys), c.label) for c in both)
         return pair(name, a, b, notes)
 
     def _trained_on(
         self, model: ComparedModel, source: Source, whole: Corpus, keys: NDArray[np.uint64]
-    ) -> Mask:
+    ) -> NDArray[np.bool_]:
         """Marks the `keys` that a run had among its training data, if it read the same files."""
         seen = np.zeros(len(keys), bool)
         if not (model.weights and (run := model.named.run)):
@@ -135,10 +135,9 @@ class _SetOpener:
                 corpus = as_that_run.open_for(run.training_key(name), own, model)
             else:
                 continue
-            own_keys = corpus.index["key"]
             if own.holdout:
-                own_keys = own_keys[~held_out_documents(corpus, own.holdout, run.seed)]
-            seen |= keys_among(keys, own_keys)
+                corpus = corpus.without(held_out_documents(corpus, own.holdout, run.seed))
+            seen |= keys_among(keys, corpus.entries(with_keys(corpus, keys))["key"])
         return seen
 
     def _corpora(self, key: str, source: Source) -> tuple[Corpus, Corpus] | str:
@@ -163,7 +162,7 @@ class _SetOpener:
         # with those that leave fewer tokens inside the documents.
         corpus = min(
             (self._read(key, source, tokenizer, more) for tokenizer in (a, b)),
-            key=lambda corpus: int(corpus.pairs.sum()) - len(corpus),
+            key=lambda corpus: corpus.total_targets - len(corpus),
         )
         disputed = disputed_ids(a, b, more)
         disputed[fewer:] = True

@@ -107,6 +107,12 @@ def plan_job(
     )
 
 
+def prepare_training(recipe: Recipe, whole: dict[str, Corpus]) -> None:
+    """Caches what takes a pass over the training sources: holdouts, fingerprints and row counts."""
+    corpora, _ = _split(recipe, whole)
+    _blending(recipe, corpora, whole, StartingPoint(TrainState(), None))
+
+
 def model_spec_of(
     recipe: Recipe,
     user: UserParts,
@@ -179,7 +185,7 @@ def _blending(
                 "differently; use its holdout and seed",
                 *(recipe.held_out()[name], start.weights.path),
             )
-    match_sources(state, sources, recipe.training_key)
+    match_sources(state, sources, whole)
     rows = TrainingRows(
         corpora,
         {},

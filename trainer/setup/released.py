@@ -23,6 +23,7 @@ from ...data.errors import DataError
 from ...data.reading.revisions import Revisions
 from ...data.rows.batch import KEYS, Batch
 from ...data.rows.blend import TrainingRows
+from ...data.rows.buckets import Buckets
 from ...data.rows.segments import shares_of
 from ...data.tokens.corpus import Corpus
 from ...data.tokens.released import ReaderOfText, open_as_released
@@ -42,8 +43,9 @@ from ..state import TrainedSource, TrainState
 
 # 1 recorded no number. 2 reads conversations whole, and chooses LongRoPE's factors for each window.
 # 3 packs any transformers model that the probe allows, trains its routers' balancing loss,
-# and reads images and a loader's further tensors.
-BEHAVIOUR = 3
+# and reads images and a loader's further tensors. 4 shuffles a large source in buckets, and puts
+# its fingerprint together from its files'.
+BEHAVIOUR = 4
 _PACKED_BEFORE_3 = {
     *("gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3")
 }
@@ -91,13 +93,21 @@ class Precedent:
 
     def open_corpus(self, source: Source, tokenizer: Tokenizer, **options: Any) -> Corpus:
         source = self.revisions.source(source)
+        difference = None
         if self.behaviour >= 3 or (self.behaviour == 2 and not tokenizer.image_processor):
-            return open_corpus(source, tokenizer, **options)
-        reader = ReaderOfText if self.behaviour == 2 else None
-        corpus, difference = open_as_released(source, tokenizer, reader=reader, **options)
+            corpus = open_corpus(source, tokenizer, **options)
+        else:
+            reader = ReaderOfText if self.behaviour == 2 else None
+            corpus, difference = open_as_released(source, tokenizer, reader=reader, **options)
         if difference:
             self._differences.append(f"For {corpus.label}, a new run would {difference}")
-        return corpus
+        if self.behaviour >= 4:
+            return corpus
+        if corpus.label.startswith("data.train") and Buckets.of(corpus).count > 1:
+            self._differences.append(
+                f"A new run would shuffle {corpus.label} in another order, and in less memory"
+            )
+        return replace(corpus, in_one_piece=True)
 
     def batch_reader(self, model: ModelSpec) -> Callable[[Any], Batch]:
         """Returns what makes a `Batch` of each thing that a user's loader yields."""

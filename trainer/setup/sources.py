@@ -5,7 +5,7 @@ place through all of that. It may not change, because its place would then mean 
 """
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from ...data.rows.segments import Blend
 from ...data.tokens.corpus import Corpus
@@ -24,6 +24,7 @@ def described(
             first_name=name,
             fingerprint=corpus.fingerprint,
             files_fingerprint=whole[name].fingerprint,
+            token_files=list(_token_files(corpus).values()),
         )
         for name, corpus in corpora.items()
     }
@@ -43,13 +44,13 @@ def split_anew(sources: Mapping[str, TrainedSource], state: TrainState) -> list[
 
 
 def match_sources(
-    state: TrainState, sources: Mapping[str, TrainedSource], key_of: Callable[[str], str]
+    state: TrainState, sources: Mapping[str, TrainedSource], corpora: Mapping[str, Corpus]
 ) -> None:
     """Brings `state` up to date with the recipe's `sources`, or raises if one has changed."""
     if split := split_anew(sources, state):
         raise RunError(
-            f"{key_of(split[0])}: the run has trained on these files with another holdout, so a "
-            "new one could hold documents that the model has seen. Restore holdout, and give "
+            f"{corpora[split[0]].label}: the run has trained on these files with another holdout, "
+            "so a new one could hold documents that the model has seen. Restore holdout, and give "
             "validation.sets other files"
         )
     blended = {name for segment in state.blend for name in segment.weights}
@@ -60,7 +61,8 @@ def match_sources(
         stays = name in known and name not in names
         if stays and given[name] and known[name].fingerprint != source.fingerprint:
             raise RunError(
-                f"{key_of(name)} has changed since the checkpoint, and this would change its past: "
+                f"{corpora[name].label} has changed since the checkpoint"
+                f"{_changed_files(corpora[name], known[name])}, and this would change its past: "
                 f"the run has trained on {given[name]:,} of its samples. Restore it, or give the "
                 "new data another name, as a new source. To start from the run's weights, use a "
                 "new run_dir with checkpoint.finetune_from"
@@ -71,6 +73,24 @@ def match_sources(
     state.steered_shares = {names.get(n, n): s for n, s in state.steered_shares.items()}
     used = {names.get(name, name): source for name, source in known.items() if given[name]}
     state.sources = {**sources, **used}
+
+
+def _token_files(corpus: Corpus) -> dict[str, str]:
+    """Returns a short hash of each of the user's token files, by its path."""
+    shards = corpus.store.shards if corpus.store.in_place else ()
+    return {
+        str(path): digest[:8]
+        for shard in shards
+        for path, digest in zip(shard.paths, shard.hashes, strict=True)
+    }
+
+
+def _changed_files(corpus: Corpus, before: TrainedSource) -> str:
+    """Names the token files that the run did not have. For an early run, it may be any of them."""
+    known = set(before.token_files)
+    paths = [path for path, digest in _token_files(corpus).items() if digest not in known]
+    listed = ", ".join(paths[:3]) + f" and {len(paths) - 3:,} more" * (len(paths) > 3)
+    return f" ({'in' if known else 'among'} {listed})" if paths else ""
 
 
 def _renamed(

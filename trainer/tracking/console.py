@@ -166,7 +166,10 @@ class _ConsoleHandler(logging.Handler):
         self.console = console
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
+        # Only one rank's console is on, but any rank may meet something that the others do not.
+        if not self.console.enabled and getattr(record, "lone_rank", False):
+            Console(stderr=True).say(f"warning: {record.getMessage()}", "yellow")
+        elif record.levelno >= logging.WARNING:
             self.console.say(f"warning: {record.getMessage()}", "yellow")
         else:
             self.console.say(record.getMessage())

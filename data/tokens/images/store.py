@@ -8,27 +8,33 @@ content identifies it, and shows when its file has changed since the source was 
 import hashlib
 import os
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from stat import S_ISREG
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import DataError, RecordError
 from ...reading.images import ImageValue
-from ..cache import CLOCK_TICK_NS, stamp
-from ..mapped_file import MappedFile
+from ..cache.folder import CLOCK_TICK_NS, stamp
+from ..shards import Shard
+from ..store import Ints, TokenStore
 from .processor import ImageProcessor, Processed
 
-# One entry for each image, in order. `start` is that of its document in the corpus's index.
+# One entry for each image, in order. `start` is that of its document in the shard's index.
 # `offset` and `size` locate its path or its content in the stored bytes.
 IMAGES = np.dtype(
     [(name, "<i8") for name in ("start", "file", "line", "offset", "size", "is_path")]
     + [("stamp", "<u8"), ("digest", "V32")]
 )
 _TABLE, _BYTES = "images.bin", "image_bytes.bin"
+_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -44,9 +50,9 @@ class LoadedImage:
             return cls(value, hashlib.sha256(value).digest())
         path = _resolved(value, data_file)
         try:
-            before = _stamp_of(path)
-            if not path.is_file():  # Reading a pipe might never end.
+            if not S_ISREG(path.stat().st_mode):  # Reading a pipe might never end.
                 raise OSError(0, "it is not a file")
+            before = _stamp_of(path)
             content = path.read_bytes()
         except (OSError, ValueError) as error:
             raise RecordError(
@@ -71,12 +77,6 @@ class ImageWriter:
     def __init__(self, folder: Path) -> None:
         self._folder, self._size = folder, 0
         self._offsets: dict[bytes, int] = {}  # Many conversations may be about one image.
-        self._digest = hashlib.sha256()
-
-    @property
-    def content(self) -> str:
-        """A hash of the images and of which document each is in. It is empty if there are none."""
-        return self._digest.hexdigest() if self._size else ""
 
     def add(self, documents: NDArray[np.void], images: Sequence[Sequence[LoadedImage]]) -> None:
         """Stores the images of each of these entries of the index."""
@@ -93,85 +93,116 @@ class ImageWriter:
                         self._size += stored.write(kept)
                     place = *document[["start", "file", "line"]].tolist(), self._offsets[key]
                     entries.append((*place, len(kept), is_path, image.stamp, image.digest))
-                    self._digest.update(f"{place[0]} {image.digest.hex()}".encode())
         with (self._folder / _TABLE).open("ab") as table:
             table.write(np.array(entries, IMAGES).tobytes())
 
 
 class ImageStore:
-    """The images of one source. A document is named by its `start` in the index."""
+    """The images of one source. A document is named by its `start` in the corpus's index."""
 
-    def __init__(self, folder: Path, files: Sequence[Path], processor: ImageProcessor) -> None:
-        self._table = MappedFile(folder / _TABLE, IMAGES)
-        self._bytes = MappedFile(folder / _BYTES, np.dtype("u1"))
-        self._files = [(str(file), file.absolute()) for file in files]
-        self._starts = np.array(self._table.array["start"])
-        _ = self._bytes.array  # mapped at once, so that the run survives a cleared cache
-        self.processor = processor
+    def __init__(self, store: TokenStore, processor: ImageProcessor) -> None:
+        self._store, self.processor, self._cwd = store, processor, Path.cwd()
+        sizes = [summary.arrays.get(_TABLE, (0,))[0] for summary in store.summaries]
+        self._first = np.cumsum([0, *sizes]) // IMAGES.itemsize  # each shard's first image
+        starts = [entries["start"] + store.first_token[k] for k, entries in self._table()]
+        self._starts = np.concatenate([np.empty(0, np.int64), *starts])
 
-    @classmethod
-    def find(
-        cls, folder: Path, files: Sequence[Path], processor: ImageProcessor
-    ) -> "ImageStore | None":
-        return cls(folder, files, processor) if (folder / _TABLE).exists() else None
+    def __len__(self) -> int:
+        return len(self._starts)
 
-    def counts(self, starts: NDArray[np.int64]) -> NDArray[np.int64]:
+    def counts(self, starts: Ints) -> Ints:
         """Returns how many images each document has."""
         return self._starts.searchsorted(starts, "right") - self._starts.searchsorted(starts)
 
     def digests(self, start: int) -> bytes:
-        return self._entries(start)["digest"].tobytes()
+        return self._of_document(start)[1]["digest"].tobytes()
 
-    def changes(self) -> str | None:
-        """Returns a hash of the files that differ from what was tokenised, or None if none does."""
+    def content(self) -> str:
+        """Returns a hash of the images, and of which document each is in."""
+        digest = hashlib.sha256()
+        for shard, entries in self._table():
+            for start, image in entries[["start", "digest"]].tolist():
+                digest.update(f"{start + self._store.first_token[shard]} {image.hex()}".encode())
+        return digest.hexdigest()
 
-        def changed(entries: NDArray[np.void]) -> list[bytes]:
-            found = ((e, self._load(e)) for e in entries if not self._is_untouched(e))
-            return [
+    def changes(self) -> dict[Shard, str]:
+        """Returns, for each shard with any, a hash of the files that are not as when tokenised."""
+
+        def changed(shard: int, entries: NDArray[np.void]) -> tuple[int, bytes]:
+            entries = entries[entries["is_path"] != 0]
+            found = [
+                (entry, self._load(shard, entry, path))
+                for entry, path in zip(entries, self._stored(shard, entries), strict=True)
+                if not self._is_untouched(shard, entry, path)
+            ]
+            return shard, b"".join(
                 f"{entry['offset']} {image.digest.hex()}".encode()
                 for entry, image in found
                 if image.digest != bytes(entry["digest"])
-            ]
+            )
 
-        files = self._table.array[self._table.array["is_path"] != 0]
+        differences: dict[Shard, bytes] = defaultdict(bytes)
         with ThreadPoolExecutor(8) as pool:  # A network file system answers many requests at once.
-            parts = pool.map(changed, np.array_split(files, len(files) // 256 + 1))
-            found = b"".join(digest for part in parts for digest in part)
-        return hashlib.sha256(found).hexdigest() if found else None
+            for shard, found in pool.map(lambda part: changed(*part), self._table()):
+                differences[self._store.shards[shard]] += found
+        return {shard: hashlib.sha256(d).hexdigest() for shard, d in differences.items() if d}
 
     def process(self, start: int) -> Processed:
         """Runs the processor on a document's images."""
-        entries = self._entries(start)
-        images = [self._load(entry) for entry in entries]
+        shard, entries = self._of_document(start)
+        stored = zip(entries, self._stored(shard, entries), strict=True)
+        images = [self._load(shard, *each) for each in stored]
         try:
             for entry, image in zip(entries, images, strict=True):
                 if image.digest != bytes(entry["digest"]):
-                    name = repr(image.path) if image.path else "in the token cache"
-                    raise RecordError(f"the image {name} changed during the run; restore it")
+                    raise RecordError(
+                        f"the image {image.path!r} changed during the run; restore it"
+                    )
             text = " ".join([self.processor.placeholder] * len(images))
             return self.processor.process(text, [image.content for image in images])
         except RecordError as error:
-            raise self._located(entries[0], error) from None
+            raise self._located(shard, entries[0], error) from None
 
-    def _entries(self, start: int) -> NDArray[np.void]:
-        return self._table.array[slice(*self._starts.searchsorted([start, start + 1]))]
+    def _table(self) -> Iterator[tuple[int, NDArray[np.void]]]:
+        """Yields all the images' entries, a few at a time, with their shard."""
+        for shard, (first, stop) in enumerate(pairwise(self._first.tolist())):
+            for at in range(first, stop, _AT_ONCE):
+                yield shard, self._entries(shard, at, min(at + _AT_ONCE, stop))
 
-    def _stored(self, entry: np.void) -> bytes:
-        return self._bytes.array[entry["offset"] : entry["offset"] + entry["size"]].tobytes()
+    def _of_document(self, start: int) -> tuple[int, NDArray[np.void]]:
+        shard = int(self._store.first_token.searchsorted(start, "right")) - 1
+        return shard, self._entries(shard, *self._starts.searchsorted([start, start + 1]).tolist())
 
-    def _is_untouched(self, entry: np.void) -> bool:
-        path = _resolved(os.fsdecode(self._stored(entry)), self._files[entry["file"]][1])
-        try:
+    def _entries(self, shard: int, first: int, stop: int) -> NDArray[np.void]:
+        if first == stop:
+            return np.empty(0, IMAGES)
+        start, end = ((np.array([first, stop]) - self._first[shard]) * IMAGES.itemsize).tolist()
+        return np.frombuffer(self._read(shard, _TABLE, [(start, end)])[0], IMAGES)
+
+    def _stored(self, shard: int, entries: NDArray[np.void]) -> list[bytes]:
+        """Returns each image's path or content."""
+        spans = [(at, at + size) for at, size in entries[["offset", "size"]].tolist()]
+        return list(map(bytes, self._read(shard, _BYTES, spans)))
+
+    def _read(self, shard: int, name: str, spans: list[tuple[int, int]]) -> list[memoryview]:
+        return self._store.shards[shard].read(lambda entry: entry.file(name).read(spans))
+
+    def _data_file(self, shard: int, entry: np.void) -> Path:
+        file: Path = self._store.shards[shard].files[entry["file"]].path
+        return file
+
+    def _is_untouched(self, shard: int, entry: np.void, stored: bytes) -> bool:
+        path = _resolved(os.fsdecode(stored), self._cwd / self._data_file(shard, entry))
+        with suppress(DataError):
             return bool(entry["stamp"]) and _stamp_of(path) == int(entry["stamp"])
-        except OSError:
-            return False
+        return False
 
-    def _load(self, entry: np.void) -> LoadedImage:
-        value = os.fsdecode(self._stored(entry)) if entry["is_path"] else self._stored(entry)
+    def _load(self, shard: int, entry: np.void, stored: bytes) -> LoadedImage:
+        value = os.fsdecode(stored) if entry["is_path"] else stored
         try:
-            return LoadedImage.of(value, self._files[entry["file"]][1])
+            return LoadedImage.of(value, self._cwd / self._data_file(shard, entry))
         except RecordError as error:
-            raise self._located(entry, error) from None
+            raise self._located(shard, entry, error) from None
 
-    def _located(self, entry: np.void, error: RecordError) -> DataError:
-        return DataError(f"{self._files[entry['file']][0]}:{entry['line']}: {error}")
+    def _located(self, shard: int, entry: np.void, error: RecordError) -> DataError:
+        return DataError(f"{self._data_file(shard, entry)}:{entry['line']}: {error}")

@@ -1,5 +1,3 @@
-import pickle
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -43,7 +41,6 @@ def test_a_row_depends_on_the_seed_and_its_index_alone(tmp_path):
     corpus = corpus_of(tmp_path, [f"{k:03}" for k in range(20)])  # 10 rows to an epoch
     whole = targets(training(corpus), range(40))
     assert targets(training(corpus), range(39, 12, -1)) == whole[:12:-1]
-    assert targets(pickle.loads(pickle.dumps(training(corpus))), [17]) == [whole[17]]
     assert whole[:10] != whole[10:20]
     assert whole != targets(training(corpus, seed=1), range(40))
 

@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from heldout.data.rows.packing import ValidationRows, best_fit
+from heldout.data.rows.best_fit import best_fit, rows_needed
+from heldout.data.rows.packing import ValidationRows
 from heldout.data.rows.row import NO_DOCUMENT, NO_TARGET
 from heldout.data.tokens.tokenizer import load_tokenizer
 from tests.data.helpers import BOS, EOS, TEMPLATE, chat, corpus_of
@@ -46,6 +47,20 @@ def test_padding_that_equals_eos_hides_no_target(tmp_path):
     assert row.positions.tolist() == [0, 1, 2, 0, 1]
     assert row.document_ids.tolist() == [0, 0, 0, NO_DOCUMENT, NO_DOCUMENT]
     assert row.is_text.tolist() == [True, True, False, False, False]
+
+
+@given(st.lists(st.integers(1, 12), max_size=80))
+def test_best_fit_places_items_as_if_one_by_one(sizes):
+    rooms, touched, expected = [], [], [0] * len(sizes)
+    for turn, item in enumerate(sorted(range(len(sizes)), key=lambda k: -sizes[k])):
+        fitting = [row for row, room in enumerate(rooms) if room >= sizes[item]]
+        row = min(fitting, key=lambda row: (rooms[row], -touched[row]), default=len(rooms))
+        if not fitting:
+            rooms.append(12)
+            touched.append(0)
+        rooms[row], touched[row], expected[item] = rooms[row] - sizes[item], turn, row
+    assert best_fit(np.array(sizes, int), 12).tolist() == expected
+    assert rows_needed(np.bincount(np.array(sizes, int)), 12) == len(rooms)
 
 
 def test_best_fit_takes_the_fullest_row_with_room():

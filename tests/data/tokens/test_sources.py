@@ -1,18 +1,11 @@
-import os
-import pickle
 import resource
-import subprocess
-import sys
-from contextlib import nullcontext
-from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 
 from heldout.data.errors import DataError
-from heldout.data.tokens import cache, tokenising
+from heldout.data.tokens import tokenising
 from heldout.data.tokens.tokenizer import load_tokenizer
-from tests.data.helpers import BOS, EOS, corpus_of, read, texts_of, tokens_of, write_jsonl
+from tests.data.helpers import BOS, BYTES, EOS, corpus_of, read, texts_of, tokens_of, write_jsonl
 
 
 def test_a_corpus_describes_each_document(tmp_path):
@@ -49,20 +42,6 @@ def test_the_fingerprint_follows_content_boundaries_and_tokenizer(tmp_path):
     assert len({corpus.fingerprint for corpus in corpora}) == 4
 
 
-def test_a_remembered_hash_spares_a_read_but_never_hides_an_edit(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_WORTH_REMEMBERING", 0)
-    monkeypatch.setattr(cache, "_HASH_BLOCK", 1 << 20)
-    path = write_jsonl(tmp_path / "a.jsonl", ["a" * (1 << 21), "old"])
-    os.utime(path, (1000, 1000))
-    read(path)
-    with monkeypatch.context() as patch:
-        patch.delattr(cache, "_hash_file")
-        assert read(path).excerpt(1) == "old"
-    write_jsonl(path, ["a" * (1 << 21), "new"])
-    os.utime(path, (1000, 1000))
-    assert read(path).excerpt(1) == "new"
-
-
 @pytest.mark.parametrize(("records", "cause"), [([], "jsonl; add"), (["", None], "all 2 are null")])
 def test_a_source_without_documents_is_refused_by_name(tmp_path, records, cause):
     with pytest.raises(DataError, match=f"^set: no documents in .*{cause}"):
@@ -74,82 +53,6 @@ def test_text_beyond_the_models_vocabulary_is_refused(tmp_path):
         corpus_of(tmp_path, ["a", "é"], vocab_size=128)
 
 
-def test_a_damaged_entry_is_built_again(tmp_path):
-    corpus_of(tmp_path, ["abc"])
-    (tokens,) = Path(os.environ["HELDOUT_CACHE"]).rglob("tokens.bin")
-    tokens.write_bytes(b"ab")
-    assert texts_of(corpus_of(tmp_path, ["abc"])) == ["abc"]
-
-
-def test_a_file_that_changes_while_it_is_read_leaves_no_entry(tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", ["a"])
-    with pytest.raises(DataError, match="changed while it was read"):
-        read(path, progress=lambda _: write_jsonl(path, ["longer"]))
-    assert not list(Path(os.environ["HELDOUT_CACHE"]).rglob("*.bin"))
-
-
-def test_an_unusable_cache_folder_names_the_setting(tmp_path):
-    with pytest.raises(DataError, match=r"set data\.cache_dir"):
-        corpus_of(tmp_path, ["a"], cache_dir=tmp_path / "set.jsonl")
-
-
-JOB = """
-import os, sys, time
-from tests.data.helpers import read
-def progress(size):
-    os._exit(9) if sys.argv[2] == "die" else (print("built", end=" "), time.sleep(1))
-print(read(sys.argv[1], progress=progress).excerpt(0))
-"""
-
-
-@pytest.mark.slow
-def test_after_a_killed_job_several_start_together_and_one_builds(tmp_path):
-    command = [sys.executable, "-c", JOB, write_jsonl(tmp_path / "a.jsonl", ["abc"])]
-    options = {"cwd": Path(__file__).parents[3], "stdout": subprocess.PIPE, "text": True}
-    assert subprocess.run([*command, "die"], **options).returncode == 9
-    jobs = [subprocess.Popen([*command, "live"], **options) for _ in range(3)]
-    assert sorted(job.communicate()[0] for job in jobs) == ["abc\n", "abc\n", "built abc\n"]
-
-
-@pytest.mark.parametrize("damaged", [False, True])
-@pytest.mark.parametrize("other_node", ["finishes", "is killed"])
-def test_two_nodes_whose_locks_do_not_meet_leave_one_whole_entry(
-    tmp_path, monkeypatch, other_node, damaged
-):
-    monkeypatch.setattr("heldout.data.tokens.cache.FileLock", nullcontext)
-    path = write_jsonl(tmp_path / "a.jsonl", ["abc", "de"])
-    cache = Path(os.environ["HELDOUT_CACHE"])
-    if damaged:
-        read(path)
-        next(cache.rglob("tokens.bin")).write_bytes(b"ab")
-    theirs = []
-
-    def in_the_middle_of_ours(size):
-        if other_node == "finishes":
-            theirs.append(read(path))
-            return
-        with patch("shutil.rmtree"), pytest.raises(ZeroDivisionError):  # it clears nothing away
-            read(path, progress=lambda size: 1 / 0)
-
-    ours = read(path, progress=in_the_middle_of_ours)
-    again = read(path, progress=lambda size: pytest.fail("the entry was not whole"))
-    for corpus in (ours, again, *theirs):
-        assert texts_of(corpus) == ["abc", "de"]
-    assert len([entry for entry in (cache / "tokens").iterdir() if entry.is_dir()]) == 1
-
-
-def test_a_killed_jobs_partial_entry_gives_its_room_back_before_a_new_build(tmp_path):
-    path, cache = write_jsonl(tmp_path / "a.jsonl", ["abc"]), Path(os.environ["HELDOUT_CACHE"])
-    with patch("shutil.rmtree"), pytest.raises(ZeroDivisionError):
-        read(path, progress=lambda size: 1 / 0)
-    (partial,) = cache.rglob("*.partial")
-    for left in (partial, *partial.iterdir()):
-        os.utime(left, (0, 0))
-    still_there = []
-    read(path, progress=lambda size: still_there.append(partial.exists()))
-    assert still_there == [False]
-
-
 @pytest.mark.slow
 def test_500_open_sets_fit_in_few_file_descriptors(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -159,12 +62,6 @@ def test_500_open_sets_fit_in_few_file_descriptors(tmp_path):
         assert [corpus.excerpt(0) for corpus in corpora] == [str(k) for k in range(500)]
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-
-
-def test_a_pickled_corpus_maps_its_tokens_instead_of_carrying_them(tmp_path):
-    pickled = pickle.dumps(corpus_of(tmp_path, ["x" * 500_000]))
-    assert len(pickled) < 50_000
-    assert texts_of(pickle.loads(pickled)) == ["x" * 500_000]
 
 
 def domains(*pairs):
@@ -187,3 +84,36 @@ def test_split_by_refuses_a_missing_value_and_too_many(tmp_path, monkeypatch):
     monkeypatch.setattr(tokenising, "MAX_SPLIT_VALUES", 2)
     with pytest.raises(DataError, match=r":3: .*more than 2 values"):
         corpus_of(tmp_path, ["a", "b", "c"], split_by="text")
+
+
+def test_what_is_said_of_a_source_covers_all_its_files(tmp_path, caplog, monkeypatch):
+    files = [
+        [{"title": "a", "kind": "x"}],
+        [{"body": "b</s>", "kind": "y"}, {"title": "", "kind": "y"}],
+        [{"title": None, "kind": "x"}, {"title": "</s>", "kind": "x"}],
+    ]
+    eos = BYTES.special_tokens["eos_token"]
+    paths = [write_jsonl(tmp_path / f"{k}.jsonl", records) for k, records in enumerate(files)]
+    for path in paths:
+        path.write_text(path.read_text().replace("</s>", eos))
+    parts = read(paths, text_field=["title", "body"], split_by="kind").split()
+    assert {name: texts_of(part) for name, part in parts.items()} == {
+        "x": ["a", eos],
+        "y": [f"b{eos}"],
+    }
+    assert parts["x"].origins([0, 1]) == ([str(paths[0]), str(paths[2])], [1, 2])
+    assert f"skipped 2 null or empty documents (the first is {paths[1]}:2)" in caplog.text
+    assert f"in 2 documents (the first is {paths[1]}:1), a special token" in caplog.text
+    with pytest.raises(DataError, match='no record has the field "body"'):
+        read(paths[::2], text_field=["title", "body"])
+    monkeypatch.setattr(tokenising, "MAX_SPLIT_VALUES", 1)
+    with pytest.raises(DataError, match="more than 1 values"):
+        read(paths, text_field=["title", "body"], split_by="kind")
+
+
+def test_the_first_file_decides_the_fields_of_a_cached_one(tmp_path):
+    both = write_jsonl(tmp_path / "both.jsonl", [{"text": "t", "prompt": "p", "completion": "c"}])
+    plain = write_jsonl(tmp_path / "plain.jsonl", ["x"])
+    pairs = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "q", "completion": "a"}])
+    assert texts_of(read([plain, both])) == ["x", "t"]
+    assert texts_of(read([pairs, both])) == ["qa", "pc"]

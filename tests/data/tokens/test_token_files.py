@@ -30,7 +30,11 @@ def test_id_70000_is_read_back_or_refused_by_the_vocabulary():
     both = [MEGATRON / "narrow", MEGATRON / "wide"]
     corpus = read(both, vocab_size=70_001)
     assert tokens_of(corpus)[3:] == [[BOS, 103, EOS], [BOS, 97, 70_000, EOS], [BOS, 98, EOS]]
-    assert corpus.read(np.array([4, 0, 5]), np.array([2, 1, 1])).tolist() == [70_000, 97, 98]
+    assert corpus.tokens_at(corpus.entries([4, 0, 5]), np.array([2, 1, 1])).tolist() == [
+        70_000,
+        97,
+        98,
+    ]
     with pytest.raises(DataError, match=r"wide\.bin:1: token id 70000 is outside"):
         read(both, vocab_size=70_000)
 

@@ -4,7 +4,6 @@ import os
 import resource
 import threading
 import time
-from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
@@ -12,10 +11,12 @@ from unittest.mock import patch
 import pytest
 import torch.distributed as dist
 
+from heldout.data.tokens.cache.folder import Cache
 from heldout.data.tokens.tokenising import Tokenising
 from heldout.trainer import DataError, RunError
 from heldout.trainer.parallel import heartbeat, open_files
 from heldout.trainer.parallel.joining import join
+from tests.data.helpers import no_lock
 from tests.ranks import run_ranks, try_ranks
 from tests.runs import changed, records, tiny, train
 
@@ -26,7 +27,7 @@ TIMEOUT = 6  # seconds
 
 def _train_with_slow_tokenising(values, slow_rank, shared_cache):
     """Returns how many sources this rank tokenised. No rank's lock holds against another's."""
-    write, built = Tokenising.write, []
+    write, built = Tokenising.finish, []
 
     def slow(*args):
         built.append(True)
@@ -36,8 +37,8 @@ def _train_with_slow_tokenising(values, slow_rank, shared_cache):
     if not shared_cache:
         os.environ["HELDOUT_CACHE"] += f"/node-{dist.get_rank()}"
     with (
-        patch.object(Tokenising, "write", slow),
-        patch("heldout.data.tokens.cache.FileLock", nullcontext),
+        patch.object(Tokenising, "finish", slow),
+        patch.object(Cache, "claim", no_lock),
     ):
         train(values)
     return len(built)

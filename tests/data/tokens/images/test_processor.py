@@ -57,7 +57,7 @@ def assert_as_the_processor(batch, corpus, conversations, processor, folder):
 def test_packed_rows_hold_what_the_processor_gives_for_each_conversation(tmp_path, models, family):
     conversations = write_conversations(tmp_path / "set.jsonl", 7)
     corpus = read(tmp_path / "set.jsonl", load_tokenizer(str(models[family])))
-    assert corpus.has_images and corpus.image_counts.tolist() == [1, 2, 0, 1, 2, 0, 1]
+    assert corpus.image_counts(corpus.index["start"]).tolist() == [1, 2, 0, 1, 2, 0, 1]
     training = TrainingRows({"a": corpus}, {}, seq_len=160, seed=0, mask_documents=True)
     validation = pickle.loads(pickle.dumps(ValidationRows(corpus, 160)))
     processor = reference_processor(models[family])

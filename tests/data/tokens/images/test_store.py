@@ -91,7 +91,7 @@ def test_a_processor_changes_nothing_for_data_without_images(folder, models, qwe
         corpus_of(folder, [chat("Is <image> a tag?", "Yes.")], tokenizer)
         for tokenizer in (load_tokenizer(str(model)), qwen)
     )
-    assert (corpus.fingerprint, corpus.shards) == (plain.fingerprint, plain.shards)
+    assert (corpus.fingerprint, corpus.store.key) == (plain.fingerprint, plain.store.key)
     assert not corpus.has_images
 
 
