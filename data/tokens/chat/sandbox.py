@@ -1,12 +1,13 @@
 """Jinja's sandbox, with bounds on a rendering's work, so that a runaway template is an error."""
 
 from collections.abc import Sized
-from typing import Any
+from typing import Any, cast
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...reading.limits import MAX_RECORD_CHARACTERS
 
@@ -30,10 +31,11 @@ class BoundedSandbox(ImmutableSandboxedEnvironment):
         """Compiles `source` such that each loop and macro spends steps when it begins."""
         tree = self.parse(source)
         for loop in list(tree.find_all(nodes.For)):
-            loop.iter = _spending(loop.iter, 1)
+            loop.iter = _spending(cast(nodes.Expr, loop.iter), 1)
         for macro in list(tree.find_all(nodes.Macro)):
             macro.body.insert(0, nodes.ExprStmt(_spending(nodes.Const(None), _STEPS_FOR_A_MACRO)))
-        return self.from_string(tree.set_lineno(1).set_environment(self))
+        tree.set_lineno(1).set_environment(self)
+        return self.from_string(tree)
 
     def render(self, template: jinja2.Template, values: dict[str, Any]) -> str:
         self.steps_left = MAX_LOOP_STEPS + _STEPS_FOR_A_PAIR * len(values["messages"]) ** 2
