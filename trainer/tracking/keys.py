@@ -81,7 +81,7 @@ def points(record: Record, *, ignores_case: bool = False) -> Iterator[Point]:
     if loads := fields.pop("expert_load", None):  # nor lists: the busiest expert over the mean
         fields["expert_imbalance"] = {name: max(load) * len(load) for name, load in loads.items()}
     for path, value in leaves(fields):
-        if isinstance(value, int | float):
+        if isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**1023):
             names = (safe_name(name, ignores_case=ignores_case) for name in path)
             yield Point("/".join([prefix, *names]), step, value)
     samples = record.get(
