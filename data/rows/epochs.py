@@ -175,8 +175,8 @@ class PackedRows(_BucketedRows[_Packing]):
         return [count * seq_len for count in rows]
 
     def _load(self, bucket: int) -> _Packing:
-        documents = self._buckets.members(bucket)
-        windows = self._windows(documents, self._corpus.entries(documents))
+        chunks = self._corpus.chunks(self._buckets.members(bucket))
+        windows = Windows.joined([self._windows(*chunk) for chunk in chunks])
         windows = windows.take(np.argsort(windows.counts, kind="stable"))
         rows = best_fit(windows.counts, self._seq_len)
         places = np.argsort(rows, kind="stable")

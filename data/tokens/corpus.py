@@ -93,11 +93,13 @@ class Corpus:
         rising, places = np.unique(numbers, return_inverse=True)
         return self._read_entries(rising)[places]
 
-    def chunks(self) -> Iterator[tuple[Ints, Entries]]:
-        """Yields all the documents and their index, a bounded number at a time."""
-        for first in range(0, len(self), CHUNK):
-            documents = np.arange(first, min(first + CHUNK, len(self)))
-            yield documents, self.entries(documents)
+    def chunks(self, documents: Ints | None = None) -> Iterator[tuple[Ints, Entries]]:
+        """Yields these documents, or all, with their index, a bounded number at a time."""
+        count = len(self) if documents is None else len(documents)
+        for first in range(0, count, CHUNK):
+            places = np.arange(first, min(first + CHUNK, count))
+            some = places if documents is None else documents[places]
+            yield some, self.entries(some)
 
     def remember(self, question: object, answer: Callable[[], T]) -> T:
         """Returns `answer()`, as JSON would. One that goes through a whole source is cached."""
@@ -236,9 +238,12 @@ class Corpus:
     ) -> Windows:
         """Returns one window for all of each document. `entries` saves reading the index again."""
         numbers = np.asarray(documents, np.int64)
-        entries = self.entries(numbers) if entries is None else entries
-        columns = np.array(entries["start"]), np.array(entries["length"])
-        return Windows(numbers, *columns, np.zeros(len(numbers), np.int64), self.pairs_of(entries))
+        starts, lengths, pairs = np.empty((3, len(numbers)), np.int64)
+        for here in (slice(at, at + CHUNK) for at in range(0, len(numbers), CHUNK)):
+            some = self.entries(numbers[here]) if entries is None else entries[here]
+            starts[here], lengths[here] = some["start"], some["length"]
+            pairs[here] = self.pairs_of(some)
+        return Windows(numbers, starts, lengths, np.zeros(len(numbers), np.int64), pairs)
 
     def document(self, i: int) -> Ints:
         """Returns all the tokens of document i, including the special ones."""

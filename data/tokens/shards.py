@@ -103,7 +103,7 @@ class ShardBuilder:
             self.build([shard], wait=True)
 
     def build(self, shards: Sequence[Shard], *, wait: bool) -> list[Shard]:
-        """Finds or builds entries. Returns the shards that it left to other processes."""
+        """Finds or builds entries. Returns the shards that it left, as they are in hand."""
         while True:
             left: list[Shard] = []
             begun: dict[Shard, ExitStack] = {}
@@ -179,6 +179,9 @@ class ShardBuilder:
                     continue
                 stamps = [stamp(path) for path in shard.paths]
                 if self._find(shard, self.cache.content_hash):
+                    continue
+                if any(other.hashes == shard.hashes for other in begun):
+                    left.append(shard)  # a copy of a file that is being prepared
                     continue
                 folder = stack.enter_context(self.cache.draft(self._key(shard)))
                 begun[shard] = stack.pop_all()

@@ -35,6 +35,12 @@ def test_of_many_files_only_a_new_or_changed_one_is_tokenised(tmp_path):
     assert tokenised(tmp_path) == (["other", "new", *texts[2:]], 0)
 
 
+def test_copies_of_a_file_are_tokenised_once(tmp_path):
+    for k, text in enumerate("aabab"):
+        write_jsonl(tmp_path / f"{k}.jsonl", [text])
+    assert tokenised(tmp_path) == (list("aabab"), 2)
+
+
 def test_very_many_small_files_share_entries_and_a_change_costs_one_run(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "_MOST_SMALL_SHARDS", 50)
     monkeypatch.setattr(shards, "_FILES_IN_A_RUN", 8)
