@@ -54,7 +54,7 @@ def test_a_run_that_keeps_filling_the_disk_says_where_and_ends_as_the_same_run(
     expected = changed(values, run_dir=tmp_path / "expected")
     train(expected, ranks)
     places = set()
-    for pages in (0, 2, 4, 10, 50, 50, 50, 200):
+    for pages in (*range(9), 50, 50, 50, 200):
         disk.fill(leave=pages * PAGE)
         for ending in disk.run_ranks(ranks, command, "train", recipe):
             assert_names(ending, disk.path / "run", FULL)
