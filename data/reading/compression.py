@@ -1,6 +1,7 @@
 """Opens a file's content, decompressing it if its name says that it is compressed."""
 
 import lzma
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,7 +41,7 @@ def open_stream(path: Path, compression: str | None) -> Iterator[Any]:
 @contextmanager
 def open_seekable(path: Path, compression: str | None) -> Iterator[pa.NativeFile]:
     """Opens the content for random access, through a temporary copy if it is compressed."""
-    with pa.OSFile(str(path)) as file:
+    with pa.OSFile(os.fsencode(path)) as file:
         # pandas names a Parquet file `.parquet.gzip` when only the pages inside are compressed.
         if not compression or file.read(4) == b"PAR1":
             yield file
@@ -64,4 +65,4 @@ def _decompressing(path: Path, compression: str | None) -> Any:
         return pyzstd.ZstdFile(path, level_or_option={_WINDOW: _WINDOW.bounds()[1]})
     if compression == "xz":
         return lzma.LZMAFile(path)
-    return pa.input_stream(str(path), compression=compression)
+    return pa.input_stream(pa.OSFile(os.fsencode(path)), compression=compression)

@@ -29,7 +29,8 @@ class TokenStore:
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.shards, self.cache = shards, shards[0].builder.cache
         self.summaries = summaries = [shard.entry.summary for shard in shards]
-        self.files = [str(file.path) for shard in shards for file in shard.files]
+        names = (bytes(file.path) for shard in shards for file in shard.files)
+        self.files = [name.decode(errors="backslashreplace") for name in names]  # fit to be stored
         self.groups = [group for summary in summaries for group in summary.groups]
         self.first_document = _starts([summary.documents for summary in summaries])
         self.first_token = _starts([summary.tokens for summary in summaries])

@@ -1,7 +1,6 @@
 """The part of `heldout check` that shows the data as the model will see it."""
 
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, pairwise
 
@@ -41,11 +40,11 @@ def show_samples(corpora: Mapping[str, Corpus], seq_len: int, console: Console) 
             "before it. Nothing is dropped."
         )
     legend = f"Samples, with targets between {OPEN} and {CLOSE}, and {_NEWLINE} for a newline:"
-    console.say(encodable(legend), "bold")
+    console.say(legend, "bold")
     for (label, corpus), *_ in groups.values():
         document = corpus.first(lambda entries: entries["targets"] > 0) or 0
-        console.say(encodable(visible(f"{label} ({corpus.place(document)})")), "cyan")
-        console.say(encodable(f"  {_marked(corpus, document)}"))
+        console.say(visible(f"{label} ({corpus.place(document)})"), "cyan")
+        console.say(f"  {_marked(corpus, document)}")
 
 
 def _grouped(corpora: Mapping[str, Corpus]) -> dict[str, list[tuple[str, Corpus]]]:
@@ -73,7 +72,7 @@ def _lengths(groups: Mapping[str, Sequence[tuple[str, Corpus]]], seq_len: int) -
         targets = sum(corpus.total_targets for _, corpus in members)
         lengths = np.quantile(pairs, [0, 0.5, 0.95, 1], method="inverted_cdf", weights=counts)
         table.add_row(
-            Text(encodable(visible(name))),
+            Text(visible(name)),
             *(f"{int(length):,}" for length in lengths),
             f"{targets / max(pairs @ counts, 1):.1%}",
             f"{counts[pairs > seq_len].sum():,} of {counts.sum():,}",
@@ -149,9 +148,3 @@ def visible(text: str) -> str:
         else character.encode("unicode_escape").decode()
         for character in text
     )
-
-
-def encodable(text: str) -> str:
-    """Escapes what the output cannot hold, for a pipe or terminal that is not UTF-8."""
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -7,7 +7,7 @@ from ..tasks.task import Task
 from ..tracking.console import Console
 from ..validation.evaluator import FixedSet
 from ..validation.task_sets import TaskSet
-from .check_samples import CLOSE, OPEN, encodable, visible
+from .check_samples import CLOSE, OPEN, visible
 
 _MOST_CHARACTERS = 600
 
@@ -28,19 +28,19 @@ def task_tokens(task: Task) -> int:
 def show_tasks(sets: Sequence[FixedSet], console: Console) -> None:
     if tasks := tasks_of(sets):
         legend = f"First requests, with the first choice or the answer between {OPEN} and {CLOSE}:"
-        console.say(encodable(legend), "bold")
+        console.say(legend, "bold")
     for entry in tasks:
         task, decode = entry.task, entry.prompting.tokenizer.decode
         metrics = listed([metric.name for metric in task.metrics])
         heading = f"{entry.task_name} ({metrics}; a rule would watch {entry.name})"
-        console.say(encodable(visible(heading)), "cyan")
+        console.say(visible(heading), "cyan")
         if task.continuations:
             context, answer = task.continuations[0].context, decode(task.continuations[0].tokens)
         else:
             context, answer = task.prompts[0].tokens, "…"
-        console.say(encodable(f"  {_short(decode(context))}{OPEN}{_short(answer)}{CLOSE}"))
+        console.say(f"  {_short(decode(context))}{OPEN}{_short(answer)}{CLOSE}")
         if (expected := task.metrics[0].questions[0].expected) is not None:
-            console.say(encodable(f"  The right answer: {_short(expected)}"))
+            console.say(f"  The right answer: {_short(expected)}")
 
 
 def _short(text: str) -> str:

@@ -14,6 +14,7 @@ from ..model.config import ModelConfig
 from ..parallel.config import ParallelismConfig
 from ..saving.config import CheckpointConfig
 from ..tracking.config import LoggingConfig
+from ..tracking.output import printable_errors
 from ..training.config import TrainingConfig
 from ..validation.config import ValidationConfig
 from .messages import explain
@@ -65,6 +66,7 @@ class Recipe(Section):
         return self
 
     @classmethod
+    @printable_errors()
     def load(cls, path: str | Path | None = None, overrides: Iterable[str] = ()) -> Self:
         """Reads a YAML file and `key=value` overrides. Raises `RunError` naming each bad key."""
         values = read_recipe(Path(path)) if path else {}

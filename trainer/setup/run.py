@@ -82,11 +82,11 @@ def train(recipe: Recipe, user: UserParts) -> tuple[TrainState, list[Record]]:
                 journal.write(validator.test(state))
             world.from_first(journal.make_durable)
             world.from_first(lambda: _report(run_dir))
-        if cause := parts.stop.paused_for:
-            status.end("paused", f"stopped for {cause}")
-        else:
-            reason = parts.stop.why_finished(state) if training else "validation.skip_train"
-            status.end("finished", reason)
+            if cause := parts.stop.paused_for:
+                status.end("paused", f"stopped for {cause}")
+            else:
+                reason = parts.stop.why_finished(state) if training else "validation.skip_train"
+                status.end("finished", reason)
     return state, journal.results
 
 

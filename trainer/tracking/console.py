@@ -22,6 +22,7 @@ from .table import round_tables
 
 _QUIET_SECONDS = 30.0  # between a log file's lines about scoring or tokenising
 _UNLIMITED_WIDTH = 100_000
+_A_CENTURY = 100 * 365 * 86400
 
 
 class _PlainRich(rich.console.Console):
@@ -153,7 +154,9 @@ class Console:
         if self._total is None or step <= first_step:
             return None
         seconds_per_step = (now - started) / (step - first_step)
-        return timedelta(seconds=math.ceil(seconds_per_step * (self._total - step)))
+        seconds = seconds_per_step * (self._total - step)
+        # A run that is meant to go on until it is stopped may have any number of steps.
+        return timedelta(seconds=math.ceil(seconds)) if seconds < _A_CENTURY else None
 
 
 def _fraction(done: int, total: int | None) -> str:

@@ -170,7 +170,7 @@ def _describe(error: Exception) -> str:
 
 if __name__ == "__main__":
     # A scheduler signals every process of a job. Keep going: the trainer has more records to write.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     Worker().run()
     os._exit(0)  # the libraries' exit handlers would wait for a dead service

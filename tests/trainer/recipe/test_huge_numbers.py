@@ -105,3 +105,11 @@ def test_numbers_that_mean_never_or_all_still_run(tmp_path, never):
     Trainer(recipe := load(tmp_path, " ".join(overrides))).train()
     assert runs.state({"run_dir": recipe.run_dir})["step"] == 2
     assert Recipe.load(recipe.run_dir / "recipe.yaml").validation == recipe.validation
+
+
+@pytest.mark.slow
+def test_the_longest_run_and_the_longest_timeout_run_on_two_ranks(tmp_path):
+    training = {"train_iters": 10**18, "exit_interval": 3, "log_interval": 1}
+    longest = {"distributed_timeout_minutes": 1e12}
+    runs.train(values := runs.tiny(tmp_path, training=training, parallelism=longest), ranks=2)
+    assert runs.state(values)["step"] == 3

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 from rich.table import Table
 from rich.text import Text
 
-from heldout.trainer import DataError
+from heldout.trainer import DataError, Recipe, RunError
 from heldout.trainer.tracking.console import Console
 from tests.runs import records, save, texts, tiny, train, write_texts
 from tests.trainer.command import heldout
@@ -121,3 +122,20 @@ def test_every_command_shows_names_as_text_and_json_keeps_them(tmp_path, capfd):
     assert records(values, "sample")[0]["prompt"] == "\x1b[2J"
     summary = json.loads(output(capfd, "status", run_dir, "--json"))
     assert summary["newest_checkpoint"]["path"].startswith(run_dir)
+
+
+def test_a_python_caller_sees_a_key_s_name_as_text():
+    with pytest.raises(RunError, match=r"a\\x1b\[2J") as raised:
+        Recipe.load(None, ["data.seq_len=8", "a\x1b[2J=1"])
+    assert "\x1b" not in str(raised.value)
+
+
+def test_a_file_whose_name_is_not_utf8_is_trained_on_and_scored(tmp_path, capfd):
+    (folder := tmp_path / "latin").mkdir()
+    write_texts(folder / os.fsdecode(b"caf\xe9.jsonl"), texts(5))
+    values = tiny(tmp_path, data={"train": str(folder)}, validation={"sets": {"a": str(folder)}})
+    for command in ("prepare", "check", "train"):
+        assert heldout(command, save(values, tmp_path / "recipe.yaml")) == 0
+    assert heldout("cache") == 0
+    assert "caf\\xe9.jsonl:1" in capfd.readouterr().out
+    assert records(values, "validation")[-1]["documents"] == 5
