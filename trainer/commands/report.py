@@ -12,4 +12,4 @@ def report(run_dirs: list[Path]) -> None:
     if link := next(filter(None, map(broken_link, run_dirs)), None):
         raise RunError(link)
     with show_warnings(Console(stderr=True)):  # stdout is only the path, for scripts
-        print(write_report(run_dirs))
+        print(write_report(run_dirs, whole=True))

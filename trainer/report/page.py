@@ -19,13 +19,14 @@ from .samples import answers_by_prompt
 _SLATE = 7  # the index of slate grey in report.css's palette, for sets that are not featured
 
 
-def write_report(run_dirs: Sequence[Path], *, writer: str = "") -> Path:
+def write_report(run_dirs: Sequence[Path], *, writer: str = "", whole: bool = False) -> Path:
     """Writes a report into the first run's folder, comparing any other runs with that one.
 
     A process that may write the report while the trainer does must name itself in `writer`.
+    Unless `whole`, a long log's curves are drawn from a selection of its records.
     """
     path = run_dirs[0] / "report.html"
-    write_page(path, "report.html", _contents(load_runs(run_dirs)), writer)
+    write_page(path, "report.html", _contents(load_runs(run_dirs, whole=whole)), writer)
     return path
 
 

@@ -16,6 +16,7 @@ from ..model.saved import MODEL_FOLDER, SavedModel
 from ..state import TrainState
 from ..tracking.journal import Journal
 from .config import CheckpointConfig
+from .run_file import parse_run
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class RunDescription:
 
 
 def read_run(checkpoint: Checkpoint) -> dict[str, Any]:
-    return checkpoint.read("run.json", lambda text: dict(json.loads(text)))
+    return checkpoint.read("run.json", parse_run)
 
 
 def save_is_due(config: CheckpointConfig, state: TrainState) -> bool:

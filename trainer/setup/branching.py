@@ -5,11 +5,10 @@ Until then it has no checkpoint, so a start that is killed simply begins again.
 """
 
 import logging
-import shutil
 from pathlib import Path
 
 from ...checkpointing import folders
-from ...checkpointing.atomic import naming, replacing
+from ...checkpointing.atomic import replacing
 from ...checkpointing.manifest import sync
 from ..state import TrainState
 from ..tracking.lineage import Lineage
@@ -55,8 +54,7 @@ def inherit_best(run_dir: Path, state: TrainState) -> bool:
         log.warning("%s was the best checkpoint, but is gone; keep_best starts again", best)
         return False
     partial = own.with_suffix(".partial")
-    with naming(partial):
-        shutil.copytree(best, partial, copy_function=shutil.copyfile)
+    folders.copy_files(best, partial)
     for path in partial.rglob("*"):
         sync(path)
     folders.commit(partial)
