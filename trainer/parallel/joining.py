@@ -26,9 +26,10 @@ def join(timeout: timedelta) -> Iterator[World]:
     It uses the default process group if the caller has made one. Otherwise a job of several ranks
     makes one from torchrun's environment variables.
     """
-    end_with_torchrun()
-    device = devices.of_this_rank()
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    if not end_with_torchrun() and size > 1:
+        raise RunError("torchrun has gone while this rank was starting; run it again")
+    device = devices.of_this_rank()
     if size > 1:
         raise_limit(size)
     ours = not dist.is_initialized() and size > 1

@@ -9,29 +9,30 @@ import signal
 import sys
 from functools import cache
 
-from ..errors import RunError
 from . import watchdog
 from .watchdog import parent_of, read_proc
 
 
 @cache
-def end_with_torchrun() -> None:
+def end_with_torchrun() -> bool:
     """Has this process and its children killed once its torchrun has gone. Linux only.
 
-    A process that torchrun did not start is left alone, whatever becomes of its parent.
+    A process that torchrun did not start is left alone, whatever becomes of its parent. Returns
+    False if it is an orphan already: torchrun has gone, or a worker detached it with `setsid`.
     """
     worker = os.getsid(0)
     parent = parent_of(worker)
     if not (parent and "LOCAL_RANK" in os.environ and _is_in_job(worker)) or _is_in_job(parent):
-        return
+        return True
     if _adopts_orphans(parent):
-        raise RunError("torchrun has gone while this rank was starting; run it again")
+        return False
     os.posix_spawn(
         sys.executable,
         [sys.executable, "-I", "-S", watchdog.__file__, *map(str, (os.getpid(), worker, parent))],
         os.environ,
         setsigmask=signal.valid_signals(),
     )
+    return True
 
 
 def _is_in_job(pid: int) -> bool:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _POLL_SECONDS = 0.2
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP}  # as in stopping.py
 
 
 def read_proc(pid: int, name: str) -> bytes:
@@ -22,25 +23,40 @@ def read_proc(pid: int, name: str) -> bytes:
         return b""
 
 
+def _status(pid: int) -> list[bytes]:
+    return read_proc(pid, "stat").rpartition(b")")[2].split()  # the fields after the program's name
+
+
 def parent_of(pid: int) -> int:
-    """Returns 0 if the process has gone, or its parent is outside this container."""
-    fields = read_proc(pid, "stat").rpartition(b")")[2].split()  # those after the program's name
-    return int(fields[1]) if fields else 0
+    """Returns 0 if the process has gone or cannot be read, or its parent is outside a container."""
+    return int(fields[1]) if (fields := _status(pid)) else 0
+
+
+def _has_gone(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return _status(pid)[:1] == [b"Z"]
 
 
 def watch(rank: int, worker: int, torchrun: int) -> None:
     """Takes process ids. `worker` is torchrun's child: the rank, or a script that runs it."""
     grace = float(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))  # as torchrun gives
+    is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    stops = _STOP_SIGNALS - {signal.SIGHUP} if is_nohup else _STOP_SIGNALS
     orphaned, spared_until = False, 0.0
     while os.getppid() == rank:
+        # A worker gets a new parent only when torchrun dies. A worker that has exited may have
+        # left this process in the background on purpose, unless the job was told to stop.
+        orphaned |= parent_of(worker) not in (0, torchrun)
+        orphaned |= spared_until > 0 and _has_gone(torchrun)
         # This process is in the rank's group with its signals blocked, so it sees whether the
         # job was told to save. torchrun may not outlive such a signal, but the save must.
-        if not spared_until and signal.sigpending():
+        if signal.sigtimedwait(stops, _POLL_SECONDS):
             spared_until = time.monotonic() + grace
         if orphaned and time.monotonic() >= spared_until:
             break
-        orphaned = parent_of(worker) != torchrun
-        time.sleep(_POLL_SECONDS)
     if not orphaned:
         return
     was_running, groups = os.getppid() == rank, {worker, os.getpgrp()}

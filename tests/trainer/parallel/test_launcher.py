@@ -6,10 +6,13 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
+from heldout.trainer.errors import RunError
+from heldout.trainer.parallel import joining
 from heldout.trainer.tracking.record import read_records
 from tests.runs import changed, save, state, tiny, train
 from tests.trainer.test_torchrun import DEADLINE, PATH, SCRIPTS, launched, wait_until
@@ -28,9 +31,9 @@ from heldout.trainer.parallel.launcher import end_with_torchrun
 signal.signal(signal.SIGUSR1, lambda *_: None)
 print(os.getpid(), flush=True)
 input()
-end_with_torchrun()
+has_parent = end_with_torchrun()
 subprocess.Popen(["sleep", "600"])
-print("ready", flush=True)
+print("ready" if has_parent else "orphan", flush=True)
 for line in sys.stdin:
     print(line.strip(), flush=True)
 """
@@ -99,14 +102,63 @@ def test_a_rank_that_was_told_to_save_is_given_the_time(monkeypatch):
         assert_all_end(family)
 
 
-def test_a_rank_whose_torchrun_went_while_it_was_starting_does_not_begin():
+def test_each_stop_signal_gives_the_time_anew(monkeypatch):
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3")
+    with worker() as (agent, rank, answer):
+        assert answer() == "ready"
+        os.killpg(rank, signal.SIGUSR1)
+        time.sleep(3.5)
+        os.killpg(rank, signal.SIGUSR1)
+        agent.kill()
+        time.sleep(1)
+        assert answer("saving") == "saving"
+
+
+def test_a_signal_that_asks_for_no_save_gives_no_time(monkeypatch):
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
+    with worker(wrapper=["nohup"]) as (agent, rank, answer):
+        assert answer() == "ready"
+        family = descendants(agent.pid)
+        for number in (signal.SIGCONT, signal.SIGHUP):
+            os.killpg(rank, number)
+        agent.kill()
+        assert_all_end(family)
+
+
+@pytest.mark.parametrize("is_told_to_stop", [False, True])
+def test_what_a_worker_leaves_behind_goes_on_unless_the_job_was_stopped(
+    monkeypatch, is_told_to_stop
+):
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1")
+    with worker(wrapper=["sh", "-c", '"$@"; true', "sh"]) as (agent, rank, answer):
+        assert answer() == "ready"
+        script = os.getsid(rank)
+        if is_told_to_stop:
+            os.killpg(script, signal.SIGUSR1)
+            assert_all_end([rank])
+        else:
+            os.kill(script, signal.SIGKILL)
+            agent.wait()
+            time.sleep(1)
+            assert answer("alive") == "alive"
+
+
+def test_an_orphan_is_refused_only_as_one_of_several_ranks(monkeypatch):
+    monkeypatch.setattr(joining, "end_with_torchrun", lambda: False)
+    with joining.join(timeout := timedelta(seconds=5)) as world:
+        assert world.size == 1
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RunError, match="torchrun has gone while"), joining.join(timeout):
+        pass
+
+
+def test_a_process_whose_torchrun_went_while_it_was_starting_knows_it_and_goes_on():
     with worker() as (agent, rank, answer):
         agent.kill()
         agent.wait()
         if "PPid:\t1\n" not in Path(f"/proc/{rank}/status").read_text():
             pytest.skip("process 1 does not adopt orphans here")
-        assert answer().startswith("Traceback")
-        assert "RunError: torchrun has gone while this rank was starting" in agent.stdout.read()
+        assert (answer(), answer("alive")) == ("orphan", "alive")
 
 
 def test_a_process_that_torchrun_did_not_start_outlives_its_parent():
