@@ -100,7 +100,7 @@ class ScoreBook:
             if not self._is_same_run() or (weights and not weights.is_current()):
                 log.warning("Step %d was undone or removed while it was scored", state.step)
                 return []
-            self.folder.documents.add(kind, state.step, documents)
+            self.folder.add_documents(kind, state.step, documents)
             self._append(records)
         return records
 
@@ -142,7 +142,7 @@ class ScoreBook:
         self._baseline |= {scored.name: scored for scored in found}
         with self.folder.changing():
             if found and self._is_same_run():
-                self.folder.documents.add(baseline_kind(self.lineage.origin), 0, found)
+                self.folder.add_documents(baseline_kind(self.lineage.origin), 0, found)
 
     def _append(self, records: Sequence[Record]) -> None:
         if records:

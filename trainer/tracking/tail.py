@@ -68,11 +68,11 @@ class LogTrim:
     def apply(self, aside: SetAside) -> None:
         if not self._dropped:
             return
-        with naming(self._path), self._path.open("r+b") as file:
+        in_place = _may_change_in_place(self._path)
+        with naming(self._path), self._path.open("r+b" if in_place else "rb") as file:
             aside.keep(self._path, _contents(file, self._dropped))
             cut, size = self._dropped[0][0], size_of(file)
-            # A hard link, as `cp -al` makes, is another run's log too, and must stay whole.
-            if self._dropped == [(cut, size)] and os.fstat(file.fileno()).st_nlink == 1:
+            if in_place and self._dropped == [(cut, size)]:
                 file.truncate(cut)
                 os.fsync(file.fileno())
                 return
@@ -82,12 +82,22 @@ class LogTrim:
                 copy.writelines(_contents(file, kept))
 
 
+def _may_change_in_place(path: Path) -> bool:
+    """A link of either kind, as `cp -al` or `cp -as` makes, is another run's log too."""
+    return not path.is_symlink() and path.stat().st_nlink == 1 and os.access(path, os.W_OK)
+
+
+def make_own(path: Path) -> None:
+    """Replaces a log that is linked or read-only with a copy, which may be changed in place."""
+    if path.exists() and not _may_change_in_place(path):
+        with path.open("rb") as shared, replacing(path) as own:
+            shutil.copyfileobj(shared, own)
+
+
 def open_to_append(path: Path) -> BinaryIO:
     """Opens a log without a buffer, so that a failed write is not tried again on closing it."""
     with naming(path):
-        if path.exists() and path.stat().st_nlink > 1:  # appending would change the other's log
-            with path.open("rb") as shared, replacing(path) as own:
-                shutil.copyfileobj(shared, own)
+        make_own(path)
         file = path.open("a+b", buffering=0)
         if (size := size_of(file)) and os.pread(file.fileno(), 1, size - 1) != b"\n":
             file.write(b"\n")  # an editor may have left it out

@@ -27,7 +27,8 @@ def read_thinned(run_dir: Path) -> list[Record]:
         while line := file.readline(LONGEST_LINE):
             if not line.endswith(b"\n") and len(line) < LONGEST_LINE:
                 offsets[()].append(offset)  # it may be torn, so it is nobody's last record
-            elif start := _START.match(line):
+                break  # what a writer adds now is the rest of that line
+            if start := _START.match(line):
                 offsets[start.groups()].append(offset)
             else:
                 kind, name = KIND.search(line), SET.search(line)

@@ -67,10 +67,10 @@ class DocumentStore:
         """Adds `sets` to a round's file, which already exists if a stop cut the round short."""
         merged = self.read(kind, step) | {scored.name: scored for scored in sets}
         table = pa.Table.from_batches(map(_as_batch, merged.values()), SCORES)
-        _write(table, self._path(kind, step))
+        _write(table, self.path(kind, step))
 
     def read(self, kind: str, step: int) -> dict[str, ScoredSet]:
-        path = self._path(kind, step)
+        path = self.path(kind, step)
         if not path.exists():
             return {}
         table = _read(path, SCORES)
@@ -91,12 +91,12 @@ class DocumentStore:
     def replace_baseline(self, sets: Sequence[ScoredSet]) -> None:
         """Stores the baseline's scores that do not come from the run's own round at step 0."""
         if sets:
-            _write(pa.Table.from_batches(map(_as_batch, sets), SCORES), self._path("baseline", 0))
+            _write(pa.Table.from_batches(map(_as_batch, sets), SCORES), self.path("baseline", 0))
         else:
-            self._path("baseline", 0).unlink(missing_ok=True)
+            self.path("baseline", 0).unlink(missing_ok=True)
 
     def baseline_path(self) -> Path:
-        return self._path("baseline", 0)
+        return self.path("baseline", 0)
 
     def rounds(self, first_step: int = 0, last_step: float = float("inf")) -> list[Path]:
         """Returns the files of the rounds in a range of steps."""
@@ -140,7 +140,7 @@ class DocumentStore:
         found = _read(path, EXCERPTS).join(asked, asked.column_names, join_type="left semi")
         return {(row["fingerprint"], row["document"]): row["text"] for row in found.to_pylist()}
 
-    def _path(self, kind: str, step: int) -> Path:
+    def path(self, kind: str, step: int) -> Path:
         return self.folder / f"{kind}-step-{step:08d}.parquet"
 
 

@@ -26,8 +26,8 @@ from ..tracking.record import (
 )
 from ..tracking.scores import scores_folder
 from ..tracking.set_aside import SetAside
-from ..tracking.tail import open_to_append
-from .documents import DocumentStore
+from ..tracking.tail import make_own, open_to_append
+from .documents import DocumentStore, ScoredSet
 
 _LONGEST_WAIT_SECONDS = 60
 _FINGERPRINT = re.compile(rb'"fingerprint": ?"(\w*)"')
@@ -37,6 +37,7 @@ class ScoreFolder:
     def __init__(self, run_dir: Path) -> None:
         self.path = scores_folder(run_dir)
         self.documents = DocumentStore(self.path)
+        self._outdated = SetAside(run_dir, "The document scores of a set's earlier contents are")
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -46,6 +47,13 @@ class ScoreFolder:
                 if self.path.is_dir():
                     stack.enter_context(FileLock(self.path / ".changing", _LONGEST_WAIT_SECONDS))
             yield
+
+    def add_documents(self, kind: str, step: int, sets: Sequence[ScoredSet]) -> None:
+        """Sets a round's file aside first, if it has other contents under one of these names."""
+        earlier = self.documents.read(kind, step)
+        if any(earlier.get(new.name, new).fingerprint != new.fingerprint for new in sets):
+            self._outdated.copy(self.documents.path(kind, step))
+        self.documents.add(kind, step, sets)
 
     def append(self, records: Sequence[Record]) -> None:
         """Call it after storing the documents, since a set with a record is not scored again."""
@@ -57,6 +65,7 @@ class ScoreFolder:
                 os.fsync(file.fileno())
 
     def _drop_torn_line(self, path: Path) -> None:
+        make_own(path)
         with path.open("a+b") as file:
             offset, block = next(blocks_backwards(file, 0, size_of(file)), (0, b""))
             start = offset + block.rfind(b"\n") + 1

@@ -8,6 +8,7 @@ import pytest
 
 from heldout.trainer.setup.score_book import ScoreBook
 from heldout.trainer.tracking.scores import read_scores
+from heldout.trainer.validation.documents import DocumentStore
 from heldout.trainer.validation.score_folder import ScoreFolder
 from tests.checkpointing.saving import flip_bit
 from tests.runs import changed, evaluate, texts, tiny, train, write_texts
@@ -108,6 +109,9 @@ def test_new_contents_replace_an_added_sets_scores(runs, capsys):
     assert heldout("score", values["run_dir"], adding(whole)) == 0
     assert "late has changed" in capsys.readouterr().out
     assert {s: r["documents"] for s, r in history(values, "late").items()} == {0: 4, 4: 4}
+    (aside,) = Path(values["run_dir"]).glob("set-aside/*/scores")
+    earlier = [DocumentStore(aside).read("validation", step)["late"] for step in (0, 4)]
+    assert [len(scored.scores) for scored in earlier] == [9, 9]
 
 
 def test_a_window_that_was_scored_is_nobodys_baseline_for_the_whole_set(tmp_path):

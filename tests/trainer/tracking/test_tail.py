@@ -1,16 +1,18 @@
 import json
 import os
+from array import array
 
 import pytest
 
 from heldout.trainer.errors import RunError
 from heldout.trainer.report import runs
-from heldout.trainer.tracking import log_search, tail
+from heldout.trainer.tracking import log_search, tail, thinning
 from heldout.trainer.tracking.latest import last_records, latest_scores
 from heldout.trainer.tracking.record import read_records
 from heldout.trainer.tracking.set_aside import SetAside
 from heldout.trainer.tracking.tail import LogTrim, open_to_append, records_at
 from heldout.trainer.tracking.thinning import read_thinned
+from heldout.trainer.validation.score_folder import ScoreFolder
 from tests.trainer.tracking.records import blend, steps, train, validation
 
 
@@ -73,15 +75,53 @@ def test_a_log_that_an_editor_saved_keeps_its_last_record(tmp_path):
     assert read_records(tmp_path) == steps(0, 4)
 
 
+@pytest.mark.parametrize("link", [os.link, os.symlink])
 @pytest.mark.parametrize("step", [2, 4])
-def test_a_hard_linked_copy_of_the_log_is_left_alone(tmp_path, step):
+def test_a_linked_copy_of_the_log_is_left_alone(tmp_path, step, link):
     (other := tmp_path / "other").write_bytes(text(steps(0, 4)))
-    os.link(other, tmp_path / "metrics.jsonl")
+    link(other, tmp_path / "metrics.jsonl")
     trim(tmp_path, text(steps(0, 4)), step)
     with open_to_append(tmp_path / "metrics.jsonl") as file:
         file.write(text([train(5)]))
     assert read_records(tmp_path) == [*steps(0, step), train(5)]
     assert other.read_bytes() == text(steps(0, 4))
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_the_scorer_leaves_the_torn_line_in_a_linked_log(tmp_path, link):
+    (other := tmp_path / "other").write_bytes(contents := text(validation(0)) + b'{"kind": "va')
+    (folder := ScoreFolder(tmp_path)).path.mkdir()
+    link(other, folder.path / "metrics.jsonl")
+    folder.append(validation(2))
+    assert read_records(folder.path) == [*validation(0), *validation(2)]
+    assert other.read_bytes() == contents
+
+
+def resume_and_log(run_dir, step):
+    LogTrim(run_dir, step, lambda r: r["step"] <= step).apply(SetAside(run_dir, ""))
+    with open_to_append(run_dir / "metrics.jsonl") as file:
+        file.write(text([train(5)]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [2, 4])
+def test_a_read_only_log_in_a_writable_folder_is_resumed(disk, tmp_path, step):
+    (path := tmp_path / "metrics.jsonl").write_bytes(text(steps(0, 4)))
+    path.chmod(0o444)
+    disk.run_ranks(1, resume_and_log, tmp_path, step)
+    assert read_records(tmp_path) == [*steps(0, step), train(5)]
+
+
+def test_a_line_that_is_finished_during_thinning_is_not_taken_for_damage(tmp_path, monkeypatch):
+    line = text([train(1)])
+    (path := tmp_path / "metrics.jsonl").write_bytes(line[:20])
+
+    def finish_the_line(code):  # called once the first part has been read
+        path.write_bytes(line)
+        return array(code)
+
+    monkeypatch.setattr(thinning, "array", finish_the_line)
+    assert read_thinned(tmp_path) == [train(1)]
 
 
 def test_the_latest_records_are_found_across_blocks(tmp_path):
