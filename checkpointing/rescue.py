@@ -6,6 +6,8 @@ from pathlib import Path
 
 from .manifest import MANIFEST, Digest, Manifest, read_digest
 
+_ALWAYS_HASHED_BYTES = 1 << 20
+
 
 def unused(path: Path) -> Path:
     """Returns `path`, or if that is taken, the first free one of `path-2`, `path-3` and so on."""
@@ -37,5 +39,6 @@ def not_as_saved(folder: Path, manifest: Manifest) -> list[Path]:
 def _has_changed(path: Path, saved: Digest, saved_at: int) -> bool:
     if not path.is_file() or (now := path.stat()).st_size != saved.size:
         return True
-    # Tensors take long to hash, so a file that is untouched since before the manifest is trusted.
-    return now.st_ctime_ns >= saved_at and read_digest(path) != saved
+    # Tensors take long to hash, so a large file is trusted unless it is newer than the manifest.
+    is_trusted = now.st_size > _ALWAYS_HASHED_BYTES and now.st_mtime_ns <= saved_at
+    return not is_trusted and read_digest(path) != saved

@@ -4,10 +4,12 @@ import os
 import shutil
 
 import pytest
+import torch
 
 from heldout.checkpointing import rescue
 from heldout.checkpointing.checkpoint import open_checkpoint
 from heldout.checkpointing.errors import CheckpointError
+from heldout.checkpointing.manifest import read_digest
 from tests.checkpointing.saving import check, flip_bit, make_store, names, save
 
 
@@ -58,11 +60,19 @@ def test_a_copied_checkpoint_that_nobody_changed_is_pruned_in_silence(store, tmp
     assert names(copy.root) == ["step-00000020"] and not caplog.messages
 
 
-def test_pruning_does_not_read_files_that_are_older_than_the_manifest(store, monkeypatch):
-    manifest = store.root / "step-00000010" / "manifest.json"
-    os.utime(manifest, (0, manifest.stat().st_mtime + 1))  # as a large checkpoint's would be
-    monkeypatch.setattr(rescue, "read_digest", pytest.fail)
+@pytest.mark.parametrize("later", [0, 1])
+def test_pruning_reads_a_large_file_only_if_it_is_newer_than_the_manifest(
+    tmp_path, monkeypatch, later
+):
+    store, read = make_store(tmp_path, keep_last=1), []
+    store.save(10, {"model.w": torch.zeros(300_000)}, {"step": 10})
+    store.wait()
+    (shard,) = tmp_path.glob("*/*.safetensors")
+    saved_at = shard.with_name("manifest.json").stat().st_mtime_ns
+    os.utime(shard, ns=(0, saved_at + later * 10**9))  # this moves its ctime, as `chmod` does
+    monkeypatch.setattr(rescue, "read_digest", lambda path: read.append(path) or read_digest(path))
     save(store, 20)
+    assert (shard.name in [path.name for path in read]) == bool(later)
     assert names(store.root) == ["step-00000020"]
 
 
