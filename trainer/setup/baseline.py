@@ -38,11 +38,14 @@ class Baseline:
     scores: dict[str, ScoredSet]  # by set; only rank 0 has them
     to_store: list[ScoredSet]  # all that the run's own round at step 0 does not hold
     moved: bool  # whether the job's checkpoint measured from another origin
+    inherited: bool  # whether the folder's baseline is only a new branch's copy of its parent's
 
     def store(self, run_dir: Path) -> None:
         documents = DocumentStore(run_dir)
         aside = SetAside(run_dir, "The baseline has changed, so its earlier scores are")
-        if not Lineage.read(run_dir).origin.is_same_model(self.lineage.origin):
+        if self.inherited:
+            documents.baseline_path().unlink(missing_ok=True)
+        elif not Lineage.read(run_dir).origin.is_same_model(self.lineage.origin):
             aside.move([documents.baseline_path()])  # first, or a crash pairs it with a new origin
         elif earlier := _contents(documents.read("baseline", 0).values()):
             now = [*self.to_store, *documents.read("validation", 0).values()]
@@ -96,7 +99,7 @@ def find_baseline(
     in_round = {(scored.name, scored.fingerprint) for scored in own.values()}
     known = {scored.name: scored for scored in stored} | scores
     to_store = [s for s in known.values() if (s.name, s.fingerprint) not in in_round]
-    return Baseline(lineage, scores, to_store, moved)
+    return Baseline(lineage, scores, to_store, moved, start.branches)
 
 
 def check_scoring(origin: Origin, job: Job) -> None:

@@ -262,3 +262,13 @@ def test_a_set_gets_its_baseline_once_the_weights_are_back(first, late, tmp_path
     shutil.move(tmp_path / "away", first["run_dir"])
     train(changed(first, validation={"sets": {"late": late}}))  # saves the same weights again
     assert_measured_from(train(work)["late"], expected)
+
+
+def test_a_branch_takes_over_its_parents_baseline_without_a_warning(first, tmp_path, capsys):
+    train(second := stage(first, "second"))
+    start = {"branch_from": second["run_dir"], "finetune_from": None}
+    train(changed(second, run_dir=tmp_path / "branch", checkpoint=start))
+    assert "set aside" not in capsys.readouterr().out
+    assert not (tmp_path / "branch" / "set-aside").exists()
+    name = "documents/baseline-step-00000000.parquet"
+    assert (tmp_path / "branch" / name).read_bytes() == (tmp_path / "second" / name).read_bytes()
