@@ -1,5 +1,6 @@
 """Writes and verifies the manifest, which has the size and checksum of each checkpoint file."""
 
+import errno
 import hashlib
 import json
 import os
@@ -69,6 +70,9 @@ def sync(path: Path) -> None:
     try:
         with naming(path):
             os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync a folder
+            raise
     finally:
         os.close(descriptor)
 

@@ -1,5 +1,11 @@
 """`export`, `report` and `compare` replace nothing that they did not write."""
 
+import errno
+import os
+import shutil
+import stat
+from contextlib import suppress
+
 import pytest
 
 from heldout.trainer.engine.backoff import Cap, CapFiles
@@ -72,3 +78,25 @@ def test_a_new_cap_replaces_only_the_ranks_files_and_a_damaged_one_is_ignored(tm
     assert files.lowest(start) == start
     files.record(Cap("cpu", 4, tried=True), 0, replace_others=True)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["size-0.json", "size-backup.json"]
+
+
+@pytest.mark.parametrize("number", [errno.EINVAL, errno.ENOTSUP, errno.ENOSPC])
+def test_an_export_needs_no_mount_that_can_sync_a_folder(tmp_path, monkeypatch, number):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with suppress(RunError), new_folder(tmp_path / "out") as partial:
+        (partial / "weights").touch()
+    assert (tmp_path / "out" / "weights").exists() == (number != errno.ENOSPC)
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"), [("a\u3000b\u200cc", "a\u3000b\u200cc"), ("a\x9bb", r"a\x9bb")]
+)
+def test_a_script_is_given_the_reports_real_path(run, tmp_path, capfd, name, shown):
+    shutil.copytree(run, tmp_path / name)
+    capfd.readouterr()
+    assert heldout("report", tmp_path / name) == 0
+    assert capfd.readouterr().out == f"{tmp_path / shown}/report.html\n"

@@ -27,12 +27,13 @@ def printable_lines(text: str) -> str:
 class LossyStream:
     """A text stream that drops what cannot be written, and escapes what cannot be encoded.
 
-    Every write is tried, so a log goes on once its disk has room again.
+    Every write is tried, so a log goes on once its disk has room again. The stream under it may be
+    a program's own object, such as a tee, with nothing but `write` and `flush`.
     """
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
-        self._is_terminal = stream.isatty()
+        self.is_terminal = hasattr(stream, "isatty") and stream.isatty()
         self._warning: str | None = None
         self._has_warned = False
         self._failure: OSError | None = None
@@ -50,7 +51,7 @@ class LossyStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        encoding = self._stream.encoding or "utf-8"
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
         try:
             self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         except OSError as error:
@@ -71,7 +72,7 @@ class LossyStream:
         """Raises if a result was lost that somebody still wanted, unlike `head` once it exits."""
         self.flush()
         failure, self._failure = self._failure, None
-        reader_left = self._is_terminal or isinstance(failure, ConnectionError)
+        reader_left = self.is_terminal or isinstance(failure, ConnectionError)
         if failure and not (reader_left or self._warning):
             raise RunError(f"stdout: {failure.strerror}, so some output is lost; send it elsewhere")
 
@@ -79,7 +80,7 @@ class LossyStream:
         self._failure = error
         # Python keeps the unwritten bytes and would fail on them again as it exits. The only way to
         # empty its buffer is to let one flush succeed.
-        with _discarding, suppress(OSError):
+        with _discarding, suppress(OSError, AttributeError):
             number = self._stream.fileno()
             real, nowhere = os.dup(number), os.open(os.devnull, os.O_WRONLY)
             os.dup2(nowhere, number)

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import traceback
+from types import SimpleNamespace
 
 import pytest
 from rich.table import Table
@@ -139,3 +140,13 @@ def test_a_file_whose_name_is_not_utf8_is_trained_on_and_scored(tmp_path, capfd)
     assert heldout("cache") == 0
     assert "caf\\xe9.jsonl:1" in capfd.readouterr().out
     assert records(values, "validation")[-1]["documents"] == 5
+
+
+def test_a_programs_own_stdout_needs_only_write_and_flush(monkeypatch):
+    def flush():
+        raise BrokenPipeError
+
+    written = []
+    monkeypatch.setattr(sys, "stdout", SimpleNamespace(write=written.append, flush=flush))
+    Console().say("é")
+    assert "".join(written) == "é\n"
