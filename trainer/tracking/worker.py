@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import os
 import pickle
 import re
@@ -9,6 +10,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import BinaryIO
 
 from filelock import FileLock, Timeout
@@ -39,6 +41,7 @@ class Worker:
         self._failed = False
         self._announced = False
         self._offset = 0  # of the first line that has not been read
+        self._end = math.inf  # the log's size when the job ended; any more is the next job's
 
     def run(self) -> None:
         threading.Thread(target=self._await_the_end, daemon=True).start()
@@ -127,11 +130,18 @@ class Worker:
 
     def _next_batch(self, file: BinaryIO) -> list[Record]:
         records, start = [], self._offset
-        for _, record in records_from(file, start):
-            records.append(record)
-            self._offset = file.tell()
-            if self._offset - start >= _BATCH_BYTES:
-                break
+        try:
+            for _, record in records_from(file, start, self._end):
+                records.append(record)
+                self._offset = file.tell()
+                if self._offset - start >= _BATCH_BYTES:
+                    break
+        except (RunError, OSError) as error:
+            if not self._ending.is_set():
+                raise
+            # The next job may have rewritten the log's end. The tracker must still be closed.
+            self._say("problem", _describe(error))
+            self._end = self._offset
         return records
 
     def _is_far_behind(self) -> bool:
@@ -144,6 +154,8 @@ class Worker:
 
     def _await_the_end(self) -> None:
         self._failed = self._orders.read(1) != FINISHED  # a killed trainer says nothing
+        with suppress(OSError):
+            self._end = metrics_path(self._spec.run_dir).stat().st_size
         self._ending.set()
         if self._spec.closing_seconds is not None:
             time.sleep(self._spec.closing_seconds + 1)  # a live trainer kills this process first
