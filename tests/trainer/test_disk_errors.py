@@ -1,6 +1,7 @@
 """Each command on a disk that is really full or read-only, for a user who is not root."""
 
 import io
+import json
 import os
 import re
 import tempfile
@@ -240,21 +241,26 @@ def test_a_checkpoint_that_may_not_be_read_is_not_set_aside(disk, tmp_path):
     assert shard.exists()
 
 
-def train_with_drafts_in(folder, values):
+def train_with_tmpdir(folder, values):
     os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
     with redirect_stdout(io.StringIO()) as said:
         train(values)
     return said.getvalue()
 
 
-@pytest.mark.parametrize("full", ["run", "temporary"])
-def test_a_profile_that_does_not_fit_is_a_warning_and_leaves_no_half(disk, tmp_path, full):
+def test_a_profile_that_does_not_fit_is_a_warning_and_leaves_no_half(disk, tmp_path):
     values = tiny(tmp_path, training={"profile": {"start": 2, "steps": 1}})
     (tmp_path / "run").mkdir()
-    if full == "run":
-        (tmp_path / "run" / "profile").symlink_to(disk.path)
+    (tmp_path / "run" / "profile").symlink_to(disk.path)
     disk.fill(leave=8 * PAGE)
-    drafts = tmp_path if full == "run" else disk.path
-    (said,) = disk.run_ranks(1, train_with_drafts_in, drafts, values)
+    (said,) = disk.run_ranks(1, train_with_tmpdir, tmp_path, values)
     assert re.search(f"Cannot write the profile: /.*json: {FULL}", said)
-    assert not [*disk.seen(disk.path).rglob("*.json*"), *tmp_path.rglob("rank-0.json")]
+    assert [path.name for path in disk.seen(disk.path).iterdir()] == ["ballast"]
+
+
+def test_a_profile_needs_no_room_in_the_temporary_folder(disk, tmp_path):
+    values = tiny(tmp_path, training={"profile": {"start": 2, "steps": 1}})
+    disk.fill(leave=8 * PAGE)
+    disk.run_ranks(1, train_with_tmpdir, disk.path, values)
+    (trace,) = (tmp_path / "run" / "profile").iterdir()
+    assert trace.name == "rank-0.json" and json.loads(trace.read_text())["traceEvents"]

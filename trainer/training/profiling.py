@@ -1,13 +1,13 @@
 """A `torch.profiler` trace of a few steps."""
 
 import logging
-import shutil
 import tempfile
 from pathlib import Path
 
 import torch
 
-from ...checkpointing.atomic import naming, replacing
+from ...checkpointing.atomic import naming
+from ...checkpointing.manifest import sync
 from ..errors import describe
 from .config import ProfileConfig
 
@@ -40,11 +40,12 @@ class Profiler:
             self._running = None
 
     def _write(self, profile: torch.profiler.profile) -> None:
-        # torch reports no failed write, so it writes a draft, which is checked and then copied.
-        with tempfile.TemporaryDirectory() as folder:
+        # torch reports no failed write, so it writes a draft, which is checked and then renamed.
+        self._trace.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", ".", self._trace.parent) as folder:
             draft = Path(folder, "trace.json")
             profile.export_chrome_trace(str(draft))
-            with naming(draft), draft.open("ab") as padded:
-                padded.write(b"\n" * _PAGE_BYTES)  # fails in turn, if that disk is full
-            with draft.open("rb") as source, replacing(self._trace) as file:
-                shutil.copyfileobj(source, file)
+            with naming(self._trace), draft.open("ab") as padded:
+                padded.write(b"\n" * _PAGE_BYTES)  # fails in turn, if the disk is full
+            sync(draft)
+            draft.replace(self._trace)
