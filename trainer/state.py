@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError, computed_field
@@ -97,13 +98,15 @@ class TrainState(BaseModel):
         return [*self.kept_steps, self.best.step] if self.best else self.kept_steps
 
     @classmethod
-    def from_json(cls, values: Mapping[str, Any]) -> Self:
+    def from_json(cls, values: Mapping[str, Any], checkpoint: Path | None = None) -> Self:
+        """`checkpoint` is the folder that the values came from, for errors to name."""
+        name = f"the checkpoint {checkpoint}" if checkpoint else "the checkpoint"
         if not isinstance(values, Mapping):
-            raise RunError(_unreadable("it is no JSON object"))
+            raise RunError(_unreadable(name, "it is no JSON object"))
         version = values.get("format_version", FORMAT_VERSION)
         if type(version) is int and FORMAT_VERSION < version < 2**31:
             raise RunError(
-                f"the checkpoint has format {version}, and this heldout reads formats up to "
+                f"{name} has format {version}, and this heldout reads formats up to "
                 f"{FORMAT_VERSION}; upgrade heldout"
             )
         try:
@@ -111,7 +114,7 @@ class TrainState(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             field = ".".join(map(str, first["loc"]))[:200]
-            raise RunError(_unreadable(f"{field}: {first['msg'][:200]}")) from None
+            raise RunError(_unreadable(name, f"{field}: {first['msg'][:200]}")) from None
 
     def advance(self, samples: int) -> None:
         self.step += 1
@@ -155,5 +158,5 @@ class TrainState(BaseModel):
         return {*new, *changed, *removed}
 
 
-def _unreadable(reason: str) -> str:
-    return f"the checkpoint's state.json cannot be read ({reason}); use another checkpoint"
+def _unreadable(checkpoint: str, reason: str) -> str:
+    return f"the state.json of {checkpoint} cannot be read ({reason}); use another checkpoint"

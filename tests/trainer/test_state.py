@@ -21,6 +21,12 @@ def test_a_newer_format_is_refused():
         TrainState.from_json({"format_version": 2})
 
 
+@pytest.mark.parametrize("values", [[], {"step": -1}, {"format_version": 2}])
+def test_a_state_that_is_refused_names_its_checkpoint(tmp_path, values):
+    with pytest.raises(RunError, match=f"the checkpoint {tmp_path} "):
+        TrainState.from_json(values, tmp_path)
+
+
 @pytest.mark.parametrize(
     ("kind", "step", "name", "covered"),
     [

@@ -56,7 +56,7 @@ def _choose(run_dir: Path, step: int | None, best: bool) -> Checkpoint:
         raise RunError("--best and --step each choose a checkpoint; give one of them")
     newest = open_checkpoint(run_dir) if best else None
     if newest:
-        if not (lowest := TrainState.from_json(newest.state).best):
+        if not (lowest := TrainState.from_json(newest.state, newest.path).best):
             raise RunError(
                 f"{run_dir} has no best checkpoint; that takes checkpoint.keep_best, and a round "
                 "in which every set was within its max_regression"
@@ -76,7 +76,7 @@ def _why_no_step_is_better(run_dir: Path) -> str:
     """Returns the end of a sentence that says why step 0 is the best."""
     newest = committed(run_dir / "checkpoints")[0]
     recipe = read_recipe(newest / "recipe.yaml")
-    best = TrainState.from_json(json.loads((newest / "state.json").read_bytes())).best
+    best = TrainState.from_json(json.loads((newest / "state.json").read_bytes()), newest).best
     assert best is not None
     sets = recipe["validation"]["sets"]
     # By step: how far past its budget each set was, and a sentence that says so.

@@ -126,7 +126,7 @@ class _SetOpener:
         seen = np.zeros(len(keys), bool)
         if not (model.weights and (run := model.named.run)):
             return seen
-        trained = TrainState.from_json(model.weights.state).sources
+        trained = TrainState.from_json(model.weights.state, model.weights.path).sources
         for name, own in (run.data.train or {}).items():
             if name in trained and trained[name].files_fingerprint == whole.fingerprint:
                 corpus = whole

@@ -68,5 +68,5 @@ def _at_the_step_of(checkpoint: Checkpoint) -> TrainState:
 
     Without the counters, every set is scored from its first row.
     """
-    saved = TrainState.from_json(checkpoint.state)
+    saved = TrainState.from_json(checkpoint.state, checkpoint.path)
     return TrainState(step=saved.step, consumed_train_samples=saved.consumed_train_samples)

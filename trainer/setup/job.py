@@ -71,9 +71,8 @@ class StartingPoint:
 
     @classmethod
     def resuming(cls, weights: Checkpoint, *, branches: bool = False) -> "StartingPoint":
-        return cls(
-            TrainState.from_json(weights.state), weights, True, False, weights.run_dir, branches
-        )
+        state = TrainState.from_json(weights.state, weights.path)
+        return cls(state, weights, True, False, weights.run_dir, branches)
 
     def precedent(self) -> Precedent:
         return Precedent.of(self.weights) if self.weights and not self.is_new_run else Precedent()

@@ -49,7 +49,7 @@ class KeptCheckpoints:
         try:
             newest, found = next(iter(saves)), {folders.step_of(path): path for path in saves}
             keep_last = read_recipe(newest / "recipe.yaml")["checkpoint"]["keep_last"]
-            state = TrainState.from_json(json.loads((newest / STATE).read_bytes()))
+            state = TrainState.from_json(json.loads((newest / STATE).read_bytes()), newest)
             for step in folders.expired(found, keep_last, state.protected_steps):
                 folders.prune(found[step])
         except (*USER_ERRORS, OSError, ValueError) as error:

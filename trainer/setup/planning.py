@@ -178,7 +178,7 @@ def _blending(
     if start.resume and start.weights and not state.sources:
         recover_blend(start.weights, corpora, sources, state)
     if start.weights and not start.resume:
-        first_stage = TrainState.from_json(start.weights.state)
+        first_stage = TrainState.from_json(start.weights.state, start.weights.path)
         for name in set(split_anew(sources, first_stage)) & recipe.held_out().keys():
             log.warning(
                 "%s may hold documents that %s was trained on, as that run split the same files "

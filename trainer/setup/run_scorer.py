@@ -109,7 +109,7 @@ class RunScorer:
         return self._scorer
 
     def _score(self, scorer: WeightScorer, kind: str, sets: Sequence[FixedSet]) -> None:
-        state = TrainState.from_json(self.opened.state)
+        state = TrainState.from_json(self.opened.state, self.opened.path)
         counters = {s.name: s.schedule.counter_before(state.step, s.size) for s in sets}
         scores = scorer.score(sets, counters)
         self._store(lambda: self.book.store(kind, state, scores, self.opened))
