@@ -68,7 +68,8 @@ def corpus_in(
     folder: Path, files: int, tokenizer: Tokenizer, progress: Callable[[int], None] | None = None
 ) -> Corpus:
     paths = sorted(map(str, folder.glob("0*")))[:files]
-    source = Source(path=tuple(paths), dtype="uint16" if paths[0].endswith(".bin") else None)
+    options = {"dtype": "uint16"} if paths[0].endswith(".bin") else {"special_tokens": False}
+    source = Source.model_validate({"path": paths, **options})
     cache = folder / "cache"
     return open_corpus(source, tokenizer, label="data", cache_dir=cache, progress=progress)
 

@@ -26,6 +26,7 @@ Key = tuple[int | str, ...]
 
 _MOST_EPOCHS_SURVEYED = 200
 _ROLES_AT_ONCE = 1 << 22
+_COUNTS_AT_ONCE = 1 << 29  # of each length in each bucket
 
 
 class _BucketedRows(ABC, Generic[Contents]):
@@ -162,11 +163,16 @@ class PackedRows(_BucketedRows[_Packing]):
         buckets, seq_len = self._buckets, self._seq_len
 
         def count_rows() -> list[int]:
-            of_length = np.zeros((buckets.count, seq_len + 1), np.int32)
-            for chunk in self._corpus.chunks():
-                windows = self._windows(*chunk)
-                np.add.at(of_length, (buckets.owners(windows.documents), windows.counts), 1)
-            return [rows_needed(counts, seq_len) for counts in of_length]
+            rows, step = [], max(1, _COUNTS_AT_ONCE // seq_len)
+            for first in range(0, buckets.count, step):  # one pass, unless the source is vast
+                of_length = np.zeros((min(step, buckets.count - first), seq_len + 1), np.int32)
+                for documents, entries in self._corpus.chunks():
+                    here = buckets.owners(documents) // step == first // step
+                    windows = self._windows(documents[here], entries[here])
+                    owners = buckets.owners(windows.documents) - first
+                    np.add.at(of_length, (owners, windows.counts), 1)
+                rows += [rows_needed(counts, seq_len) for counts in of_length]
+            return rows
 
         if buckets.count == 1:
             rows = [len(self._loaded.get(0, self._load).bounds) - 1]

@@ -86,7 +86,7 @@ class Corpus:
     def entries(self, documents: NDArray[Any] | Sequence[int]) -> Entries:
         """Returns the index of these documents."""
         numbers = np.asarray(documents, np.int64)
-        if self.members is not None or len(self) <= CHUNK or "index" in vars(self):
+        if self.members is not None or "index" in vars(self):
             return self.index[numbers]
         if (np.diff(numbers) >= 0).all():
             return self._read_entries(numbers)

@@ -8,6 +8,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -54,10 +55,12 @@ def open_as_released(
     arguments = (source, tokenizer, label, cache_dir, vocab_size, progress)
     try:
         old, warnings = read_corpus(reader or _ReleasedReader, *arguments)
+        old = replace(old, in_one_piece=True)
     except DataError:
         old = None
     try:
         new, new_warnings = read_corpus(DocumentReader, *arguments)
+        new = replace(new, in_one_piece=True)
     except DataError as error:
         if old is None:
             raise

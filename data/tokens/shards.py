@@ -5,8 +5,9 @@ that open a source together share the work: each takes the next shard that no ot
 """
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..errors import DataError
 from ..reading.files import DataFile
 from .cache.checked_file import DamageError
 from .cache.entry import CacheEntry, Summary
-from .cache.folder import Cache, hash_file, key_for, stamp
+from .cache.folder import USE_RESOLUTION_SECONDS, Cache, hash_file, key_for, stamp
 
 T = TypeVar("T")
 
@@ -61,6 +62,7 @@ class Shard:
     variant: str | None = None  # a further input, which the data files do not show
     hashes: Sequence[str] = ()  # of `paths`
     entry: CacheEntry = field(init=False, repr=False)
+    _marked_at: float = field(init=False, default_factory=time.time)
 
     @property
     def paths(self) -> list[Path]:
@@ -70,17 +72,16 @@ class Shard:
 
     def read(self, function: Callable[[CacheEntry], T]) -> T:
         """Returns `function(entry)`. If that meets damage, the entry is mended first."""
+        if time.time() - self._marked_at > USE_RESOLUTION_SECONDS:
+            self._marked_at = time.time()
+            self.builder.cache.mark_as_used(self.entry.summary.key)
         try:
             return function(self.entry)
         except DamageError as damage:
-            self.entry = self.builder.mended(self, damage)
-        try:
-            return function(self.entry)
-        except DamageError as damage:
-            raise DataError(
-                f"{self.builder.label}: {damage}, even after its cache entry was built again; "
-                "check the disk"
-            ) from None
+            try:
+                return self.builder.mend_and_read(self, function, damage)
+            except DataError as error:
+                raise DataError(f"{self.builder.label}: {error}") from None
 
 
 class ShardBuilder:
@@ -118,31 +119,37 @@ class ShardBuilder:
                 for stack in begun.values():
                     stack.close()
 
-    def mended(self, shard: Shard, damage: DamageError) -> CacheEntry:
+    def mend_and_read(
+        self, shard: Shard, function: Callable[[CacheEntry], T], damage: DamageError
+    ) -> T:
         """Builds an entry again from its files, if they are still as they were."""
         files = [file._replace(path=self._cwd / file.path) for file in shard.files]
         again, before = Shard(files, self, shard.variant), shard.entry.summary
+        with self.cache.claim(self._work(again)):
+            # Another process that met the same damage may have mended it.
+            entry = self.cache.load(before.key, shard.entry.token_file)
+            if entry and entry.summary.content == before.content:
+                shard.entry = entry
+                with suppress(DamageError):
+                    return function(entry)
+            self._refuse_changed(again, shard.hashes)
+            logger.warning(
+                f"{self.label}: the token cache is damaged or was cleared ({damage}), so "
+                f"{shard.files[0].path} is being prepared again",
+                extra={"lone_rank": True},
+            )
+            self.cache.discard(before.key)  # for the next start too, if this job ends
+        self.build([again], wait=True)
+        if again.entry.summary.content != before.content:
+            raise DataError(
+                f"{shard.files[0].path} no longer gives the tokens that were prepared, and their "
+                "cache entry is damaged; restore any images that it names"
+            )
+        shard.entry = again.entry
         try:
-            with self.cache.claim(self._work(again)):
-                self._refuse_changed(again, shard.hashes)
-                # Another process that met the same damage may have mended it.
-                entry = self.cache.load(before.key, shard.entry.token_file)
-                if not (entry and entry.is_whole()):
-                    logger.warning(
-                        f"{self.label}: the token cache is damaged or was cleared ({damage}), so "
-                        f"{shard.files[0].path} is being prepared again",
-                        extra={"lone_rank": True},
-                    )
-                    self.cache.discard(before.key)  # for the next start too, if this job ends
-            self.build([again], wait=True)
-            if _content(again.entry.summary) != _content(before):
-                raise DataError(
-                    f"{shard.files[0].path} no longer gives the tokens that were prepared, and "
-                    "their cache entry is damaged; restore any images that it names"
-                )
-        except DataError as error:
-            raise DataError(f"{self.label}: {error}") from None
-        return again.entry
+            return function(shard.entry)
+        except DamageError as lasting:
+            raise DataError(f"{lasting}, even after it was built again; check the disk") from None
 
     def _refuse_changed(self, shard: Shard, hashes: Sequence[str]) -> None:
         for path, expected in zip(shard.paths, hashes, strict=True):
@@ -159,13 +166,13 @@ class ShardBuilder:
         """Claims shards only as the writer is ready for them. `begun` holds the unfinished ones."""
 
         def finish(shard: Shard, folder: Path, stamps: list[list[int]], summary: Summary) -> None:
+            summary.key, summary.origin = self._key(shard), str(self._cwd / shard.files[0].path)
+            entry = CacheEntry(str(folder), summary, self._token_file(shard))
+            entry.seal()  # which reads a token file once more, so the stamps come after it
             for path, before in zip(shard.paths, stamps, strict=True):
                 if stamp(path) != before:
                     raise DataError(f"{path} changed while it was read; wait until it is complete")
-            summary.key, summary.origin = self._key(shard), str(self._cwd / shard.files[0].path)
-            shard.entry = self.cache.publish(
-                CacheEntry(str(folder), summary, self._token_file(shard))
-            )
+            shard.entry = self.cache.publish(entry)
             begun.pop(shard).close()
             self.files_prepared += len(shard.files)
 
@@ -207,7 +214,3 @@ class ShardBuilder:
 
     def _token_file(self, shard: Shard) -> str | None:
         return str(self._cwd / shard.files[0].path) if shard.files[0].holds_tokens else None
-
-
-def _content(summary: Summary) -> object:
-    return summary.key, summary.documents, summary.targets, [tuple(r) for r in summary.remainders]

@@ -121,7 +121,7 @@ def _shards(
         processor = tokenizer.image_processor if text.is_chat else None
         if processor and any(_holds_images(text, run, cache, inputs) for run in runs):
             text.read_images()
-        inputs += [text.cache_key(), processor and text.reads_images and processor.cache_key()]
+        inputs += [text.cache_key(), text.reads_images and processor and processor.cache_key()]
         write = partial(tokenise, reader=text, progress=progress)
     builder = ShardBuilder(cache, inputs, write, label)
     return text, [Shard(run, builder) for run in runs]
@@ -132,7 +132,7 @@ def _holds_images(
 ) -> bool:
     """The answer is cached too, as it takes reading all of a file that has none."""
     contents = [(cache.content_hash(file.path), file.format, file.compression) for file in files]
-    question = ["holds images", key_for([inputs, reader.fields, contents])]
+    question = ["holds images", key_for([inputs, type(reader).__name__, reader.fields, contents])]
     return cache.remember(question, partial(reader.holds_images, files))
 
 

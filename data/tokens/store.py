@@ -50,7 +50,7 @@ class TokenStore:
 
     @cached_property
     def key(self) -> str:
-        return key_for([summary.key for summary in self.summaries])
+        return key_for([summary.content for summary in self.summaries])
 
     def entries(self, documents: Ints) -> Entries:
         """Reads the index of these documents, which must be in rising order."""

@@ -127,8 +127,9 @@ class _SetOpener:
         if not (model.weights and (run := model.named.run)):
             return seen
         trained = TrainState.from_json(model.weights.state, model.weights.path).sources
+        fingerprint = model.job.precedent.as_in_the_run(whole).fingerprint
         for name, own in (run.data.train or {}).items():
-            if name in trained and trained[name].files_fingerprint == whole.fingerprint:
+            if name in trained and trained[name].files_fingerprint == fingerprint:
                 corpus = whole
             elif set(own.path) & set(source.path):
                 as_that_run = replace(self, precedent=model.job.precedent)

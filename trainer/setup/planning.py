@@ -5,6 +5,7 @@ Planning needs no process group, so `heldout check` can plan a job of any size i
 
 import logging
 
+from ...checkpointing.checkpoint import Checkpoint
 from ...data.config import Source
 from ...data.holdout import hold_out
 from ...data.rows.blend import TrainingRows
@@ -177,14 +178,8 @@ def _blending(
     data, state, sources = recipe.data, start.state, described(corpora, whole)
     if start.resume and start.weights and not state.sources:
         recover_blend(start.weights, corpora, sources, state)
-    if start.weights and not start.resume:
-        first_stage = TrainState.from_json(start.weights.state, start.weights.path)
-        for name in set(split_anew(sources, first_stage)) & recipe.held_out().keys():
-            log.warning(
-                "%s may hold documents that %s was trained on, as that run split the same files "
-                "differently; use its holdout and seed",
-                *(recipe.held_out()[name], start.weights.path),
-            )
+    if start.weights and not start.resume and recipe.held_out():
+        _warn_of_another_split(recipe, corpora, whole, start.weights)
     match_sources(state, sources, whole)
     rows = TrainingRows(
         corpora,
@@ -195,6 +190,19 @@ def _blending(
         first_names={name: source.first_name for name, source in state.sources.items()},
     )
     return Blending(data.train or {}, rows)
+
+
+def _warn_of_another_split(
+    recipe: Recipe, corpora: dict[str, Corpus], whole: dict[str, Corpus], first_stage: Checkpoint
+) -> None:
+    as_then, held_out = Precedent.of(first_stage).as_in_the_run, recipe.held_out()
+    sources = described(*({name: as_then(c[name]) for name in held_out} for c in (corpora, whole)))
+    for name in split_anew(sources, TrainState.from_json(first_stage.state, first_stage.path)):
+        log.warning(
+            "%s may hold documents that %s was trained on, as that run split the same files "
+            "differently; use its holdout and seed",
+            *(held_out[name], first_stage.path),
+        )
 
 
 def _generation(

@@ -21,9 +21,9 @@ from ...checkpointing.checkpoint import Checkpoint
 from ...data.config import Source
 from ...data.errors import DataError
 from ...data.reading.revisions import Revisions
+from ...data.rows import buckets
 from ...data.rows.batch import KEYS, Batch
 from ...data.rows.blend import TrainingRows
-from ...data.rows.buckets import Buckets
 from ...data.rows.segments import shares_of
 from ...data.tokens.corpus import Corpus
 from ...data.tokens.released import ReaderOfText, open_as_released
@@ -101,13 +101,16 @@ class Precedent:
             corpus, difference = open_as_released(source, tokenizer, reader=reader, **options)
         if difference:
             self._differences.append(f"For {corpus.label}, a new run would {difference}")
-        if self.behaviour >= 4:
-            return corpus
-        if corpus.label.startswith("data.train") and Buckets.of(corpus).count > 1:
+        is_trained_on = corpus.label.startswith("data.train")
+        if self.behaviour < 4 and is_trained_on and len(corpus) > buckets.BUCKET_DOCUMENTS:
             self._differences.append(
                 f"A new run would shuffle {corpus.label} in another order, and in less memory"
             )
-        return replace(corpus, in_one_piece=True)
+        return self.as_in_the_run(corpus)
+
+    def as_in_the_run(self, corpus: Corpus) -> Corpus:
+        """Returns the corpus with the order and the fingerprint that it has in this run."""
+        return replace(corpus, in_one_piece=self.behaviour < 4)
 
     def batch_reader(self, model: ModelSpec) -> Callable[[Any], Batch]:
         """Returns what makes a `Batch` of each thing that a user's loader yields."""

@@ -52,11 +52,6 @@ class CheckedFile(NamedTuple):
             raise DamageError(f"{error.filename or self.path}: {error.strerror}") from None
         return found
 
-    def pieces(self) -> Iterator[memoryview]:
-        """Yields the whole file, checked, a few megabytes at a time."""
-        for start in range(0, self.size, _BYTES_AT_ONCE):
-            yield from self.read([(start, min(start + _BYTES_AT_ONCE, self.size))])
-
     def take_checksums(self) -> Iterator[bytes]:
         """Yields the checksums of the file as it is now."""
         with Path(self.path).open("rb") as file:

@@ -3,6 +3,7 @@
 Nothing is synced to disk. What a power cut tears fails its checksums, and is built again.
 """
 
+import hashlib
 import os
 import zlib
 from dataclasses import asdict, dataclass, field
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .checked_file import CheckedFile, DamageError
+from .checked_file import CheckedFile
 from .sealed_json import read_sealed, write_sealed
 
 TOKENS, ROLES = "tokens.bin", "roles.bin"
@@ -26,6 +27,7 @@ class Summary:
     """What is known of an entry without reading its arrays."""
 
     key: str = ""  # the name of its folder
+    content: str = ""  # One key may give several, as images are not among a key's inputs.
     origin: str = ""  # the data file that it was first made from
     documents: int = 0
     targets: int = 0
@@ -67,22 +69,17 @@ class CacheEntry:
     def file(self, name: str) -> CheckedFile:
         path = self.token_file if self.token_file and name == TOKENS else f"{self.folder}/{name}"
         size, page, start = self.summary.arrays[name]
-        seed = zlib.crc32((self.summary.key + name).encode())
+        seed = zlib.crc32((self.summary.content + name).encode())
         return CheckedFile(path, size, page, f"{self.folder}/{_CHECKSUMS}", start, seed)
 
     def files(self) -> list[CheckedFile]:
         return [self.file(name) for name in self.summary.arrays]
 
-    def is_whole(self) -> bool:
-        """Reads and checks every byte."""
-        try:
-            return all(piece for file in self.files() for piece in file.pieces())
-        except DamageError:
-            return False
-
     def seal(self) -> None:
         """Writes the checksums of the arrays in the folder, and then the summary."""
         folder, summary = Path(self.folder), self.summary
+        facts = summary.key, summary.documents, summary.targets, summary.remainders
+        summary.content = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
         sizes = {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
         sizes[TOKENS] = summary.header + summary.tokens * np.dtype(summary.dtype).itemsize
         wanted = _DOCUMENTS_IN_A_PAGE * sizes[TOKENS] // max(summary.documents, 1)

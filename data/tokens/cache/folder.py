@@ -33,7 +33,7 @@ _HASH_BLOCK = 1 << 26
 _WORTH_REMEMBERING = 1 << 20
 CLOCK_TICK_NS = 2 * 10**9  # the coarsest timestamp resolution among file systems
 ABANDONED_SECONDS = 3600  # a draft that is idle for this long is taken to be a killed job's
-_USE_RESOLUTION_SECONDS = 3600
+USE_RESOLUTION_SECONDS = 3600
 
 
 def stamp(path: Path) -> list[int]:
@@ -99,8 +99,11 @@ class Cache:
 
     def load(self, key: str, token_file: str | None) -> CacheEntry | None:
         if entry := CacheEntry.load(self.entries / key, token_file):
-            _mark_as_used(self.entries / key / SUMMARY)
+            self.mark_as_used(key)
         return entry
+
+    def mark_as_used(self, key: str) -> None:
+        _mark_as_used(self.entries / key / SUMMARY)
 
     def discard(self, key: str) -> None:
         """Has the next process that opens this entry build it again."""
@@ -123,7 +126,6 @@ class Cache:
     def publish(self, draft: CacheEntry) -> CacheEntry:
         key, token_file = draft.summary.key, draft.token_file
         folder = self.entries / key
-        draft.seal()
         self.entries.mkdir(exist_ok=True)
         if not folder.exists():
             Path(draft.folder).rename(folder)  # fails if another node published the entry first
@@ -174,7 +176,7 @@ def last_changed(path: Path) -> float:
 
 def _mark_as_used(path: Path) -> None:
     with suppress(OSError):
-        if time.time() - path.stat().st_mtime > _USE_RESOLUTION_SECONDS:
+        if time.time() - path.stat().st_mtime > USE_RESOLUTION_SECONDS:
             os.utime(path)
 
 

@@ -75,7 +75,11 @@ def test_text_comes_in_the_stated_order_with_every_target_once(tmp_path, small_b
     assert pairs(rows.shapes(5)) == counted(rows[i] for i in range(5))
 
 
-def test_each_epoch_of_chats_has_every_reply_once(tmp_path, small_buckets):
+@pytest.mark.parametrize("buckets_in_a_pass", [2, 100])
+def test_each_epoch_of_chats_has_every_reply_once(
+    tmp_path, small_buckets, monkeypatch, buckets_in_a_pass
+):
+    monkeypatch.setattr("heldout.data.rows.epochs._COUNTS_AT_ONCE", 64 * buckets_in_a_pass)
     said = [f"{k}:{text}" for k, text in enumerate(texts(300))]
     records = [chat("q" * (k % 150 + 1), text) for k, text in enumerate(said)]
     records[::50] = [chat("no reply")] * 6

@@ -35,7 +35,10 @@ def origins(items):
 def test_it_lists_each_file_s_entry_and_all_the_room_that_is_taken(cache, tmp_path, capfd):
     items = listed(capfd)
     assert {Path(i["origin"]).stem: i["documents"] for i in items if i["kind"] == "tokens"} == {
-        "train": 40, "a": 7, "b": 3, "other": 2
+        "train": 40,
+        "a": 7,
+        "b": 3,
+        "other": 2,
     }
     sizes = [path.stat().st_size for path in cache.rglob("*") if path.is_file()]
     assert sum(item["size"] for item in items) == sum(sizes) - 5000

@@ -10,6 +10,7 @@ import torch
 
 from heldout.trainer import Recipe, RunError, Trainer
 from heldout.trainer.engine.engine import Engine
+from heldout.trainer.setup.released import Precedent
 from tests.runs import (
     assert_same_run,
     changed,
@@ -128,6 +129,19 @@ def test_a_new_holdout_of_files_that_were_trained_on_is_refused(values, tmp_path
             train(split := changed(values, data={"train": {name: source}}))
     train(changed(split, run_dir=tmp_path / "b", checkpoint={"finetune_from": values["run_dir"]}))
     assert "holdout/renamed may hold documents that" in said(capsys)
+
+
+def test_a_second_stage_knows_a_large_source_of_an_earlier_run(
+    values, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr("heldout.data.tokens.fingerprints._LARGE_DOCUMENTS", 0)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("heldout.trainer.setup.job.Precedent", lambda: Precedent(behaviour=3))
+        train(values := blended(values, tmp_path, stop=2, x=1))
+    split = {"train": {"x": values["data"]["train"]["x"] | {"holdout": 10}}}
+    second = {"run_dir": tmp_path / "b", "checkpoint": {"finetune_from": values["run_dir"]}}
+    train(changed(values, data=split, **second))
+    assert "holdout/x may hold documents that" in said(capsys)
 
 
 def test_a_change_keeps_its_step_when_the_global_batch_changes(values, tmp_path):

@@ -15,6 +15,7 @@ from heldout.data.rows.blend import TrainingRows
 from heldout.data.tokens import corpus as corpus_module
 from heldout.data.tokens.cache import folder as cache
 from heldout.data.tokens.cache.checked_file import CheckedFile
+from heldout.data.tokens.cache.entry import CacheEntry
 from tests.data.helpers import EOS, TEMPLATE, chat, corpus_of, read, texts_of, write_jsonl
 from tests.data.tokens.test_token_files import MEGATRON
 from tests.disks import disk, read_only  # noqa: F401
@@ -159,6 +160,21 @@ def test_a_token_file_that_rots_under_the_same_timestamps_is_caught(tmp_path, mo
     monkeypatch.setattr(cache, "stamp", lambda path: state)
     with pytest.raises(DataError, match=r"a\.bin has changed since it was prepared"):
         texts_of(read(path, dtype="uint16"))
+
+
+def test_a_token_file_that_changes_as_its_checksums_are_taken_is_refused(tmp_path, monkeypatch):
+    path, seal = token_file(tmp_path / "a.bin"), CacheEntry.seal
+    monkeypatch.setattr(CacheEntry, "seal", lambda entry: (damage(path, "one bit"), seal(entry)))
+    with pytest.raises(DataError, match=r"a\.bin changed while it was read"):
+        read(path, dtype="uint16")
+
+
+def test_an_entry_that_a_long_run_reads_counts_as_used(tmp_path, monkeypatch):
+    corpus = corpus_of(tmp_path, ["abc"])
+    (summary,) = (path for path in cached_files() if path.name == "summary")
+    os.utime(summary, (0, 0))
+    monkeypatch.setattr("heldout.data.tokens.shards.USE_RESOLUTION_SECONDS", -1)
+    assert texts_of(corpus) == ["abc"] and summary.stat().st_mtime > 0
 
 
 def test_a_later_start_checks_only_what_it_reads(source, monkeypatch):

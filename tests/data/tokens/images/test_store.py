@@ -2,12 +2,16 @@ import json
 import os
 import shutil
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from heldout.data.config import Source
 from heldout.data.errors import DataError
 from heldout.data.holdout import hold_out
 from heldout.data.leaks import find_leaks
 from heldout.data.rows.packing import ValidationRows
+from heldout.data.tokens.released import open_as_released
 from heldout.data.tokens.tokenizer import load_tokenizer
 from tests.data.helpers import chat, corpus_of, read, tokens_of
 from tests.images import write_image
@@ -102,3 +106,23 @@ def test_one_question_about_different_images_is_different_documents(folder, qwen
     assert find_leaks([train], {"held": held})["held"].tolist() == [1]
     kept, held = hold_out({"a": train}, {"a": 1}, seed=0)
     assert (len(kept["a"]), len(held["a"]), held["a"].has_images) == (2, 1, True)
+
+
+def test_an_image_that_changed_does_not_slip_in_when_its_entry_is_built_again(
+    folder, qwen, monkeypatch
+):
+    monkeypatch.setattr("heldout.data.tokens.corpus._WORTH_REMEMBERING", 0)
+    first = corpus_of(folder, [about("a.png")], qwen)
+    rows, fingerprint = ValidationRows(first, 99), first.fingerprint
+    shutil.copy(folder / "b.png", folder / "a.png")
+    shutil.rmtree(first.store.shards[0].entry.folder)
+    for _ in range(2):
+        with pytest.raises(DataError, match="no longer gives the tokens that were prepared"):
+            rows[0]
+    assert read(folder / "set.jsonl", qwen).fingerprint != fingerprint
+
+
+def test_an_earlier_run_s_reading_does_not_hide_the_images_from_a_new_one(folder, qwen):
+    pq.write_table(pa.Table.from_pylist([about("a.png")]), path := folder / "set.parquet")
+    old, _ = open_as_released(Source(path=[path]), qwen, label="set")
+    assert not old.has_images and read(path, qwen).has_images
