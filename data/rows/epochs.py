@@ -6,6 +6,7 @@ through the source a bucket at a time (see buckets.py), and find row i from the 
 """
 
 from abc import ABC, abstractmethod
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -35,7 +36,7 @@ class _BucketedRows(ABC, Generic[Contents]):
         self._buckets = Buckets.of(corpus)
         self._loaded: RecentCache[Contents] = RecentCache(1)
         self._epochs: RecentCache[tuple[Ints, Ints]] = RecentCache(2)
-        self._shuffled: RecentCache[tuple[Contents, Ints, Ints]] = RecentCache(2)
+        self._shuffled: RecentCache[Future[tuple[Contents, Ints, Ints]]] = RecentCache(2)
         self._sizes = np.array(self._bucket_sizes(), np.int64)
         self.pairs_per_epoch = int(self._sizes.sum())
 
@@ -51,11 +52,27 @@ class _BucketedRows(ABC, Generic[Contents]):
 
     def _locate(self, pair: int) -> tuple[Contents, Ints, Ints, int]:
         """Returns the bucket that a pair is in, its shuffle, and the pair's offset in it."""
+        visit, offset, size = self._visit_at(pair)
+        found = self._shuffled.get(visit, self._begin_visit).result()
+        if self._buckets.count > 1 and 2 * offset > size:
+            # Reading a bucket's index from thousands of files takes longer than a few steps.
+            self._shuffled.get(self._visit_at(pair - offset + size)[0], self._begin_visit)
+        return *found, offset
+
+    def _visit_at(self, pair: int) -> tuple[int, int, int]:
+        """Returns a number for the pair's epoch and bucket, its offset, and the bucket's size."""
         epoch, at = divmod(pair, self.pairs_per_epoch)
         order, bounds = self._epochs.get(epoch, self._order_buckets)
         place = int(bounds.searchsorted(at, "right")) - 1
-        visit = epoch * self._buckets.count + int(order[place])
-        return *self._shuffled.get(visit, self._visit), at - int(bounds[place])
+        bucket = int(order[place])
+        offset = at - int(bounds[place])
+        return epoch * self._buckets.count + bucket, offset, int(self._sizes[bucket])
+
+    def _begin_visit(self, visit: int) -> Future[tuple[Contents, Ints, Ints]]:
+        thread = ThreadPoolExecutor(1)
+        begun = thread.submit(self._visit, visit)
+        thread.shutdown(wait=False)
+        return begun
 
     def _order_buckets(self, epoch: int) -> tuple[Ints, Ints]:
         order = permutation(self._buckets.count, *self._key, epoch, "buckets")

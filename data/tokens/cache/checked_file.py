@@ -42,7 +42,8 @@ class CheckedFile(NamedTuple):
                     at = self.checksums_start + CHECKSUM_BYTES * first
                     pages = memoryview(os.pread(data.fileno(), count * page, first * page))
                     stored = os.pread(sums.fileno(), CHECKSUM_BYTES * count, at)
-                    if self._checksums_of(pages, first) != stored or (count and not stored):
+                    is_short = len(stored) < CHECKSUM_BYTES * count
+                    if is_short or self._checksums_of(pages, first) != stored:
                         raise DamageError(
                             f"{self.path} does not match its checksum in bytes {first * page:,} to "
                             f"{min((first + count) * page, self.size):,}"

@@ -1,6 +1,7 @@
 """A source of several buckets: every document once an epoch, well mixed, in bounded memory."""
 
 import os
+import threading
 import tracemalloc
 
 import numpy as np
@@ -106,6 +107,17 @@ def test_a_row_depends_on_neither_the_files_nor_earlier_reads(tmp_path, small_bu
     other = training(in_files(tmp_path, records, cuts=[7], **options), seq_len=64)
     wanted = np.random.default_rng(0).permutation(400)[:60].tolist()
     assert targets(other, wanted) == [forwards[i] for i in wanted]
+
+
+def test_each_bucket_is_read_once_and_before_its_first_row(tmp_path, small_buckets, monkeypatch):
+    rows, read_at, members = training(in_files(tmp_path, ["seven.."] * 320)), [], Buckets.members
+    before = set(threading.enumerate())
+    monkeypatch.setattr(Buckets, "members", lambda *args: read_at.append(0) or members(*args))
+    for i in range(320):  # a document fills a row, so a bucket has 64 rows
+        rows[i]
+        for thread in set(threading.enumerate()) - before:
+            thread.join()
+        assert len(read_at) == (i + 31) // 64 + 1
 
 
 @pytest.mark.slow
