@@ -21,6 +21,8 @@ Schema = dict[str, Any]
 
 
 def _number(bound: float) -> str:
+    if bound >= 1e20:
+        return f"{bound:g}"
     return "2⁶³ − 1" if bound >= MAX_COUNT else f"{int(bound):,}"
 
 

@@ -19,6 +19,7 @@ from ...data.schema import (
 
 MAX_BATCH_SAMPLES = 10_000_000
 MAX_BATCH_TOKENS = 10_000_000_000
+MAX_RATE = 1e30  # Far above it, one update with a finite gradient overflows fp32 weights.
 
 BatchCount = Annotated[PositiveInt, Field(le=MAX_BATCH_SAMPLES)]
 MicroBatchSize = Literal["auto"] | PositiveInt
@@ -73,7 +74,7 @@ class SpikeConfig(Section):
 
 
 class OptimizerConfig(Section):
-    lr: NonNegativeFloat = 3e-4
+    lr: Annotated[NonNegativeFloat, Field(le=MAX_RATE)] = 3e-4
     """AdamW's peak learning rate."""
     min_lr: NonNegativeFloat = 0.0
     """The learning rate that a decaying schedule heads for."""
@@ -109,6 +110,8 @@ class OptimizerConfig(Section):
         for key in ("min_lr", "min_lr_ratio"):
             if getattr(self, key) and self.schedule == "constant":
                 raise ValueError(f"{key} has no effect with schedule: constant; remove one of them")
+        if self.lr * self.weight_decay > MAX_RATE:
+            raise ValueError(f"lr × weight_decay is over the limit of {MAX_RATE:g}")
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr})")
         return self

@@ -114,7 +114,7 @@ def _reworded(detail: ErrorDetails) -> str:
     if expected := _EXPECTED.get(detail["type"]):
         return f"expected {expected}"
     if detail["type"] == "less_than_equal" and (limit := detail["ctx"]["le"]) > 1:
-        return f"is over the limit of {int(limit):,}"
+        return "is over the limit of " + (f"{int(limit):,}" if limit < 1e20 else f"{limit:g}")
     message = detail["msg"].removeprefix("Value error, ").replace(" after validation", "")
     return message.replace("Input should be", "expected")
 

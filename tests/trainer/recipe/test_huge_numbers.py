@@ -36,6 +36,7 @@ def load(folder, overrides, **changes):
         (NO_LENGTH, "training.epochs.train", "1e30", COUNT),
         (NO_LENGTH, "training.train_tokens", "99999999T", COUNT),
         ("", "training.skip_spikes.max_in_a_row", "1e30", COUNT),
+        ("", "optimizer.lr", "1e300", r"1e\+30"),
         ("", "data.seq_len", "1e9", "16,777,216"),
         ("", "model.num_hidden_layers", "1000000", "10,000"),
         ("", "model.vocab_size", "1e30", "100,000,000"),
@@ -49,6 +50,11 @@ def load(folder, overrides, **changes):
 def test_the_recipe_alone_is_enough_to_refuse_it(tmp_path, others, key, value, limit):
     with pytest.raises(RunError, match=rf"{key}[^:]*: is over the limit of {limit}( \(|$| in)"):
         load(tmp_path, f"{others} {key}={value}").check_for_training()
+
+
+def test_a_weight_decay_that_would_overflow_the_weights_is_refused(tmp_path):
+    with pytest.raises(RunError, match=r"lr × weight_decay is over the limit of 1e\+30"):
+        load(tmp_path, "optimizer.weight_decay=1e40")
 
 
 def test_epochs_that_make_too_many_steps_are_refused(tmp_path):
