@@ -23,6 +23,7 @@ class _RunFile(BaseModel):
     packs_sets: bool | None = None
     baseline_from: str | None = None
     baseline: Origin | None = None
+    last_loss: tuple[int, str] | None = None
 
 
 def parse_run(text: bytes) -> dict[str, Any]:

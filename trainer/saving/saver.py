@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -93,12 +93,14 @@ class Saver:
         if every := self.config.keep_every:
             state.kept_steps = sorted({*state.kept_steps, *range(0, state.step + 1, every)})
         self.engine.mesh.world.from_first(lambda: self._prepare(state.step))
+        # By this, a resume can tell the log that led here from another run's.
+        run = {**self.description.run, "last_loss": self.journal.last_loss}
         self.store.save(
             state.step,
             self.engine.tensors(),
             state.model_dump(),
             rank_state=self.loader_state(),
-            write_extra=self.description.write,
+            write_extra=replace(self.description, run=run).write,
             protect=state.protected_steps,
         )
         self.saved = state.model_copy(deep=True)

@@ -36,6 +36,7 @@ def rewind(run_dir: Path, start: StartingPoint, recipe: bytes) -> None:
     interrupted = last_save == b"%d" % step and stored == recipe
     if not interrupted:  # or, after a kill, what is left might pass for a crash's
         (run_dir / _LAST_SAVE).unlink(missing_ok=True)
+    replaced = f"{run_dir / _RECIPE} is replaced by this job's recipe, so the earlier one is"
     if own:
         reason = f"The run goes back to step {step}, so the results that came after it are"
         aside = SetAside(run_dir, reason, interrupted=interrupted)
@@ -44,14 +45,13 @@ def rewind(run_dir: Path, start: StartingPoint, recipe: bytes) -> None:
             for name in (_RECIPE, _REPORT):
                 aside.copy(run_dir / name)
         elif stored not in (recipe, _read(own.path / _RECIPE)):
-            reason = f"{run_dir / _RECIPE} is replaced by this job's recipe, so the earlier one is"
-            SetAside(run_dir, reason).copy(run_dir / _RECIPE)
+            SetAside(run_dir, replaced).copy(run_dir / _RECIPE)
         _go_back(run_dir, step, trim, aside)
         _store_recipe(run_dir, recipe)
     else:
         reason = f"{run_dir} has no checkpoint, so the run starts again. The files in its way are"
-        aside = SetAside(run_dir, reason, interrupted=interrupted)
         files = _results(run_dir)
+        aside = SetAside(run_dir, reason if files else replaced, interrupted=interrupted)
         if files or stored != recipe:
             aside.copy(run_dir / _RECIPE)
         # The command may name this file, so it must exist, and lead here, at every moment.

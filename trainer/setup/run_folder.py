@@ -1,21 +1,29 @@
 """Opens a run's outputs in `run_dir`: its checkpoints, its log and its per-document scores."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from ...checkpointing.checkpoint import Checkpoint
 from ...checkpointing.store import CheckpointStore
 from ..errors import RunError
 from ..parallel.world import World
 from ..recipe.moved_run import names_of_run
 from ..recipe.recipe import Recipe
+from ..saving.saver import read_run
 from ..tracking.log import RunLog
+from ..tracking.record import metrics_path
+from ..tracking.set_aside import FOLDER
+from ..tracking.tail import records_at
 from ..validation.documents import DocumentStore
 from ..validation.score_folder import ScoreFolder
 from .branching import inherit_history
 from .job import StartingPoint
 from .parts import Parts
 from .rewinding import rewind
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -45,6 +53,8 @@ def open_log(run_dir: Path, parts: Parts, start: StartingPoint, stack: ExitStack
     """
     job, recipe, scores = parts.job, parts.job.written, ScoreFolder(run_dir)
     parts.baseline.lineage.run_dirs = list(dict.fromkeys([*names_of_run(run_dir), run_dir]))
+    if start.weights and start.resume and not start.branches:
+        _check_whose_log(run_dir, start.weights)
     with scores.changing():
         rewind(run_dir, start, recipe.to_yaml().encode())
         if start.branches:
@@ -56,3 +66,24 @@ def open_log(run_dir: Path, parts: Parts, start: StartingPoint, stack: ExitStack
     excerpts = ((entry.fingerprint, entry.excerpts()) for entry in job.fixed_sets)
     DocumentStore(run_dir).add_excerpts(excerpts)
     return run_log
+
+
+def _check_whose_log(run_dir: Path, checkpoint: Checkpoint) -> None:
+    """Checkpoints that were moved away may be put back beside the log of a later start."""
+    if not (last_loss := read_run(checkpoint).get("last_loss")):
+        return
+    (step, loss), path = last_loss, metrics_path(run_dir)
+    records = records_at(run_dir, step) if path.exists() else []
+    logged = [repr(record.get("loss")) for record in records if record["kind"] == "train"]
+    if not logged:
+        log.warning(
+            "%s lacks step %d, which %s was saved after, so it will have a gap. If the run's own "
+            "log is in %s, stop and put it back",
+            *(path, step, checkpoint.path, run_dir / FOLDER),
+        )
+    elif loss not in logged:
+        raise RunError(
+            f"{path} is another run's: at step {step} its loss is {logged[0]}, but "
+            f"{checkpoint.path} was saved after one of {loss}. Put back the run's own files, which "
+            f"may be in {run_dir / FOLDER}, or move this log and documents/ away to go on without"
+        )

@@ -204,3 +204,30 @@ def test_every_rank_stops_soon_after_the_log_cannot_be_written(tmp_path):
     values = tiny(tmp_path, training={"train_iters": 10**6}, validation={"eval_interval": 10**6})
     first, second = run_ranks(2, train_until_the_disk_fills, values)
     assert first == second and f"{tmp_path}/run/metrics.jsonl" in first
+
+
+@pytest.mark.parametrize("later_steps", [2, 6])
+def test_checkpoints_that_are_put_back_do_not_join_a_later_start_s_log_silently(
+    tmp_path, capsys, later_steps
+):
+    run_dir, steps = tmp_path / "run", {"train_iters": 8, "log_interval": 1}
+    train(values := tiny(tmp_path, training=steps | {"exit_interval": 4}))
+    (run_dir / "checkpoints").rename(tmp_path / "moved")
+    train(changed(values, optimizer={"lr": 1e-4}, training={"exit_interval": later_steps}))
+    shutil.rmtree(run_dir / "checkpoints")
+    shutil.copytree(tmp_path / "moved", run_dir / "checkpoints")
+    if later_steps < 4:
+        train(values)
+        assert "metrics.jsonl lacks step 4" in capsys.readouterr().out
+        return
+    before = (run_dir / "metrics.jsonl").read_bytes()
+    with pytest.raises(RunError, match="is another run's: at step 4"):
+        train(values)
+    assert (run_dir / "metrics.jsonl").read_bytes() == before
+
+    # As the manual says.
+    (aside,) = (run_dir / "set-aside").iterdir()
+    shutil.copytree(aside, run_dir, dirs_exist_ok=True)
+    train(values)
+    train(whole := tiny(tmp_path, training=steps, run_dir=tmp_path / "whole"))
+    assert_same_run(values, whole)
