@@ -32,7 +32,7 @@ class TrainedSource(BaseModel):
     first_name: str  # seeds its shuffle, so that a new name changes no sample
     fingerprint: str  # of the documents that are trained on
     files_fingerprint: str  # of those and any that are held out
-    token_files: list[str] = []  # a short hash of each, to say which one has changed
+    file_hashes: str = ""  # a short one for each file, with spaces between, to say which changed
 
 
 class SteeredRound(BaseModel, frozen=True):

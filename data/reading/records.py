@@ -203,6 +203,6 @@ def group_of(record: Any, name: str) -> str:
     if value is None or isinstance(value, dict | list) or not text or not text.isprintable():
         raise RecordError(
             f'split_by field "{name}" holds {describe(value)}, which cannot name a set; '
-            "give every record a value"
+            "give every record a value that is printable and not blank"
         )
     return text

@@ -25,6 +25,7 @@ T = TypeVar("T")
 _MOST_SMALL_SHARDS = 2000
 _SMALL_BYTES = 1 << 18
 _FILES_IN_A_RUN = 256  # on average
+_MOST_WARNINGS = 3  # for a source; clearing the cache would give one for every file
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +95,7 @@ class ShardBuilder:
         """
         self.cache, self.label = cache, label
         self._inputs, self._write = key_for(inputs), write
-        self.files_prepared = 0
+        self.files_prepared = self._mended = 0
         self._cwd = Path.cwd()  # A program may move to another folder in mid-run.
 
     def open(self, shards: Sequence[Shard]) -> None:
@@ -133,11 +134,7 @@ class ShardBuilder:
                 with suppress(DamageError):
                     return function(entry)
             self._refuse_changed(again, shard.hashes)
-            logger.warning(
-                f"{self.label}: the token cache is damaged or was cleared ({damage}), so "
-                f"{shard.files[0].path} is being prepared again",
-                extra={"lone_rank": True},
-            )
+            self._warn(shard, damage)
             self.cache.discard(before.key)  # for the next start too, if this job ends
         self.build([again], wait=True)
         if again.entry.summary.content != before.content:
@@ -150,6 +147,20 @@ class ShardBuilder:
             return function(shard.entry)
         except DamageError as lasting:
             raise DataError(f"{lasting}, even after it was built again; check the disk") from None
+
+    def _warn(self, shard: Shard, damage: DamageError) -> None:
+        self._mended += 1
+        if self._mended > _MOST_WARNINGS:
+            return
+        # A token file that is as it was has failed a damaged checksum.
+        where = f"in {shard.entry.folder}" if shard.files[0].holds_tokens else damage
+        logger.warning(
+            f"{self.label}: the token cache is damaged or was cleared ({where}), so "
+            f"{shard.files[0].path} is being prepared again"
+            + ". Any further files will be too, with no warning"
+            * (self._mended == _MOST_WARNINGS),
+            extra={"lone_rank": True},
+        )
 
     def _refuse_changed(self, shard: Shard, hashes: Sequence[str]) -> None:
         for path, expected in zip(shard.paths, hashes, strict=True):

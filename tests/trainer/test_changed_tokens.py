@@ -11,7 +11,7 @@ from heldout.trainer import DataError, RunError
 from heldout.trainer.training.step import Stepper
 from tests.data.tokens.cache.test_damage import cached_files, damage, token_file
 from tests.ranks import run_ranks, try_ranks
-from tests.runs import assert_same_run, changed, curves, texts, tiny, train
+from tests.runs import assert_same_run, changed, curves, texts, tiny, train, write_texts
 from tests.trainer.saving.events import said
 
 STEPS = {"train_iters": 8}
@@ -83,3 +83,15 @@ def test_a_changed_token_file_ends_every_rank(tmp_path):
     outcomes = try_ranks(2, _train_and_damage, values, paths, "cut short", deadline=90)
     assert all(outcome.exit_code == 1 for outcome in outcomes)
     assert any("bin has changed since it was prepared" in str(o.error) for o in outcomes)
+
+
+def test_a_refused_resume_names_the_text_file_that_changed_or_counts_the_lost(tmp_path):
+    (folder := tmp_path / "text").mkdir()
+    paths = [write_texts(folder / f"{k}.jsonl", texts(9, seed=k)) for k in range(5)]
+    train(values := tiny(tmp_path, data={"train": str(folder)}, training={"exit_interval": 2}))
+    write_texts(paths[3], ["other"])
+    with pytest.raises(RunError, match=rf"since the checkpoint \(in {paths[3]}\)"):
+        train(values)
+    Path(paths[3]).unlink()
+    with pytest.raises(RunError, match=r"since the checkpoint \(it has lost 1 file"):
+        train(values)

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
@@ -18,7 +18,7 @@ from ...data.tokens.cache.listing import CacheItem, list_cache
 from ..recipe.recipe import Recipe
 from ..tracking.console import Console
 
-_MOST_FILES = 20  # With more, the files of each folder share a line.
+_MOST_FILES = 5  # A folder with more gets one line for them all.
 _NAMES = {
     "unusable": "(damaged, abandoned or in an earlier format)",
     "notes": "(hashes, plans and locks)",
@@ -58,13 +58,14 @@ def _files_of(recipe: Recipe) -> set[Path]:
 
 
 def _table(items: Sequence[CacheItem]) -> Table:
-    by_folder = len({item.origin for item in items if item.origin}) > _MOST_FILES
+    in_folder = Counter(Path(origin).parent for origin in {i.origin for i in items} if origin)
     lines: dict[str, list[CacheItem]] = defaultdict(list)
     for item in items:
         if item.origin is None:
             lines[_NAMES[item.kind]].append(item)
         else:
-            lines[f"{Path(item.origin).parent}/" if by_folder else item.origin].append(item)
+            folder = Path(item.origin).parent
+            lines[f"{folder}/" if in_folder[folder] > _MOST_FILES else item.origin].append(item)
     table = Table(box=None)
     table.add_column("made from", overflow="fold")
     for heading in ("entries", "documents", "size", "last used"):

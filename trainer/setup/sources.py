@@ -4,6 +4,8 @@ A source is known by its content. It may be added, retired, brought back or rena
 place through all of that. It may not change, because its place would then mean other rows.
 """
 
+import hashlib
+import json
 import logging
 from collections.abc import Mapping
 
@@ -24,7 +26,7 @@ def described(
             first_name=name,
             fingerprint=corpus.fingerprint,
             files_fingerprint=whole[name].fingerprint,
-            token_files=list(_token_files(corpus).values()),
+            file_hashes=" ".join(_file_hashes(corpus).values()),
         )
         for name, corpus in corpora.items()
     }
@@ -75,22 +77,25 @@ def match_sources(
     state.sources = {**sources, **used}
 
 
-def _token_files(corpus: Corpus) -> dict[str, str]:
-    """Returns a short hash of each of the user's token files, by its path."""
-    shards = corpus.store.shards if corpus.store.in_place else ()
-    return {
-        str(path): digest[:8]
-        for shard in shards
-        for path, digest in zip(shard.paths, shard.hashes, strict=True)
-    }
+def _file_hashes(corpus: Corpus) -> dict[str, str]:
+    """Returns a short hash of each file's tokens, by its name. Small files may share one."""
+    hashes = {}
+    for shard in corpus.store.shards:
+        first, last = shard.paths[0], shard.files[-1].path
+        content = shard.entry.summary.remainders or shard.hashes
+        name = str(first) if first == last else f"{first} to {last}"
+        hashes[name] = hashlib.sha256(json.dumps(content).encode()).hexdigest()[:8]
+    return hashes
 
 
 def _changed_files(corpus: Corpus, before: TrainedSource) -> str:
-    """Names the token files that the run did not have. For an early run, it may be any of them."""
-    known = set(before.token_files)
-    paths = [path for path, digest in _token_files(corpus).items() if digest not in known]
+    """Names the files that the run did not have. An early run stored no hashes to tell by."""
+    known, now = before.file_hashes.split(), _file_hashes(corpus)
+    same = set(known)
+    if not (paths := [path for path, digest in now.items() if digest not in same]):
+        return f" (it has lost {len(known) - len(now):,} file(s))" * (len(now) < len(known))
     listed = ", ".join(paths[:3]) + f" and {len(paths) - 3:,} more" * (len(paths) > 3)
-    return f" ({'in' if known else 'among'} {listed})" if paths else ""
+    return f" ({'in' if known else 'among'} {listed})"
 
 
 def _renamed(

@@ -63,6 +63,13 @@ class Console:
         if self.enabled:
             self._out.print(Text(printable_lines(text), style), soft_wrap=True)
 
+    def warn(self, text: str) -> None:
+        """A warning goes with the other lines, or else to stderr if they are being lost."""
+        failures = self._stream.failures
+        self.say(f"warning: {text}", "yellow")
+        if self._stream.failures > failures:
+            Console(stderr=True).say(f"warning: {text}", "yellow")
+
     def start_training(self, step: int, total: int | None) -> None:
         self._total, self._timed_from = total, None
         self._stream.treat_as_log("The run goes on, and `heldout status` shows where it stands.")
@@ -171,9 +178,9 @@ class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Only one rank's console is on, but any rank may meet something that the others do not.
         if not self.console.enabled and getattr(record, "lone_rank", False):
-            Console(stderr=True).say(f"warning: {record.getMessage()}", "yellow")
+            Console(stderr=True).warn(record.getMessage())
         elif record.levelno >= logging.WARNING:
-            self.console.say(f"warning: {record.getMessage()}", "yellow")
+            self.console.warn(record.getMessage())
         else:
             self.console.say(record.getMessage())
 

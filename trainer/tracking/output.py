@@ -37,6 +37,7 @@ class LossyStream:
         self._warning: str | None = None
         self._has_warned = False
         self._failure: OSError | None = None
+        self.failures = 0
 
     @staticmethod
     def of(stream: Any) -> "LossyStream":
@@ -78,6 +79,7 @@ class LossyStream:
 
     def _discard(self, error: OSError) -> None:
         self._failure = error
+        self.failures += 1
         # Python keeps the unwritten bytes and would fail on them again as it exits. The only way to
         # empty its buffer is to let one flush succeed.
         with _discarding, suppress(OSError, AttributeError):

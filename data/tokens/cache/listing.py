@@ -1,7 +1,6 @@
 """Lists what the cache holds, and deletes it. It touches no file that it did not name itself."""
 
 import re
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +12,9 @@ from .folder import ABANDONED_SECONDS, Cache, last_changed
 from .sealed_json import read_sealed
 
 _OUR_NAME = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]{32})?(\.partial|\.lock)?")
+_OUR_FILE = re.compile(
+    r"(tokens|roles|index|index_ends|checksums|images|image_bytes)\.bin|summary(\.json)?"
+)
 
 ItemKind = Literal["tokens", "unusable", "notes"]
 
@@ -26,11 +28,10 @@ class CacheItem(NamedTuple):
     documents: int = 0
 
     def delete(self) -> None:
-        with suppress(FileNotFoundError):
-            if self.path.is_dir() and not self.path.is_symlink():
-                shutil.rmtree(self.path)
-            else:
-                self.path.unlink()
+        for file in _files(self.path):
+            file.unlink(missing_ok=True)
+        with suppress(OSError):  # It may be a file, or still hold one of the user's.
+            self.path.rmdir()
 
 
 def list_cache(cache: Cache) -> Iterator[CacheItem]:
@@ -43,11 +44,15 @@ def list_cache(cache: Cache) -> Iterator[CacheItem]:
                     yield item
 
 
+def _files(path: Path) -> list[Path]:
+    return [p for p in path.iterdir() if _OUR_FILE.fullmatch(p.name)] if path.is_dir() else [path]
+
+
 def _item(path: Path, cache: Cache) -> CacheItem | None:
     used = last_changed(path)
     if not path.is_dir():
         return CacheItem(path, "notes", path.stat().st_size, used)
-    size = sum(file.stat().st_size for file in path.iterdir())
+    size = sum(file.stat().st_size for file in _files(path))
     if path.parent == cache.drafts and time.time() - used < ABANDONED_SECONDS:
         return None
     if path.parent == cache.entries and (summary := read_sealed(path / SUMMARY)):

@@ -65,9 +65,9 @@ def test_opening_an_entry_counts_as_using_it(cache, tmp_path, capfd):
 def test_clearing_deletes_nothing_of_the_user_s_and_no_draft_in_the_making(cache, capfd):
     draft = cache / "drafts" / f"{'1' * 32}.{'2' * 32}"
     draft.mkdir()
+    (inside := cache / "tokens" / ("0" * 32) / "mine.txt").write_text("mine")
     assert heldout("cache", "--dir", cache, "--clear") == 0
     assert "Deleted" in capfd.readouterr().out
-    assert [path for path in cache.rglob("*") if path.is_file()] == [
-        cache / "tokens/mine/notes.txt"
-    ]
+    left = {path for path in cache.rglob("*") if path.is_file()}
+    assert left == {inside, cache / "tokens/mine/notes.txt"}
     assert draft.exists() and listed(capfd, "--dir", cache / "absent") == []

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import traceback
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -150,3 +151,10 @@ def test_a_programs_own_stdout_needs_only_write_and_flush(monkeypatch):
     monkeypatch.setattr(sys, "stdout", SimpleNamespace(write=written.append, flush=flush))
     Console().say("é")
     assert "".join(written) == "é\n"
+
+
+def test_a_warning_that_stdout_cannot_take_goes_to_stderr(capsys, monkeypatch):
+    with Path("/dev/full").open("w") as full:
+        monkeypatch.setattr(sys, "stdout", full)
+        Console().warn("set aside")
+    assert capsys.readouterr().err == "warning: set aside\n"

@@ -109,6 +109,15 @@ def test_only_the_damaged_entry_is_built_again_and_a_warning_names_it(tmp_path, 
     assert str(tokens) in warning and f"{paths[1]} is being prepared again" in warning
 
 
+def test_a_cleared_cache_gives_three_warnings_and_blames_no_token_file(tmp_path, caplog):
+    paths = [token_file(tmp_path / f"{k}.bin", [str(k)]) for k in range(9)]
+    corpus = read(paths, dtype="uint16")
+    shutil.rmtree(folder := os.environ["HELDOUT_CACHE"])
+    assert texts_of(corpus) == list("012345678")
+    assert [f"cleared (in {folder}" in message for message in caplog.messages] == [True] * 3
+    assert caplog.messages[-1].endswith("with no warning")
+
+
 def test_one_entry_cannot_pass_for_another(tmp_path):
     ours, other = (read(write_jsonl(tmp_path / f"{t}.jsonl", [t])) for t in ("abc", "xyz"))
     folders = [corpus.store.shards[0].entry.folder for corpus in (other, ours)]
