@@ -89,7 +89,7 @@ def test_tables_hold_bytes_structs_or_paths(tmp_path, tokenizer, files, name, mo
 def test_images_with_no_place_come_before_the_first_question(tmp_path, tokenizer):
     records = [chat("a", "b") | {"image": None}, chat("Q", "b", "R", "c") | {"image": "a.png"}]
     corpus = corpus_of(tmp_path, records, tokenizer)
-    assert corpus.image_counts.tolist() == [0, 1]
+    assert corpus.image_counts(corpus.index["start"]).tolist() == [0, 1]
     assert "<|image_pad|><|vision_end|>Q<|im_end|>" in rendered(corpus, 1)
 
 

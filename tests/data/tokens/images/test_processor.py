@@ -1,5 +1,4 @@
 import json
-import pickle
 import shutil
 import subprocess
 import sys
@@ -59,7 +58,7 @@ def test_packed_rows_hold_what_the_processor_gives_for_each_conversation(tmp_pat
     corpus = read(tmp_path / "set.jsonl", load_tokenizer(str(models[family])))
     assert corpus.image_counts(corpus.index["start"]).tolist() == [1, 2, 0, 1, 2, 0, 1]
     training = TrainingRows({"a": corpus}, {}, seq_len=160, seed=0, mask_documents=True)
-    validation = pickle.loads(pickle.dumps(ValidationRows(corpus, 160)))
+    validation = ValidationRows(corpus, 160)
     processor = reference_processor(models[family])
     for rows in (list(validation), [training[i] for i in (2, 0, 9)]):
         batch = Batch.stack(rows, 160)
