@@ -16,14 +16,15 @@ from .errors import CheckpointError
 
 
 @contextmanager
-def open_tensors(path: Path) -> Iterator[Any]:
+def open_tensors(path: Path, refusal: type[Exception] = CheckpointError) -> Iterator[Any]:
+    """Raises `refusal` if the file is damaged."""
     path.open("rb").close()  # safetensors calls any file that it cannot open a missing one
     try:
         with naming(path), safe_open(path, "pt") as file:
             yield file
     except SafetensorError as error:
         reason = f"{error!s:.300}"  # it may quote the whole header
-        raise CheckpointError(f"{path} is a damaged safetensors file: {reason}") from error
+        raise refusal(f"{path} is a damaged safetensors file: {reason}") from error
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:

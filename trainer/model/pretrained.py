@@ -58,7 +58,7 @@ class PretrainedWeights:
         self._places: dict[str, tuple[Path, str]] = {}
         found = {}
         for path, listed in weight_files(model).items():
-            with open_tensors(path) as file:
+            with open_tensors(path, RunError) as file:
                 for name in list(file.keys()):
                     if name in listed or name not in found:
                         self._places[name] = path, name
@@ -94,7 +94,7 @@ class PretrainedWeights:
 
     def _read(self, name: str) -> Tensor:
         path, key = self._places[name]
-        with open_tensors(path) as file:
+        with open_tensors(path, RunError) as file:
             tensor: Tensor = file.get_tensor(key)
         return tensor
 

@@ -5,7 +5,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from heldout.checkpointing.errors import CheckpointError
 from heldout.trainer import Recipe, RunError, Trainer
 from tests.ranks import run_ranks
 from tests.runs import SIZES, changed, evaluate, train
@@ -84,7 +83,7 @@ def test_a_cut_or_absent_shard_is_named(tmp_path):
     write_model(folder := tmp_path / "model", "llama", "20KB")
     shard = min(folder.glob("*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-1])
-    with pytest.raises(CheckpointError, match=f"{shard.name} is a damaged safetensors file"):
+    with pytest.raises(RunError, match=f"{shard.name} is a damaged safetensors file"):
         evaluate(starting_from(folder))
     shard.unlink()
     with pytest.raises(RunError, match=f"lacks {shard.name}"):

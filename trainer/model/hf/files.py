@@ -28,11 +28,11 @@ def tensors_in(model: str) -> dict[str, LazyTensor]:
 
 def _in_safetensors(path: Path) -> dict[str, LazyTensor]:
     def read(key: str, block: Block) -> Tensor:
-        with open_tensors(path) as file:  # opened each time, so that the pages are let go
+        with open_tensors(path, RunError) as file:  # opened each time, so that the pages are let go
             mapped: Tensor = file.get_tensor(key)
         return mapped[block]
 
-    with open_tensors(path) as file:
+    with open_tensors(path, RunError) as file:
         mapped = ((key, file.get_tensor(key)) for key in list(file.keys()))
         return {key: LazyTensor(t.shape, t.dtype, partial(read, key)) for key, t in mapped}
 
