@@ -23,10 +23,26 @@ def assert_nothing_lost(run_dir, undisturbed):
     torch.testing.assert_close(tensors(ours, ""), tensors(theirs, ""), rtol=0, atol=0)
     np.testing.assert_equal(_document_scores(run_dir), _document_scores(undisturbed))
     if scores_folder(undisturbed).exists():
-        scores = [scores_folder(run_dir), scores_folder(undisturbed)]
-        records = [sorted(curves({"run_dir": folder}), key=key_of) for folder in scores]
-        _assert_same_records(*records)
-        np.testing.assert_equal(*map(_document_scores, scores))
+        (records, documents), expected = _added_scores(run_dir), _added_scores(undisturbed)
+        _assert_same_records(records, expected[0])
+        np.testing.assert_equal(documents, expected[1])
+
+
+def _added_scores(run_dir):
+    """The scorer's records and document scores, less those that the trainer's take the place of.
+
+    If a pause cuts a round short, the scorer may score its sets before the resumed trainer does.
+    """
+    records = sorted(curves({"run_dir": scores_folder(run_dir)}), key=key_of)
+    assert set(Counter(map(key_of, records)).values()) == {1}
+    trained, own = set(map(key_of, curves({"run_dir": run_dir}))), _document_scores(run_dir)
+    documents = {
+        (file, name): scores
+        for file, sets in _document_scores(scores_folder(run_dir)).items()
+        for name, scores in sets.items()
+        if name not in own.get(file, ())
+    }
+    return [record for record in records if key_of(record) not in trained], documents
 
 
 def _assert_same_records(ours, theirs):
