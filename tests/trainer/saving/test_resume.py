@@ -207,7 +207,7 @@ def test_starting_again_over_records_without_a_checkpoint_is_announced(tmp_path,
     train(values)
     shutil.rmtree(Path(values["run_dir"], "checkpoints"))
     train(values)
-    assert "has records but no checkpoint" in said(capsys)
+    assert "has no checkpoint, so the run starts again" in said(capsys)
 
 
 def test_a_finished_run_gives_its_last_results_again_but_not_for_a_changed_set(tmp_path, capsys):
