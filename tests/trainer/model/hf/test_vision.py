@@ -79,6 +79,8 @@ def test_packed_conversations_score_and_train_as_each_does_alone(tmp_path, famil
 def one_process(tmp_path_factory):
     _, values, _ = vision_run(tmp_path_factory.mktemp("vision"), "qwen3_5")
     values["validation"] |= {"eval_iters": 1, "eval_global_batch_size": 2}
+    # This model magnifies fp32's rounding in its gradient, on some processors past the tolerance.
+    values["training"]["precision"] = "float64"
     train(values)
     return values
 
