@@ -133,7 +133,8 @@ STEERED_BRANCH = {
 def resume(run_dir, config, checkpoint=-1, lr=0.5, **options):
     params = {"optimizer": {"lr": lr}, "logging": config.model_dump(mode="json")}
     run_dir.mkdir(parents=True, exist_ok=True)
-    LogTrim(run_dir, checkpoint, lambda r: r["step"] <= checkpoint).apply(SetAside(run_dir, ""))
+    after_a_crash = SetAside(run_dir, "The later records are", interrupted=True)
+    LogTrim(run_dir, checkpoint, lambda r: r["step"] <= checkpoint).apply(after_a_crash)
     return RunLog(run_dir, config, params=params, **options)
 
 
