@@ -26,7 +26,7 @@ class ParallelismConfig(Section):
     """Pipeline stages on each pipeline rank."""
     pp_schedule: Literal["1f1b", "interleaved"] | None = None
     """By default `1f1b`, or `interleaved` when there are virtual stages."""
-    distributed_timeout_minutes: Annotated[PositiveFloat, Field(le=MAX_TIMEOUT_MINUTES)] = 10
+    distributed_timeout_minutes: Annotated[PositiveFloat, Field(le=MAX_TIMEOUT_MINUTES)] = 10.0
     """How long ranks wait for a dead or stuck one before they end the job."""
 
     @model_validator(mode="after")
