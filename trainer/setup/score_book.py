@@ -58,8 +58,8 @@ class ScoreBook:
     def plan(self, checkpoints: Mapping[int, Path], finished: bool) -> tuple[list[Due], list[str]]:
         """Returns the work, oldest step first, and the sets to score on the origin before it."""
         backlog = self._read_backlog()
-        if self._backlog.scored() - backlog.scored():  # a restart may have dropped baselines too
-            self._tried_zero, self._tried_origin = set(), set()
+        if self._backlog.scored() - backlog.scored():  # a restart may have set all the files aside
+            self._tried_zero, self._tried_origin, self._excerpted = set(), set(), set()
         self._backlog = backlog
         self._sets = sets = [s for s in self._job.sets if self._fits_the_run(s)]
         test = self._job.test_set
