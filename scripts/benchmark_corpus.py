@@ -11,6 +11,7 @@ files in the page cache. Scratch files take 3 GB. Linux only.
 
 import argparse
 import json
+import logging
 import os
 import re
 import sysconfig
@@ -33,6 +34,8 @@ from heldout.data.tokens.tokenizer import Tokenizer, load_tokenizer
 DOCUMENTS = 100_000  # in a file
 SEQ_LEN = 2048
 BATCH_DOCUMENTS = 1024
+
+logging.disable(logging.WARNING)  # Every process would say that some conversations are cut.
 
 
 def pieces(count: int) -> Iterator[str]:

@@ -37,6 +37,7 @@ class _BucketedRows(ABC, Generic[Contents]):
         self._loaded: RecentCache[Contents] = RecentCache(1)
         self._epochs: RecentCache[tuple[Ints, Ints]] = RecentCache(2)
         self._shuffled: RecentCache[Future[tuple[Contents, Ints, Ints]]] = RecentCache(2)
+        self._reader = ThreadPoolExecutor(1)  # one, so that only one bucket is ever being built
         self._sizes = np.array(self._bucket_sizes(), np.int64)
         self.pairs_per_epoch = int(self._sizes.sum())
 
@@ -69,10 +70,7 @@ class _BucketedRows(ABC, Generic[Contents]):
         return epoch * self._buckets.count + bucket, offset, int(self._sizes[bucket])
 
     def _begin_visit(self, visit: int) -> Future[tuple[Contents, Ints, Ints]]:
-        thread = ThreadPoolExecutor(1)
-        begun = thread.submit(self._visit, visit)
-        thread.shutdown(wait=False)
-        return begun
+        return self._reader.submit(self._visit, visit)
 
     def _order_buckets(self, epoch: int) -> tuple[Ints, Ints]:
         order = permutation(self._buckets.count, *self._key, epoch, "buckets")

@@ -1,7 +1,6 @@
 """A source of several buckets: every document once an epoch, well mixed, in bounded memory."""
 
 import os
-import threading
 import tracemalloc
 
 import numpy as np
@@ -111,12 +110,10 @@ def test_a_row_depends_on_neither_the_files_nor_earlier_reads(tmp_path, small_bu
 
 def test_each_bucket_is_read_once_and_before_its_first_row(tmp_path, small_buckets, monkeypatch):
     rows, read_at, members = training(in_files(tmp_path, ["seven.."] * 320)), [], Buckets.members
-    before = set(threading.enumerate())
     monkeypatch.setattr(Buckets, "members", lambda *args: read_at.append(0) or members(*args))
     for i in range(320):  # a document fills a row, so a bucket has 64 rows
         rows[i]
-        for thread in set(threading.enumerate()) - before:
-            thread.join()
+        rows._rows["train"]._reader.submit(int).result()  # waits for any read that has begun
         assert len(read_at) == (i + 31) // 64 + 1
 
 
