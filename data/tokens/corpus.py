@@ -254,8 +254,7 @@ class Corpus:
         _, starts, lengths, firsts, counts = windows
         if self.is_chat:
             return self.store.tokens(starts + firsts, starts + firsts + counts + 1).astype(np.int64)
-        ends = np.cumsum(counts + 1)
-        bos, eos = (ends - counts - 1)[firsts == 0], ends[firsts + counts > lengths] - 1
+        bos, eos = _places_of_bos_and_eos(windows)
         tokens = np.empty(counts.sum() + len(counts), np.int64)
         is_stored = np.ones(len(tokens), bool)
         tokens[bos], tokens[eos] = self.tokenizer.bos_id, self.tokenizer.eos_id
@@ -266,13 +265,12 @@ class Corpus:
 
     def roles(self, windows: Windows) -> NDArray[np.uint8]:
         """Returns the `Role` of each of those tokens. In plain text, BOS is the only context."""
-        _, starts, lengths, firsts, counts = windows
+        _, starts, _, firsts, counts = windows
         if self.is_chat:
             return self.store.roles(starts + firsts, starts + firsts + counts + 1)
-        ends = np.cumsum(counts + 1)
+        bos, eos = _places_of_bos_and_eos(windows)
         roles = np.full(counts.sum() + len(counts), Role.TEXT, np.uint8)
-        roles[(ends - counts - 1)[firsts == 0]] = Role.CONTEXT
-        roles[ends[firsts + counts > lengths] - 1] = Role.CLOSING
+        roles[bos], roles[eos] = Role.CONTEXT, Role.CLOSING
         return roles
 
     def tokens_at(self, entries: Entries, offsets: Ints) -> Ints:
@@ -297,3 +295,10 @@ class Corpus:
         if self.members is not None:
             return int(count(self.members).sum())
         return whole - int(count(self.store.entries(self.excluded)).sum())
+
+
+def _places_of_bos_and_eos(windows: Windows) -> tuple[Ints, Ints]:
+    """Returns where they fall among the joined tokens of windows of plain text."""
+    _, _, lengths, firsts, counts = windows
+    ends = np.cumsum(counts + 1)
+    return (ends - counts - 1)[firsts == 0], ends[firsts + counts > lengths] - 1

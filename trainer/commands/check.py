@@ -131,10 +131,10 @@ def _show_leaks(job: Job, console: Console) -> None:
     for entry, documents in zip(job.file_sets, leaks.values(), strict=True):
         if len(documents):
             clean, corpus = False, entry.rows.corpus
-            places = zip(*corpus.origins(documents[:3]), strict=True)
+            places = ", ".join(map(corpus.place, documents[:3]))
             console.say(
                 f"Leak: {len(documents):,} of the {len(corpus):,} documents of {entry.name} are "
-                f"also in the training data, such as {', '.join(f'{f}:{n}' for f, n in places)}",
+                f"also in the training data, such as {places}",
                 "yellow",
             )
     if clean:

@@ -163,10 +163,10 @@ def _left_out(a: Corpus, b: Corpus, here: Ints, there: Ints) -> str | None:
     only_b = only_b[~keys_among(b.index["key"][only_b], a.index["key"])]  # count each one once
     if not (count := len(only_a) + len(only_b)):
         return None
-    (file,), (line,) = a.origins(only_a[:1]) if len(only_a) else b.origins(only_b[:1])
+    first = a.place(only_a[0]) if len(only_a) else b.place(only_b[0])
     return (
         f"left out {count:,} document{'s' * (count > 1)} with other text to score, or none, for "
-        f"one of the models (such as {file}:{line})"
+        f"one of the models (such as {first})"
     )
 
 
