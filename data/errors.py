@@ -1,8 +1,21 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 
 class DataError(Exception):
     """A problem with the user's data. The message says what, where and what to do."""
+
+
+@contextmanager
+def labelled(label: str) -> Iterator[None]:
+    """Starts an error from a source's files with `label`, the source's key in the recipe."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{label}: {str(error).removeprefix(f'{label}: ')}") from None
+    except OSError as error:
+        raise DataError(f"{label}: cannot read {error.filename} ({error.strerror})") from None
 
 
 class RecordError(Exception):

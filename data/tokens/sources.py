@@ -3,14 +3,13 @@
 import logging
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ..config import Source
-from ..errors import DataError
+from ..errors import DataError, labelled
 from ..reading.files import DataFile, find_files
 from .cache.folder import Cache, key_for
 from .corpus import Corpus
@@ -61,7 +60,7 @@ def help_to_prepare(
 
     It begins that fraction of the way through them. Returns how many it prepared, and of how many.
     """
-    with _labelled(label):
+    with labelled(label):
         _, shards = _shards(DocumentReader, source, tokenizer, label, Cache(cache_dir), progress)
         first, builder = int(begin_at * len(shards)), shards[0].builder
         builder.build(shards[first:] + shards[:first], wait=False)
@@ -78,7 +77,7 @@ def read_corpus(
     progress: Progress | None,
 ) -> tuple[Corpus, list[str]]:
     """Returns the corpus as a reader of this class reads it, and the warnings to give of it."""
-    with _labelled(label):
+    with labelled(label):
         text, shards = _shards(reader_class, source, tokenizer, label, Cache(cache_dir), progress)
         corpus = _open(text, shards, tokenizer, label)
         if not len(corpus):
@@ -89,16 +88,6 @@ def read_corpus(
             )
         _check_ids(corpus, vocab_size or tokenizer.vocab_size)
     return corpus, [f"{label}: {warning}" for warning in _warnings(corpus)]
-
-
-@contextmanager
-def _labelled(label: str) -> Iterator[None]:
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"{label}: {str(error).removeprefix(f'{label}: ')}") from None
-    except OSError as error:
-        raise DataError(f"{label}: cannot read {error.filename} ({error.strerror})") from None
 
 
 def _shards(

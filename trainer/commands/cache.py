@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from ...data.errors import DataError
+from ...data.errors import labelled
 from ...data.reading.files import find_files
 from ...data.tokens.cache.folder import Cache
 from ...data.tokens.cache.listing import CacheItem, list_cache
@@ -50,10 +50,8 @@ def cache(
 def _files_of(recipe: Recipe) -> set[Path]:
     files: set[Path] = set()
     for label, source in recipe.sources().items():
-        try:
+        with labelled(label):
             files.update(file.path.resolve() for file in find_files(source, label))
-        except DataError as error:
-            raise DataError(f"{label}: {error}") from None
     return files
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...data.config import Source
-from ...data.errors import DataError
+from ...data.errors import DataError, labelled
 from ...data.holdout import held_out_documents
 from ...data.reading.files import holds_tokens
 from ...data.tokens.corpus import Corpus
@@ -143,10 +143,8 @@ class _SetOpener:
 
     def _corpora(self, key: str, source: Source) -> tuple[Corpus, Corpus] | str:
         """Returns the source as A and as B read it, or else the reason why they cannot both."""
-        try:
+        with labelled(key):
             is_tokenised = holds_tokens(self.precedent.revisions.source(source), key)
-        except DataError as error:
-            raise DataError(f"{key}: {error}") from None
         if is_tokenised:
             return self._token_corpora(key, source)
         a = self.open_for(key, source, self.models[0])
