@@ -28,7 +28,7 @@ from .sealed_json import read_sealed, write_sealed
 T = TypeVar("T")
 
 # Increase this whenever a code change makes the same files and options give a different entry.
-_VERSION = 5
+_VERSION = 6
 _HASH_BLOCK = 1 << 26
 _WORTH_REMEMBERING = 1 << 20
 CLOCK_TICK_NS = 2 * 10**9  # the coarsest timestamp resolution among file systems
