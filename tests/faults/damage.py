@@ -18,7 +18,10 @@ def damage_cache(rng, run_dir, cache):
 
 
 def tear_log(rng, run_dir, cache):
-    """Leaves a log as a power cut may: its last line is cut short, perhaps with zeros after it."""
+    """Leaves a log as a power cut may: its last line is cut short, perhaps with zeros after it.
+
+    Pages reach the disk in any order, so the line's end may follow the zeros.
+    """
     logs = [metrics_path(run_dir), metrics_path(scores_folder(run_dir))]
     if not (logs := [path for path in _files(run_dir) if path in logs]):
         return None
@@ -30,6 +33,8 @@ def tear_log(rng, run_dir, cache):
         lines.append(last)
         last = json.dumps(json.loads(last) | {"step": saved + 1}).encode() + b"\n"
     torn = last[: rng.randint(1, max(1, len(last) - 1))] + bytes(rng.choice([0, 0, 100]))
+    if path.parent == run_dir and torn.endswith(b"\0") and rng.random() < 0.5:
+        torn += last[-5:]
     path.write_bytes(b"".join([*lines, torn]))
     return f"{path.relative_to(run_dir)} torn after line {len(lines)}"
 

@@ -15,7 +15,7 @@ from ..saving.saver import read_run
 from ..tracking.log import RunLog
 from ..tracking.record import metrics_path
 from ..tracking.set_aside import FOLDER
-from ..tracking.tail import records_at
+from ..tracking.tail import last_loss
 from ..validation.documents import DocumentStore
 from ..validation.score_folder import ScoreFolder
 from .branching import inherit_history
@@ -70,20 +70,19 @@ def open_log(run_dir: Path, parts: Parts, start: StartingPoint, stack: ExitStack
 
 def _check_whose_log(run_dir: Path, checkpoint: Checkpoint) -> None:
     """Checkpoints that were moved away may be put back beside the log of a later start."""
-    if not (last_loss := read_run(checkpoint).get("last_loss")):
+    if not (saved := read_run(checkpoint).get("last_loss")):
         return
-    (step, loss), path = last_loss, metrics_path(run_dir)
-    records = records_at(run_dir, step) if path.exists() else []
-    logged = [repr(record.get("loss")) for record in records if record["kind"] == "train"]
-    if not logged:
+    (step, loss), path = saved, metrics_path(run_dir)
+    logged = last_loss(run_dir, up_to=step)
+    if not logged or logged[0] != step:
         log.warning(
             "%s lacks step %d, which %s was saved after, so it will have a gap. If the run's own "
             "log is in %s, stop and put it back",
             *(path, step, checkpoint.path, run_dir / FOLDER),
         )
-    elif loss not in logged:
+    elif logged[1] != loss:
         raise RunError(
-            f"{path} is another run's: at step {step} its loss is {logged[0]}, but "
+            f"{path} is another run's: at step {step} its loss is {logged[1]}, but "
             f"{checkpoint.path} was saved after one of {loss}. Put back the run's own files, which "
             f"may be in {run_dir / FOLDER}, or move this log and documents/ away to go on without"
         )

@@ -19,12 +19,12 @@ class Journal:
         """`run_log` is None except on rank 0 of a job that records to a `run_dir`."""
         self._console, self._run_log, self._status = console, run_log, status
         self.results: list[Record] = []  # the latest record of each set, group and sample prompt
-        self.last_loss: tuple[int, str] | None = None  # the step and loss of this job's last update
+
+    @property
+    def last_loss(self) -> tuple[int, str] | None:
+        return self._run_log.last_loss if self._run_log else None
 
     def write(self, records: Sequence[Record]) -> None:
-        for record in records:
-            if record["kind"] == "train":
-                self.last_loss = record["step"], repr(record["loss"])
         if records and self._run_log:
             self._run_log.write(records)
             if self._status:

@@ -11,7 +11,7 @@ from ..errors import RunError
 from .config import LoggingConfig
 from .mirror import Mirror, MirrorSpec
 from .record import Record, append_records, metrics_path, require_metrics
-from .tail import open_to_append
+from .tail import last_loss, open_to_append
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class RunLog:
         self._path = metrics_path(run_dir)
         self._file = open_to_append(self._path)
         self.failure: OSError | None = None
+        self.last_loss = last_loss(run_dir)  # the step and loss of the log's last update
         size = self._path.stat().st_size
         self._mirrors = [
             Mirror(
@@ -57,6 +58,9 @@ class RunLog:
             append_records(self._file, records)
         except OSError as error:
             self.failure = error
+        for record in records:
+            if record["kind"] == "train":
+                self.last_loss = record["step"], repr(record.get("loss"))
 
     def make_durable(self) -> None:
         with naming(self._path):

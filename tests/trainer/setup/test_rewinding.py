@@ -231,3 +231,25 @@ def test_checkpoints_that_are_put_back_do_not_join_a_later_start_s_log_silently(
     train(values)
     train(whole := tiny(tmp_path, training=steps, run_dir=tmp_path / "whole"))
     assert_same_run(values, whole)
+
+
+def test_a_checkpoint_knows_its_log_though_its_own_job_logged_no_update(tmp_path):
+    run_dir = tmp_path / "run"
+    values = tiny(tmp_path, training={"train_iters": 8, "log_interval": 4})
+    for stop in (5, 6):
+        train(changed(values, training={"exit_interval": stop}))
+    (run_dir / "checkpoints").rename(tmp_path / "moved")
+    train(changed(values, optimizer={"lr": 1e-4}))
+    shutil.rmtree(run_dir / "checkpoints")
+    (tmp_path / "moved").rename(run_dir / "checkpoints")
+    with pytest.raises(RunError, match="is another run's: at step 4"):
+        train(values)
+
+
+def test_a_page_that_a_power_cut_lost_after_the_checkpoint_is_set_aside(whole, tmp_path):
+    values = changed(whole, run_dir=tmp_path / "run")
+    train(changed(values, training={"exit_interval": 4}))
+    with (tmp_path / "run" / "metrics.jsonl").open("ab") as file:
+        file.write(bytes(300) + b'ns": 64}\n' + lines(6))
+    train(values)
+    assert_same_run(values, whole)
