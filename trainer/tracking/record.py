@@ -5,15 +5,20 @@ Each line is a JSON object, called a record. Its `kind` is "train", "validation"
 """
 
 import json
+import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
+from ...checkpointing import folders
 from ...checkpointing.atomic import naming
 from ..errors import RunError
 from .record_fields import wrong_field
+
+log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 Verdict = Literal["better", "worse", "unclear"]
@@ -50,7 +55,7 @@ def records_from(
     file: BinaryIO, offset: int, before: float = math.inf
 ) -> Iterator[tuple[bytes, Record]]:
     """Yields each record whose line starts from `offset` and before `before`, with that line."""
-    for start, _, line in lines_from(file, offset):
+    for start, end, line in lines_from(file, offset):
         if start >= before:
             return
         if not line.strip():
@@ -61,8 +66,22 @@ def records_from(
         except ValueError as error:
             if not is_ended:  # cut short by a kill, or still being written
                 return
-            raise damaged_line(file, start, error) from None
-        yield line if is_ended else line + b"\n", record
+            if not (b"\0\0" in line and _is_after_last_save(Path(file.name), end)):
+                raise damaged_line(file, start, error) from None
+            log.warning("%s: left out, as it has a power cut's zeros", _place(file, start))
+        else:
+            yield line if is_ended else line + b"\n", record
+
+
+def _is_after_last_save(path: Path, offset: int) -> bool:
+    """A log is synced for each checkpoint, so a power cut can lose only the pages after that."""
+    if not (saves := folders.committed(path.parent / "checkpoints")):
+        return False
+    with path.open("rb") as file:
+        for _, _, line in lines_from(file, offset):
+            with suppress(ValueError):
+                return bool(parse_record(line)["step"] > folders.step_of(saves[0]))
+    return True
 
 
 def lines_from(file: BinaryIO, offset: int) -> Iterator[tuple[int, int, bytes]]:
@@ -93,12 +112,15 @@ def parse_record(line: bytes, *, needs_details: bool = True) -> Record:
 
 
 def damaged_line(file: BinaryIO, offset: int, problem: ValueError) -> RunError:
+    place = _place(file, offset)
+    return RunError(f"{place}: not a metrics record, as {problem}; repair or delete the line")
+
+
+def _place(file: BinaryIO, offset: int) -> str:
     before = range(0, offset, 1 << 20)
     blocks = (os.pread(file.fileno(), min(1 << 20, offset - at), at) for at in before)
     number = 1 + sum(block.count(b"\n") for block in blocks)
-    return RunError(
-        f"{file.name}:{number}: not a metrics record, as {problem}; repair or delete the line"
-    )
+    return f"{file.name}:{number}"
 
 
 def append_records(file: BinaryIO, records: Sequence[Record]) -> None:

@@ -190,3 +190,24 @@ def test_any_layout_scores_the_same(tmp_path, layout):
     made = run_ranks(2, score, changed(whole, run_dir=values["run_dir"], parallelism=layout))
     assert made[0] == made[1] == read_scores(Path(values["run_dir"]))
     assert_as_if_there(values, whole)
+
+
+@pytest.mark.parametrize("later", [b"", b'{"kind": "train", "step": 4}\n'])
+def test_a_run_is_scored_and_reported_after_a_power_cut_before_it_is_resumed(
+    tmp_path, later, capfd
+):
+    whole, values = pair(tmp_path)
+    train(changed(values, training={"exit_interval": 2}))
+    run_dir, lost = Path(values["run_dir"]), b'{"kind": "tr' + bytes(300) + b'ns": 64}\n'
+    synced = (run_dir / "metrics.jsonl").read_bytes().splitlines(keepends=True)
+    (run_dir / "metrics.jsonl").write_bytes(b"".join([*synced, lost, later]))
+    (run_dir / "report.html").unlink()
+    assert heldout("score", run_dir, adding(whole)) == 0
+    assert places(read_scores(run_dir)) == [(0, "late"), (2, "late")]
+    assert "late" in (run_dir / "report.html").read_text()
+    assert f"metrics.jsonl:{len(synced) + 1}: left out" in capfd.readouterr().out
+
+    # No power cut reaches the lines that a checkpoint rests on.
+    (run_dir / "metrics.jsonl").write_bytes(b"".join([*synced[:-1], lost, synced[-1], later]))
+    assert heldout("report", run_dir) != 0
+    assert f"metrics.jsonl:{len(synced)}: not a metrics record" in capfd.readouterr().err
