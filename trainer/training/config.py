@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ...data.schema import MAX_COUNT, Count, Name, PositiveFloat, PositiveInt, Section
+from ...data.schema import (
+    MAX_COUNT,
+    Count,
+    Name,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    Section,
+)
 from ..engine.config import BatchConfig, SpikeConfig
 from ..parallel.config import Recompute
 
@@ -35,6 +43,8 @@ class TrainingConfig(BatchConfig):
     """Compile each block and the loss. `auto` is on for a GPU that Triton supports."""
     activation_checkpointing: Recompute | bool = "none"
     """Recompute each block (`full` or true), or all but its matmuls and attention (`selective`)."""
+    z_loss: NonNegativeFloat = 0.0
+    """Weight of the squared log-partition in the objective. Logged apart, never in a set's loss."""
     skip_spikes: bool | SpikeConfig = False
     """Skip an update whose loss or gradient norm is not finite or is far above its recent range."""
     log_interval: PositiveInt = 1
