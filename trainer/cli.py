@@ -30,7 +30,7 @@ from .recipe.of_run import recipe_of_run, recipe_to_score, split_arguments
 from .recipe.recipe import Recipe
 from .tracking.following import require_run
 from .tracking.output import guard_output, printable_lines
-from .training.signals import announcing_hangup
+from .training.signals import announcing_fatal_signals
 
 # torchrun kills every rank as soon as one exits, so after an error the other ranks wait this long
 # for local rank 0 to print its message.
@@ -317,7 +317,7 @@ def main() -> None:
     try:
         end_with_torchrun()
         try:
-            with announcing_hangup():
+            with announcing_fatal_signals():
                 app(prog_name="heldout")
         except SystemExit:  # typer ends every command with one
             stdout.raise_if_lost()

@@ -21,16 +21,22 @@ def handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> 
             signal.signal(number, previous)
 
 
-def announcing_hangup() -> AbstractContextManager[None]:
-    """Says why SIGHUP ends the process, because the shell that would report it is gone.
+def announcing_fatal_signals() -> AbstractContextManager[None]:
+    """Says which signal ends the process, as a scheduler's log or a closed terminal would not.
 
     This serves while there is nothing to save. Training and `heldout score` set their own handler.
     """
 
     def end(number: int, frame: object) -> None:
+        advice = "It was not training, so there was nothing to save."
+        if number == signal.SIGHUP:
+            advice = "To outlive its terminal, start it with nohup."
         with suppress(OSError):  # not `print`, which the signal may have interrupted
-            os.write(2, b"Ended by SIGHUP. To outlive its terminal, start it with nohup.\n")
+            os.write(2, f"Ended by {signal.Signals(number).name}. {advice}\n".encode())
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
-    return handling([signal.SIGHUP], end)
+    # torchrun ends the other ranks with SIGTERM when one fails, and reports that itself. A handler
+    # would only delay it, since Python runs none while a rank waits in a collective.
+    is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
+    return handling([signal.SIGHUP, *([signal.SIGTERM, signal.SIGUSR1] if is_alone else [])], end)
