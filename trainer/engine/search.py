@@ -6,7 +6,8 @@ Nothing here needs a running trainer, so `find_batch_size` can be used on its ow
 import operator
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -39,6 +40,9 @@ class NothingFitsError(RunError):
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
+    """Returns whether `error` is a failure to allocate that a smaller batch might avoid."""
+    if isinstance(error, NothingFitsError):
+        return False
     while error is not None:  # pipelining wraps the error in its own
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             return True
@@ -54,6 +58,21 @@ def _is_failed_call(error: BaseException) -> bool:
     """Python 3.11 raises this in place of `MemoryError` when it cannot grow its call stack."""
     is_unexplained = str(error) == "error return without exception set"
     return sys.version_info < (3, 12) and isinstance(error, SystemError) and is_unexplained
+
+
+@contextmanager
+def allocating_the_model() -> Iterator[None]:
+    """Explains running out of memory for the weights, where no smaller batch would help."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise NothingFitsError(
+            "out of memory for the model's weights and any optimizer state, before a batch has "
+            "run. Use more ranks or a smaller model or, to train, model.lora; "
+            "`heldout check --gpu-memory` suggests a layout"
+        ) from error
 
 
 def shrink_by(factor: float) -> BackoffPolicy:

@@ -25,7 +25,7 @@ from ..engine.gate import Gate, SpikeGate
 from ..engine.loss import Kernels
 from ..engine.optimizer import AdamW
 from ..engine.rehearsal import Headroom, rehearse
-from ..engine.search import BackoffPolicy
+from ..engine.search import BackoffPolicy, allocating_the_model
 from ..parallel.blocks import Execution
 from ..parallel.mesh import Mesh
 from ..parallel.sharding import ShardedModel
@@ -65,7 +65,7 @@ def start_engine(
     """
     world, weights = mesh.world, weights if job.model_spec.loads_checkpoint else None
     torch.manual_seed(derived_seed(job.recipe.seed))
-    with world.together("loading the model"):
+    with world.together("loading the model"), allocating_the_model():
         # A single process trains the user's model in place. Several ranks train a copy, because
         # sharding would take the original apart.
         model = user_model if user_model is not None and world.size == 1 else job.model_spec.build()
@@ -73,7 +73,7 @@ def start_engine(
     if user_model is not None and world.host and not on_meta:
         for tensor in chain(model.parameters(), model.buffers()):  # ranks may differ in their seeds
             dist.broadcast(tensor.detach(), src=0, group=world.host)
-    with world.together("filling in the weights"):
+    with world.together("filling in the weights"), allocating_the_model():
         engine = new_engine(job, mesh, job.execution(mesh.device.defaults), model.train())
         if on_meta and (fill := job.model_spec.plan.initialize):
             # Buffers are filled even with a checkpoint, which lacks the non-persistent ones.
@@ -84,6 +84,7 @@ def start_engine(
     return engine
 
 
+@allocating_the_model()
 def throwaway_engine(job: Job, mesh: Mesh, execution: Execution) -> Engine:
     """Builds an engine that uses as much memory as the real one, without loading real weights."""
     model = job.model_spec.build()
