@@ -51,9 +51,10 @@ class BaseFinder:
     def find(self, base: WeightSource) -> WeightSource:
         """Returns `base` at its present place. Raises if it is not there, or has changed."""
         places = [base]
+        is_gone = base.checkpoint is not None and not base.checkpoint.exists()
         if base.pretrained and self.pretrained:
             places = [base.model_copy(update={"pretrained": self.pretrained})]
-        elif base.checkpoint and (moved := self.checkpoint) and not base.checkpoint.exists():
+        elif is_gone and (moved := self.checkpoint):
             steps = committed(moved / "checkpoints") or [moved]
             places = [base.model_copy(update={"checkpoint": s.absolute()}) for s in steps]
         was = base.pretrained or base.checkpoint
@@ -64,9 +65,16 @@ class BaseFinder:
                 if self._digest(place) == base.digest:
                     return place
             except USER_ERRORS as error:
-                raise RunError(
-                    f"the adapter's base, {was}, cannot be read: {error}. {remedy}"
-                ) from None
+                if not is_gone:
+                    raise RunError(
+                        f"the adapter's base, {was}, cannot be read: {error}. {remedy}"
+                    ) from None
+        if is_gone:
+            elsewhere = f", and {self.checkpoint} has no whole copy" if self.checkpoint else ""
+            raise RunError(
+                f"the adapter's base, {was}, cannot be read: it has been moved, or pruned by its "
+                f"own run's checkpoint.keep_last{elsewhere}. {remedy}"
+            )
         raise RunError(
             f"the adapter's base has changed: the weights in {place.pretrained or place.checkpoint}"
             f" are not those that it was trained on, which were in {was}. {remedy}"

@@ -83,7 +83,8 @@ def from_recipe(section: ModelConfig, context: ModelContext) -> ModelSpec:
     if checkpoint and adapter and not loads and context.is_new_run:
         log.warning(
             "%s is the base of this run's adapter, so keep it: the run cannot be resumed or "
-            "exported without it",
+            "exported without it. If its own run goes on, that run's checkpoint.keep_last may "
+            "prune it, so start from a copy",
             checkpoint.path,
         )
 
