@@ -74,8 +74,10 @@ class SpikeConfig(Section):
 
 
 class OptimizerConfig(Section):
+    name: Literal["adamw", "muon"] = "adamw"
+    """`muon` uses Muon for the hidden matrices, and AdamW for the other parameters."""
     lr: Annotated[NonNegativeFloat, Field(le=MAX_RATE)] = 3e-4
-    """AdamW's peak learning rate."""
+    """The peak learning rate. Muon's updates are scaled so that it serves AdamW and Muon alike."""
     min_lr: NonNegativeFloat = 0.0
     """The learning rate that a decaying schedule heads for."""
     min_lr_ratio: Ratio | None = None
@@ -84,6 +86,8 @@ class OptimizerConfig(Section):
     """AdamW's betas."""
     eps: PositiveFloat = 1e-8
     """AdamW's epsilon."""
+    momentum: Proportion | None = None
+    """Muon's momentum. By default 0.95."""
     weight_decay: NonNegativeFloat = 0.1
     """Applied to matrices and embeddings, not to norms and biases."""
     grad_clip: NonNegativeFloat | None = 1.0
@@ -101,6 +105,8 @@ class OptimizerConfig(Section):
 
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
+        if self.momentum is not None and self.name != "muon":
+            raise ValueError("momentum is for name: muon; AdamW's is the first of its betas")
         for ratio, absolute in _RATIOS.items():
             if getattr(self, ratio) is not None and getattr(self, absolute):
                 raise ValueError(f"{ratio} and {absolute} set the same thing; keep one")

@@ -6,7 +6,6 @@ target has the same weight, however the batch was split.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
@@ -26,7 +25,7 @@ from .batch_plan import BatchPlan
 from .extras import ExtraInputs
 from .gate import Gate
 from .micro_batch import MicroBatch, Readout
-from .optimizer import AdamW
+from .optimizer import Optimizer
 from .tally import Tally
 
 PACKED_PIPELINE = (
@@ -46,7 +45,7 @@ class Engine:
     def __init__(
         self,
         model: ShardedModel,
-        optimizer: AdamW | None,
+        optimizer: Optimizer | None,
         gate: Gate,
         execution: Execution,
         seq_len: int,
@@ -63,7 +62,7 @@ class Engine:
         self._width_unit = layout.cp * math.lcm(layout.tp, CHUNKS_PER_RANK if group else 1)
 
     @property
-    def optimizer(self) -> AdamW:
+    def optimizer(self) -> Optimizer:
         assert self._optimizer is not None, "this engine was built only to score"
         return self._optimizer
 
@@ -127,11 +126,7 @@ class Engine:
         totals = torch.zeros(4, dtype=torch.float64, device=self.mesh.device.location)
         # `auxiliary` is only checked to be finite, so it may count a value on several ranks.
         squares, nats, auxiliary, targets = totals
-        by_copies = defaultdict(list)
-        for name, gradient in self.optimizer.gradients().items():
-            by_copies[self.model.copies(name)].append(gradient)
-        for copies, gradients in by_copies.items():
-            squares += self.mesh.device.sum_of_squares(gradients) / copies
+        squares += self.optimizer.sum_of_squares()
         for micro_batch in micro_batches:
             auxiliary += sum(micro_batch.aux.values())
             if micro_batch.nats is not None and self.reports_loss:
@@ -139,15 +134,11 @@ class Engine:
         targets += sum(micro_batch.targets for micro_batch in micro_batches) * self.reports_loss
         self.mesh.world.sum_on_device(totals)
 
-        divisor = targets.clamp(min=1)
-        norm: Tensor = squares.sqrt() / divisor
-        if clip := self.optimizer.config.grad_clip:
-            divisor *= ((norm + 1e-6) / clip).clamp(min=1)
+        norm: Tensor = squares.sqrt() / targets.clamp(min=1)
         earlier_updates = step - 1 - self.gate.skipped
         measured = torch.stack([nats / targets.clamp(min=1), norm, targets])
         skip = self.gate.blocks(step, totals.isfinite().all(), measured)
-        self.optimizer.update(earlier_updates, lr, divisor, skip)
-        self.optimizer.clear_gradients()
+        self.optimizer.step(lr, targets, norm, skip, earlier_updates)
         return norm
 
     def catch_up(self, state: TrainState) -> None:

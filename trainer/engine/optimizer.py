@@ -1,69 +1,86 @@
-"""Fused AdamW on each rank's own shards, whatever meshes the parameters are on."""
+"""Turns a step's summed gradients into an update of each group of parameters.
 
+The optimizer works out, once for all groups, what the gradients are divided by to average and clip
+them, and passes on whether the update is skipped. Each group then has its own `UpdateRule`.
+"""
+
+from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
-from ..parallel.sharding import local_shard
+from ..errors import RunError
+from ..model.hidden_matrices import hidden_matrices
+from ..model.spec import ModelSpec
+from ..parallel.sharding import ShardedModel
+from .adamw import AdamW
 from .config import OptimizerConfig
+from .muon import Muon
+from .update_rule import Update, UpdateRule, local_gradients
+
+ParameterGroups = Mapping[type[UpdateRule], list[str]]
 
 
-class AdamW:
-    """AdamW whose only state is the two moments. The caller counts the updates."""
+def parameter_groups(model: nn.Module, spec: ModelSpec, config: OptimizerConfig) -> ParameterGroups:
+    """Returns the names of the trained parameters under each rule. `model` is not yet sharded."""
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    if config.name == "adamw":
+        return {AdamW: trained}
+    hidden = hidden_matrices(model, spec)
+    if hidden.isdisjoint(trained):
+        raise RunError(
+            "optimizer.name: muon is for hidden matrices, such as the weights of linear layers "
+            "other than the output head, and none of those is trained; use optimizer.name: adamw"
+        )
+    return {
+        AdamW: [name for name in trained if name not in hidden],
+        Muon: [name for name in trained if name in hidden],
+    }
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], config: OptimizerConfig) -> None:
-        self.config = config
-        self._parameters = {name: p for name, p in parameters.items() if p.requires_grad}
-        self.moments = {
-            f"{moment}.{name}": torch.zeros_like(parameter, requires_grad=False)
-            for moment in ("exp_avg", "exp_avg_sq")
-            for name, parameter in self._parameters.items()
-        }
 
-    @torch.no_grad()
+class Optimizer:
+    """Updates this rank's shards. Its only state is the rules' moments, and it never waits."""
+
+    def __init__(
+        self, model: ShardedModel, groups: ParameterGroups, config: OptimizerConfig
+    ) -> None:
+        self.config, self._model = config, model
+        self._parameters = {name: p for name, p in model.parameters.items() if p.requires_grad}
+        self._rules = [
+            rule(model, [name for name in names if name in self._parameters], config)
+            for rule, names in groups.items()
+        ]
+        self.moments = {name: t for rule in self._rules for name, t in rule.moments.items()}
+
     def gradients(self) -> dict[str, Tensor]:
-        """Returns this rank's shard of each gradient, by parameter name.
-
-        Empty shards are left out. Some ranks get one when a parameter is smaller than the mesh.
-        """
-        shards = {n: local_shard(p.grad) for n, p in self._parameters.items() if p.grad is not None}
-        return {name: shard for name, shard in shards.items() if shard.numel()}
+        return local_gradients(self._parameters)
 
     def clear_gradients(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
 
-    @torch.no_grad()
-    def update(self, earlier_updates: Tensor, lr: float, divisor: Tensor, skip: Tensor) -> None:
-        """Takes one step with the gradients divided by `divisor`, unless `skip` is true.
+    def sum_of_squares(self) -> Tensor:
+        """Returns this rank's part of the gradient's squared norm, to be summed over all ranks."""
+        device, by_copies = self._model.mesh.device, defaultdict(list)
+        for name, gradient in self.gradients().items():
+            by_copies[self._model.copies(name)].append(gradient)
+        squares = torch.zeros((), dtype=torch.float64, device=device.location)
+        for copies, gradients in by_copies.items():
+            squares += device.sum_of_squares(gradients) / copies
+        return squares
 
-        `earlier_updates` counts those that were made, for the bias correction. The tensors are on
-        the device, so the host does not wait to read them.
+    @torch.no_grad()
+    def step(
+        self, lr: float, targets: Tensor, norm: Tensor, skip: Tensor, earlier_updates: Tensor
+    ) -> None:
+        """Divides the gradients by `targets`, clips them and updates the weights, unless `skip`.
+
+        `norm` is that of the divided gradient. Every rank must call this, with the same values.
         """
-        gradients = self.gradients()
-        if any(gradient.dtype == torch.float64 for gradient in gradients.values()):
-            for gradient in gradients.values():  # the fused kernel would divide in fp32
-                gradient.div_(divisor)
-            divisor = torch.ones_like(divisor)
-        for decayed in (True, False):
-            names = [name for name, shard in gradients.items() if (shard.ndim > 1) == decayed]
-            adamw(
-                [local_shard(self._parameters[name]) for name in names],
-                [gradients[name] for name in names],
-                [local_shard(self.moments[f"exp_avg.{name}"]) for name in names],
-                [local_shard(self.moments[f"exp_avg_sq.{name}"]) for name in names],
-                [],
-                list(earlier_updates.float().repeat(len(names))),
-                fused=True,
-                grad_scale=divisor.float(),
-                found_inf=skip.float(),
-                amsgrad=False,
-                beta1=self.config.betas[0],
-                beta2=self.config.betas[1],
-                lr=lr,
-                weight_decay=self.config.weight_decay if decayed else 0.0,
-                eps=self.config.eps,
-                maximize=False,
-            )
+        divisor = targets.clamp(min=1)
+        if clip := self.config.grad_clip:
+            divisor *= ((norm + 1e-6) / clip).clamp(min=1)
+        for rule in self._rules:
+            rule.step(Update(lr, divisor, skip, earlier_updates))
+        self.clear_gradients()

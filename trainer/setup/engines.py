@@ -23,7 +23,7 @@ from ..engine.engine import Engine
 from ..engine.forward import ModelWithLoss
 from ..engine.gate import Gate, SpikeGate
 from ..engine.loss import Kernels
-from ..engine.optimizer import AdamW
+from ..engine.optimizer import Optimizer, parameter_groups
 from ..engine.rehearsal import Headroom, rehearse
 from ..engine.search import BackoffPolicy, allocating_the_model
 from ..parallel.blocks import Execution
@@ -43,9 +43,10 @@ def new_engine(job: Job, mesh: Mesh, execution: Execution, model: nn.Module) -> 
     """
     kernels = Kernels().compiled() if execution.compile else Kernels()
     new_stage = partial(ModelWithLoss, dtype=execution.dtype, kernels=kernels)
-    spec = job.model_spec
+    spec, config = job.model_spec, job.recipe.optimizer
+    groups = parameter_groups(model, spec, config) if job.train_plan else None
     sharded = ShardedModel(model, spec.plan, mesh, execution, new_stage, spec.has_base)
-    optimizer = AdamW(sharded.parameters, job.recipe.optimizer) if job.train_plan else None
+    optimizer = Optimizer(sharded, groups, config) if groups else None
     spikes = job.recipe.training.spikes
     gate = SpikeGate(mesh.device, spikes) if spikes else Gate(mesh.device)
     return Engine(sharded, optimizer, gate, execution, job.recipe.data.seq_len)

@@ -10,13 +10,14 @@ from torch.distributed.tensor import DTensor
 
 from heldout.checkpointing.index import local_blocks
 from heldout.data.rows.batch import Batch, LocalBatch
+from heldout.trainer.engine.adamw import AdamW
 from heldout.trainer.engine.batch_plan import BatchPlan
 from heldout.trainer.engine.config import OptimizerConfig
 from heldout.trainer.engine.engine import Engine
 from heldout.trainer.engine.forward import ModelWithLoss
 from heldout.trainer.engine.gate import Gate
 from heldout.trainer.engine.loss import Kernels
-from heldout.trainer.engine.optimizer import AdamW
+from heldout.trainer.engine.optimizer import Optimizer
 from heldout.trainer.engine.tally import count_shares
 from heldout.trainer.model.hf.experts import expert_modules, prepare_experts
 from heldout.trainer.model.hf.routers import Balancing
@@ -118,7 +119,7 @@ def engine_for(lm, mesh, execution):
     new_stage = partial(ModelWithLoss, dtype=execution.dtype, kernels=Kernels())
     plan = ParallelPlan(experts=expert_modules)
     model = ShardedModel(Balanced(lm), plan, mesh, execution, new_stage)
-    optimizer = AdamW(model.parameters, OptimizerConfig())
+    optimizer = Optimizer(model, {AdamW: list(model.parameters)}, OptimizerConfig())
     return Engine(model, optimizer, Gate(mesh.device), execution, WIDTH)
 
 
