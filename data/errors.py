@@ -1,3 +1,5 @@
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -5,6 +7,15 @@ from typing import NamedTuple
 
 class DataError(Exception):
     """A problem with the user's data. The message says what, where and what to do."""
+
+
+def how_to_install(extra: str) -> str:
+    """Returns the end of an error message about a missing extra.
+
+    heldout is not on PyPI, so the command works only in the environment that already has it. It
+    names this interpreter, because the `pip` on the PATH may belong to another.
+    """
+    return f"install it with `{shlex.quote(sys.executable)} -m pip install 'heldout[{extra}]'`"
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The way in: opens one entry of `validation.tasks`, and imports the harness only to do so."""
 
+from ...data.errors import how_to_install
 from ...data.reading.revisions import Revisions
 from ..errors import RunError
 from .config import TaskSource
@@ -24,8 +25,7 @@ def open_task(
         from .assembly import assemble
     except ImportError as error:
         raise RunError(
-            f"{label}: tasks need lm-evaluation-harness ({error}); "
-            "install it with `pip install 'heldout[tasks]'`"
+            f"{label}: tasks need lm-evaluation-harness ({error}); {how_to_install('tasks')}"
         ) from None
     is_trusted = trust_remote_code if source.trust_remote_code is None else source.trust_remote_code
     return assemble(source, prompting, label, is_trusted, revisions or Revisions())

@@ -15,6 +15,7 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
+from ...data.errors import how_to_install
 from ..errors import RunError, describe
 from .additions import branch_records, with_departed
 from .late import LateRecords
@@ -68,7 +69,7 @@ class Worker:
         try:
             module = importlib.import_module(f".{name}", __package__)
         except ModuleNotFoundError as error:
-            raise RunError(f"{error}; install it with `pip install 'heldout[{name}]'`") from error
+            raise RunError(f"{error}; {how_to_install(name)}") from error
         tracker: type[Tracker] = getattr(module, f"{name.capitalize()}Tracker")
         return tracker
 

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from threading import Lock, local
 from typing import Any, NamedTuple
 
-from ...errors import DataError, RecordError
+from ...errors import DataError, RecordError, how_to_install
 
 _SETTINGS = ("processor_config.json", "preprocessor_config.json")
 _FILES = (*_SETTINGS, "video_preprocessor_config.json")
@@ -79,7 +79,7 @@ class ImageProcessor:
         """Returns all that an image's tokens depend on. It loads the processor, to fail early."""
         for module, package in (("transformers", "transformers"), ("PIL", "pillow")):
             if not find_spec(module):
-                raise DataError(f"images need {package}; pip install 'heldout[transformers]'")
+                raise DataError(f"images need {package}; {how_to_install('transformers')}")
         return [self.fingerprint, self.named_tokens, self.placeholder, version("transformers")]
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ....data.errors import how_to_install
 from ....data.reading.hub import split_revision
 from ...errors import RunError
 from ..architecture import Widths
@@ -25,8 +26,8 @@ def load_transformers_config(
         import transformers
     except ImportError as error:
         raise RunError(
-            f'model.from_pretrained: "{model}" needs the transformers extra: '
-            "pip install transformers"
+            f'model.from_pretrained: "{model}" needs the transformers extra; '
+            + how_to_install("transformers")
         ) from error
     name, revision = _name_and_revision(model)
     try:
