@@ -1,27 +1,22 @@
 # yaml-language-server: $schema=../docs/recipe.schema.json
-# Continues trunk.yaml's run from step 800, with the rate falling towards 0 over 200 steps and half
-# of the samples from better data. The model comes from the checkpoint. The trunk is not changed.
+# Branches trunk.yaml's run at step 48, and decays the rate over 16 more steps. The model, the
+# optimizer, the baseline and the steered share come from the checkpoint. The trunk is not changed.
+# Give it the same files as the trunk. See docs/continued-pretraining.md.
 run_dir: runs/cool-down
 data:
-  seq_len: 1024
+  seq_len: 128
   train:
-    web: {path: web.jsonl, weight: 0.5}  # goes on from its place in the trunk
-    curated: {path: curated.jsonl, weight: 0.5}
+    new: {path: new.jsonl, weight: 0.9}
+    old: {path: old.jsonl, weight: 0.1}  # another weight would restart the steering from it
 training:
-  train_iters: 1000  # steps count on from the trunk's: 800, plus decay_iters
-  global_batch_size: 64
-  skip_spikes: true
-optimizer:
-  lr: 3e-4
-  warmup_iters: 50
-  schedule: wsd
-  decay_iters: 200
+  train_iters: 64  # steps count on from the trunk's: 48, plus decay_iters
+  global_batch_size: 8
+optimizer: {lr: 1e-4, warmup_iters: 4, schedule: wsd, decay_iters: 16}
 validation:
-  eval_interval: 100
   eval_at_step_zero: true
+  eval_interval: 24
   sets:
-    web: web-valid.jsonl
-    curated: curated-valid.jsonl
+    new: new-valid.jsonl
+    old: {path: old-valid.jsonl, eval_interval: 4, max_regression: 0.05, protected_by: old}
 checkpoint:
-  save_interval: 100
-  branch_from: runs/trunk/checkpoints/step-00000800
+  branch_from: runs/trunk/checkpoints/step-00000048

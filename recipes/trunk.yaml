@@ -1,27 +1,22 @@
 # yaml-language-server: $schema=../docs/recipe.schema.json
-# A trunk: it trains at a constant rate, so it can go on for as long as you like. To get a finished
-# model from one of its kept steps, branch it with cool-down.yaml.
+# Continues pretraining on a new domain, and replays as much old text as it takes to hold a budget
+# on forgetting. The rate is constant; cool-down.yaml decays it in a branch. Small enough for a CPU.
+# Paths start at the working directory. See docs/continued-pretraining.md.
 run_dir: runs/trunk
 model:
   from_pretrained: HuggingFaceTB/SmolLM2-135M
 data:
-  seq_len: 1024
+  seq_len: 128
   train:
-    web: {path: web.jsonl, weight: 1}
-training:
-  train_iters: 2000
-  global_batch_size: 64
-  skip_spikes: true
-optimizer:
-  lr: 3e-4
-  warmup_iters: 50
-  schedule: constant
+    new: {path: new.jsonl, weight: 0.9}
+    old: {path: old.jsonl, weight: 0.1}  # where steering starts
+training: {train_iters: 48, global_batch_size: 8}
+optimizer: {lr: 1e-4, warmup_iters: 4, schedule: constant}
 validation:
-  eval_interval: 100
   eval_at_step_zero: true
+  eval_interval: 24
   sets:
-    web: web-valid.jsonl
-    curated: curated-valid.jsonl
+    new: new-valid.jsonl
+    old: {path: old-valid.jsonl, eval_interval: 4, max_regression: 0.05, protected_by: old}
 checkpoint:
-  save_interval: 100
-  keep_every: 400
+  keep_every: 24  # the steps that can be branched from

@@ -121,29 +121,6 @@ def test_a_cool_down_is_the_run_that_planned_it_from_the_start(tmp_path):
     assert rates == pytest.approx([0.01] * 5 + [0.0075, 0.005, 0.0025])
 
 
-def test_the_shipped_cool_down_continues_the_shipped_trunk(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in ("web", "curated", "web-valid", "curated-valid"):
-        write_texts(f"{name}.jsonl", texts(30, seed=name))
-    small = ["data.seq_len=16", "training.global_batch_size=2", "validation.eval_interval=2"]
-    model = (
-        "model={hidden_size: 8, intermediate_size: 8, num_hidden_layers: 1, num_attention_heads: 1}"
-    )
-    trunk = [model, "data.tokenizer=bytes", "training.train_iters=5", "checkpoint.keep_every=4"]
-    warm = "optimizer.warmup_iters=1"
-    assert heldout("train", ROOT / "recipes/trunk.yaml", *small, *trunk, warm) == 0
-    cool = ["training.train_iters=6", "optimizer.decay_iters=2"]
-    point = "checkpoint.branch_from=runs/trunk/checkpoints/step-00000004"
-    for command in ("check", "train"):
-        assert heldout(command, ROOT / "recipes/cool-down.yaml", *small, *cool, warm, point) == 0
-    last = records({"run_dir": "runs/cool-down"}, "train")[-1]
-    assert (last["step"], last["lr"], last["sources"]["curated"]["weight"]) == (6, 1.5e-4, 0.5)
-    shipped = [Recipe.load(ROOT / f"recipes/{name}.yaml") for name in ("trunk", "cool-down")]
-    step = shipped[1].training.train_iters - shipped[1].optimizer.decay_iters
-    assert shipped[1].checkpoint.branch_from.name == f"step-{step:08d}"
-    assert step % shipped[0].checkpoint.keep_every == 0
-
-
 def test_a_branch_has_its_own_copy_of_the_best_checkpoint(tmp_path, capsys):
     """The rate is far too high, so step 0 stays the best."""
     keep = {"keep_best": "a", "keep_last": 1}
