@@ -20,14 +20,16 @@ class Defaults:
     """What `auto` means in the recipe's settings of these names."""
 
     precision: Literal["bf16", "fp32"]
-    compile: bool
+    compile: bool  # for every job
     async_save: bool
+    compile_long_runs: bool = False  # for a run that repays it, where there is a C++ compiler
 
 
 @dataclass(frozen=True)
 class Device(ABC):
     location: torch.device
 
+    kind: ClassVar[str]  # for messages and checkpoints
     collective_backend: ClassVar[str]
     # How many logits the chunked loss holds at once. Smaller chunks save memory but cost time,
     # because each one reads and writes the output weight's whole gradient.

@@ -26,7 +26,8 @@ _ONEDNN = (
 
 class Cpu(Device):
     name = "cpu"
-    defaults = Defaults("fp32", compile=False, async_save=False)
+    kind = "CPU"
+    defaults = Defaults("fp32", compile=False, async_save=False, compile_long_runs=True)
     collective_backend = "gloo"
     logits_per_chunk = 3 * 2**23
     tokens_per_pass = 1024

@@ -45,6 +45,7 @@ def flash_attention_takes(dtype: torch.dtype, head_dim: int) -> bool:
 
 
 class Cuda(Device):
+    kind = "GPU"
     collective_backend = "nccl"
     logits_per_chunk = 2**29
     tokens_per_pass = 32_768

@@ -21,6 +21,7 @@ class _RunFile(BaseModel):
     behaviour: int = 1
     revisions: dict[str, str] = {}
     packs_sets: bool | None = None
+    compiles: dict[str, bool] | None = None
     baseline_from: str | None = None
     baseline: Origin | None = None
     last_loss: tuple[int, str] | None = None

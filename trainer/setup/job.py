@@ -32,6 +32,7 @@ from ..validation.evaluator import AnySet, FixedSet, aliases_of
 from ..validation.groups import without_deferred_groups
 from ..validation.sets import FileSet, check_distinct
 from ..validation.steering import Protection, Steering
+from .compile_rule import PlannedWork
 from .released import Precedent
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "float64": torch.float64}
@@ -95,6 +96,7 @@ class Job:
     sets: list[FixedSet]
     test_set: FileSet | None
     generation: Generation | None  # as it will be after training
+    compiles: bool = False  # whether `settle_compilation` chose to, on a device that has the choice
 
     @property
     def fixed_sets(self) -> list[FixedSet]:
@@ -136,10 +138,30 @@ class Job:
     def identity(self) -> dict[str, Any]:
         return run_identity(self.recipe, self.model_spec, trains=bool(self.train_plan))
 
+    def repays_compiling(self, defaults: Defaults) -> bool:
+        """Whether `compile: auto` would compile this as a new long run, if there is a compiler.
+
+        A user's loader is left out: its rows may be short, and compiled blocks would pad them.
+        """
+        config, spec, seq_len = self.recipe.training, self.model_spec, self.recipe.data.seq_len
+        if not (defaults.compile_long_runs and config.compile == "auto" and _suits_compiling(spec)):
+            return False
+        if not (self.train_plan and self.train_rows) or config.precision == "float64":
+            return False
+        # Compiling saves elementwise work, which a frozen weight needs as much as a trained one.
+        if spec.arch:
+            flops = spec.arch.flops_per_token(seq_len)
+        else:  # built on the meta device
+            flops = self.flops_per_token(sum(p.numel() for p in spec.build().parameters()), 0)
+        tokens, steps = self.train_plan.global_batch_size * seq_len, config.train_iters or 0
+        return PlannedWork(flops, tokens, steps, self.layout.world_size).repays_compiling
+
     def execution(self, defaults: Defaults) -> Execution:
         config = self.recipe.training
         precision = defaults.precision if config.precision == "auto" else config.precision
-        compiled = defaults.compile if config.compile == "auto" else config.compile
+        # The model may not be the run's own, as when the baseline is scored.
+        by_default = defaults.compile or (self.compiles and _suits_compiling(self.model_spec))
+        compiled = by_default if config.compile == "auto" else config.compile
         recompute = config.recompute if self.model_spec.recomputes else "none"
         return Execution(DTYPES[precision], compiled, recompute)
 
@@ -176,6 +198,19 @@ class Job:
                 if self.train_rows and s.protected_by and s.measure
             }
         )
+
+
+def _suits_compiling(model: ModelSpec) -> bool:
+    """Whether the model's blocks are known to compile whole, and to see one shape in every step.
+
+    That leaves out a user's module, a model's own code, a transformers model that takes any of the
+    slower ways that its notes tell of, and the experts and images whose shapes follow the data.
+    """
+    if model.arch:
+        return True
+    is_known = bool(model.config) and not model.config.get("auto_map") and not model.notes
+    has_experts = bool(model.divisibility.experts or model.idle_share)
+    return is_known and model.isolates_documents and not (has_experts or model.sees_images)
 
 
 def run_identity(recipe: Recipe, model_spec: ModelSpec, *, trains: bool) -> dict[str, Any]:

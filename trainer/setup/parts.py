@@ -20,6 +20,7 @@ from ..validation.evaluator import AnySet, Evaluator
 from ..validation.rounds import Validator
 from ..validation.steering import Steering
 from .baseline import Baseline, find_baseline
+from .compilation import settle_compilation
 from .engines import fit_micro_batches, start_engine
 from .evaluators import evaluators
 from .guards import check_resume, check_same_weights
@@ -122,10 +123,10 @@ def _checked_job(
     recipe: Recipe, user: UserParts, world: World, start: StartingPoint, training: bool
 ) -> Job:
     """Plans the job, and checks that it suits the checkpoint and is the same on every rank."""
-    weights = start.weights
+    weights, defaults = start.weights, world.device.defaults
 
     def plan() -> Job:
-        job = plan_job(recipe, world.size, user, training=training, start=start)
+        job = plan_job(recipe, world.size, user, training=training, start=start, defaults=defaults)
         job.model_spec.check_weights()
         return job
 
@@ -135,7 +136,8 @@ def _checked_job(
             check_resume(weights, job, branches=start.branches)
         elif weights:
             check_same_weights(weights, job)
-    execution = job.execution(world.device.defaults)
+    job = settle_compilation(job, world)
+    execution = job.execution(defaults)
     world.agree("the run", _shared_settings(job, execution))
     for limitation in world.device.limitations(execution.dtype, execution.compile):
         log.warning(limitation)

@@ -10,6 +10,7 @@ from ...data.config import Source
 from ...data.holdout import hold_out
 from ...data.rows.blend import TrainingRows
 from ...data.tokens.corpus import Corpus
+from ..devices.base import Defaults
 from ..engine.batch_plan import BatchPlan, training_plan, validation_plan
 from ..engine.engine import PACKED_PIPELINE
 from ..errors import RunError
@@ -45,11 +46,13 @@ def plan_job(
     training: bool,
     start: StartingPoint | None = None,
     with_deferred: bool = False,
+    defaults: Defaults | None = None,
 ) -> Job:
     """Resolves `recipe` into a `Job` for `world_size` ranks, by default as a new run.
 
     The cheap checks come first. The corpora are opened last, because they may need tokenising. A
-    job that trains opens no deferred set, unless it is planned `with_deferred`.
+    job that trains opens no deferred set, unless it is planned `with_deferred`. The device's
+    `defaults` serve only to say how a run of an earlier heldout differs from a new one.
     """
     data, validation = recipe.data, recipe.validation
     start = start or StartingPoint.of_new_run(recipe)
@@ -81,7 +84,6 @@ def plan_job(
     corpora, held_out = _split(recipe, whole)
     corpora = corpora if training else {}
     sets[:0] = [held_out_set(validation, *part, data.seq_len, pack, batch) for part in held_out]
-    precedent.warn_of_differences(model_spec, data.seq_len)
     scored = [entry.rows.corpus for entry in (*sets, test_set) if entry]
     _check_images([*corpora.values(), *scored], model_spec, layout)
 
@@ -102,10 +104,13 @@ def plan_job(
     prompted = prompted_sets(
         recipe, model_spec, generation, precedent.revisions, with_deferred=with_deferred
     )
-    return Job(
+    job = Job(
         *(in_steps, recipe, precedent, model_spec, layout, train_plan, eval_plan),
         *(corpora, blending, train_rows, [*sets, *prompted], test_set, generation),
     )
+    repays = bool(defaults and not start.is_new_run and job.repays_compiling(defaults))
+    precedent.warn_of_differences(model_spec, data.seq_len, repays)
+    return job
 
 
 def prepare_training(recipe: Recipe, whole: dict[str, Corpus]) -> None:

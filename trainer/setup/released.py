@@ -1,7 +1,7 @@
 """Lets a run go on as it began, whatever a later version of heldout would do differently.
 
-A checkpoint records the run's behaviour as a number, and the commits of what it read from the Hub.
-Every difference between behaviours is decided here.
+A checkpoint records the run's behaviour as a number, the commits of what it read from the Hub, and
+whether it is compiled. Every difference between behaviours is decided here.
 """
 
 import hashlib
@@ -61,6 +61,9 @@ class Precedent:
     behaviour: int = BEHAVIOUR
     revisions: Revisions = field(default_factory=Revisions)
     packs_sets: bool | None = None  # whether validation rows hold several windows
+    # What `compile: auto` came to on each kind of device that has trained the run. None if the run
+    # began before a CPU could choose.
+    compiles: Mapping[str, bool] | None = field(default_factory=dict)
     _differences: list[str] = field(default_factory=list)
 
     @classmethod
@@ -68,7 +71,8 @@ class Precedent:
         run = read_run(checkpoint)
         if (behaviour := run.get("behaviour", 1)) > BEHAVIOUR:
             raise RunError(f"{checkpoint.path} was written by a later heldout; upgrade heldout")
-        return cls(behaviour, Revisions(run.get("revisions")), run.get("packs_sets"))
+        revisions = Revisions(run.get("revisions"))
+        return cls(behaviour, revisions, run.get("packs_sets"), run.get("compiles"))
 
     def record(self) -> dict[str, Any]:
         """Returns the values for a checkpoint's run.json."""
@@ -76,7 +80,19 @@ class Precedent:
             "behaviour": self.behaviour,
             "revisions": self.revisions.commits,
             "packs_sets": self.packs_sets,
+            "compiles": self.compiles,
         }
+
+    @property
+    def predates_choice_of_compiling(self) -> bool:
+        return self.compiles is None
+
+    def compiles_on(self, kind: str) -> bool | None:
+        """Returns the run's choice for this kind of device, or None if it has yet to make one."""
+        return False if self.compiles is None else self.compiles.get(kind)
+
+    def with_compiling(self, kind: str, choice: bool) -> "Precedent":
+        return replace(self, compiles={**(self.compiles or {}), kind: choice})
 
     @property
     def model_rules(self) -> ModelRules:
@@ -131,7 +147,7 @@ class Precedent:
 
         return read
 
-    def warn_of_differences(self, model: ModelSpec, seq_len: int) -> None:
+    def warn_of_differences(self, model: ModelSpec, seq_len: int, repays_compiling: bool) -> None:
         """Says what a new run would do differently. Call it once the corpora are open."""
         differences = list(self._differences)
         rules = self.model_rules
@@ -141,6 +157,10 @@ class Precedent:
             differences.append("A new run would pack several documents into a validation row")
         if not rules.balances_experts and text_part(model.config).get("router_aux_loss_coef"):
             differences.append("A new run would train on the routers' balancing loss")
+        if repays_compiling and self.predates_choice_of_compiling:
+            differences.append(
+                "Given a C++ compiler, a new run would be compiled, as with training.compile: true"
+            )
         if differences:
             log.warning(f"{_GOES_ON} %s", ". ".join(differences))
 

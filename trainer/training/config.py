@@ -40,7 +40,7 @@ class TrainingConfig(BatchConfig):
     precision: Literal["auto"] | Precision = "auto"
     """`auto` is bf16 from compute capability 8.0, else fp32. bf16 keeps fp32 weights and sums."""
     compile: Literal["auto"] | bool = "auto"
-    """Compile each block and the loss. `auto` is on for a GPU that Triton supports."""
+    """Compile each block and the loss. `auto` is on for a GPU, and for a long run on a CPU."""
     activation_checkpointing: Recompute | bool = "none"
     """Recompute each block (`full` or true), or all but its matmuls and attention (`selective`)."""
     z_loss: NonNegativeFloat = 0.0
