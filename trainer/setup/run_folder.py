@@ -12,10 +12,10 @@ from ..parallel.world import World
 from ..recipe.moved_run import names_of_run
 from ..recipe.recipe import Recipe
 from ..saving.saver import read_run
+from ..tracking.latest import last_loss
 from ..tracking.log import RunLog
 from ..tracking.record import metrics_path
 from ..tracking.set_aside import FOLDER
-from ..tracking.tail import last_loss
 from ..validation.documents import DocumentStore
 from ..validation.score_folder import ScoreFolder
 from .branching import inherit_history

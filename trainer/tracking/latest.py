@@ -5,6 +5,7 @@ A damaged line is passed over here; the commands that read the whole log report 
 
 import itertools
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -25,8 +26,16 @@ def last_records(run_dir: Path, count: int, kind: str | None = None) -> list[Rec
     """Returns the log's last `count` records, or its last of one `kind`, newest first."""
     with _opened(run_dir) as log:
         lines = _lines(log, f'"{kind}"'.encode() if kind else b"{")
-        records = (r for r in map(_parsed, lines) if r and kind in (None, r["kind"]))
-        return list(itertools.islice(records, count))
+        return list(itertools.islice(_records(lines, kind), count))
+
+
+def last_loss(run_dir: Path, up_to: float = math.inf) -> tuple[int, str] | None:
+    """Returns the step and the loss, as text, of the last update that is logged up to that step."""
+    with _opened(run_dir) as log:
+        # No trainer is writing, so a last line with no newline is whole, as an editor may leave it.
+        lines = _lines(log, b'"train"', ending=b"\n")
+        last = next(_records((x for x in lines if (step_in(x) or 0) <= up_to), "train"), None)
+    return (last["step"], repr(last.get("loss"))) if last else None
 
 
 def latest_scores(run_dir: Path, names: Iterable[str]) -> list[Record]:
@@ -105,9 +114,14 @@ def _opened(run_dir: Path) -> Iterator[BinaryIO | None]:
         yield file
 
 
-def _lines(log: BinaryIO | None, marker: bytes) -> Iterator[bytes]:
+def _lines(log: BinaryIO | None, marker: bytes, ending: bytes = b"") -> Iterator[bytes]:
+    """Yields the lines that contain `marker`, last first, as if the log had `ending` after it."""
     for _, block in blocks_backwards(log, 0, size_of(log)) if log else ():
-        yield from lines_backwards(block, marker)
+        yield from lines_backwards(block + ending, marker)
+
+
+def _records(lines: Iterable[bytes], kind: str | None) -> Iterator[Record]:
+    return (record for record in map(_parsed, lines) if record and kind in (None, record["kind"]))
 
 
 def _identity(line: bytes) -> tuple[bytes, bytes, int] | None:

@@ -9,9 +9,10 @@ from typing import Any
 from ...checkpointing.atomic import naming
 from ..errors import RunError
 from .config import LoggingConfig
+from .latest import last_loss
 from .mirror import Mirror, MirrorSpec
 from .record import Record, append_records, metrics_path, require_metrics
-from .tail import last_loss, open_to_append
+from .tail import open_to_append
 
 logger = logging.getLogger(__name__)
 

@@ -1,15 +1,13 @@
 """Reads and trims the end of a run's log, at a cost that does not grow with what comes before."""
 
-import math
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from ...checkpointing.atomic import naming, replacing
-from .log_search import blocks_backwards, lines_backwards, size_of, start_of_tail, step_in
+from .log_search import size_of, start_of_tail, step_in
 from .record import Record, damaged_line, lines_from, metrics_path, parse_record, records_from
 from .set_aside import SetAside
 
@@ -22,25 +20,6 @@ def records_at(run_dir: Path, step: int) -> list[Record]:
     with naming(path), path.open("rb") as file:
         found = records_from(file, start_of_tail(file, step))
         return [record for _, record in found if record["step"] == step]
-
-
-def last_loss(run_dir: Path, up_to: float = math.inf) -> tuple[int, str] | None:
-    """Returns the step and the loss, as text, of the last update that is logged up to that step.
-
-    It passes over damaged lines, which are `LogTrim`'s to set aside or refuse.
-    """
-    if not (path := metrics_path(run_dir)).exists():
-        return None
-    with naming(path), path.open("rb") as file:
-        for _, block in blocks_backwards(file, 0, size_of(file)):
-            # An editor may have left out the last newline.
-            for line in lines_backwards(block + b"\n", b'"train"'):
-                with suppress(ValueError):
-                    if (step_in(line) or 0) <= up_to:
-                        record = parse_record(line)
-                        if record["kind"] == "train":
-                            return record["step"], repr(record.get("loss"))
-    return None
 
 
 class LogTrim:
