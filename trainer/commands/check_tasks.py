@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ..setup.baseline import listed
+from ..errors import listed
 from ..tasks.task import Task
 from ..tracking.console import Console
 from ..validation.evaluator import FixedSet

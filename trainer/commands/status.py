@@ -12,6 +12,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from ..errors import listed
 from ..tracking.cells import change_with_margin, noted_sets, number, printable
 from ..tracking.record import SET_KINDS, Record
 from ..tracking.summary import summarise
@@ -52,7 +53,7 @@ def _facts(summary: Record) -> dict[str, str]:
     if checked := [entry for entry in summary["sets"] if entry["within_budget"] is not None]:
         over = [printable(entry["set"]) for entry in checked if not entry["within_budget"]]
         facts["budgets"] = f"{len(over)} of {len(checked)} over"
-        facts["budgets"] += f": {', '.join(over[:5])}" * bool(over) + ", ..." * (len(over) > 5)
+        facts["budgets"] += f": {listed(over, 5)}" if over else ""
     return facts
 
 

@@ -19,7 +19,7 @@ from ..tracking.record import (
 )
 from ..tracking.scores import read_history
 from ..tracking.status_file import RunStatus
-from ..validation.documents import RunDocuments, ScoredSet
+from ..validation.documents import RunDocuments, ScoredSet, StoredScores
 from .shares import ShareHistory
 
 # (kind, name). The name alone is ambiguous: a set may be called "test", or share a group's name.
@@ -85,24 +85,17 @@ class Run:
 
     def baseline_scores(self, scored: ScoredSet) -> ScoredSet | None:
         """Returns the baseline's scores of the same documents, even if the set was renamed."""
-        named = [self._baseline[scored.name]] if scored.name in self._baseline else []
-        candidates = chain(named, self._baseline.values())
-        return next((c for c in candidates if _basis(c) == _basis(scored)), None)
+        return self._baseline.find(scored.name, scored.fingerprint)
 
     @cached_property
-    def _baseline(self) -> dict[str, ScoredSet]:
-        return self.documents.baseline()
+    def _baseline(self) -> StoredScores:
+        return StoredScores(self.documents.baseline().values())
 
     def scores(self, record: Record) -> ScoredSet | None:
         at = "validation" if record["kind"] in ROUND_KINDS else record["kind"], record["step"]
         if at not in self._rounds:
             self._rounds[at] = self.documents.read(*at)
         return self._rounds[at].get(record["set"])
-
-
-def _basis(scored: ScoredSet) -> tuple[str, str | None]:
-    # The metrics of one task have the same questions, and are told apart by the end of their names.
-    return scored.fingerprint, None if scored.answers is None else scored.name.rpartition("/")[2]
 
 
 def _contents(record: Record) -> object:

@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
-from ..errors import USER_ERRORS, RunError
+from ..errors import USER_ERRORS, RunError, listed
 from ..parallel.world import World
 from ..saving.saver import read_run
 from ..tracking.lineage import Lineage, Origin
 from ..tracking.record import read_lines
 from ..tracking.set_aside import SetAside
-from ..validation.documents import DocumentStore, ScoredSet
+from ..validation.documents import DocumentStore, ScoredSet, StoredScores
 from ..validation.evaluator import AnySet, FixedSet, Score
 from .job import Job, StartingPoint
 from .origins import lineage_of, origin_named, origin_of_new_run, scorers_scores, stored_scores
@@ -143,27 +143,15 @@ def _lineage(job: Job, start: StartingPoint) -> tuple[Lineage, bool]:
 
 
 def matched(sets: Sequence[AnySet], stored: Iterable[ScoredSet]) -> dict[str, ScoredSet]:
-    """Returns the stored scores of each set, under its present name.
-
-    A fixed set is known by its content, so it may have been renamed. A loader has only a name.
-    """
-    by_name = {(scored.name, scored.fingerprint): scored for scored in stored}
-    by_content = {scored.fingerprint: scored for scored in by_name.values()}
-    found = {
-        entry.name: by_name.get((entry.name, entry.fingerprint))
-        or (by_content.get(entry.fingerprint) if isinstance(entry, FixedSet) else None)
-        for entry in sets
-    }
+    """Returns the stored scores of each set, under its present name."""
+    known = StoredScores(stored)
+    found = {entry.name: known.find(entry.name, entry.fingerprint) for entry in sets}
     return {name: replace(scored, name=name) for name, scored in found.items() if scored}
 
 
 def is_whole(scored: ScoredSet | None, entry: FixedSet) -> bool:
     """Returns whether `scored` has every document of the set, and not a window of them."""
     return scored is not None and len(scored.scores) == entry.stored_documents
-
-
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
 
 
 def _to_score(

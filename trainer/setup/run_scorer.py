@@ -9,12 +9,13 @@ from pathlib import Path
 from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
 from ...checkpointing.errors import CheckpointError
 from ..devices import release_memory
+from ..errors import listed
 from ..state import TrainState
 from ..tracking.lineage import Origin
 from ..tracking.record import Record
 from ..validation.backlog import in_chunks
 from ..validation.evaluator import FixedSet, Score
-from .baseline import WeightsGone, listed
+from .baseline import WeightsGone
 from .job import Job, UserParts
 from .origin_scorer import OriginScorer
 from .score_book import Due, ScoreBook

@@ -9,7 +9,7 @@ from pathlib import Path
 from ...checkpointing.checkpoint import Checkpoint, open_checkpoint
 from ...checkpointing.lock import lock_scoring
 from ..devices import release_memory
-from ..errors import RunError
+from ..errors import RunError, listed
 from ..model.saved import is_own_module
 from ..recipe.of_run import stored_recipe
 from ..recipe.recipe import Recipe
@@ -21,7 +21,6 @@ from ..tracking.record import Record
 from ..tracking.scores import scores_folder
 from ..training.config import TrainingConfig
 from ..training.stopping import Stop
-from .baseline import listed
 from .guards import check_same_scoring, check_score_overrides
 from .job import Job, StartingPoint, UserParts
 from .kept_checkpoints import KeptCheckpoints

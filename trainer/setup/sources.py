@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from ...data.rows.segments import Blend
 from ...data.tokens.corpus import Corpus
-from ..errors import RunError
+from ..errors import RunError, listed
 from ..state import TrainedSource, TrainState
 
 log = logging.getLogger(__name__)
@@ -94,8 +94,7 @@ def _changed_files(corpus: Corpus, before: TrainedSource) -> str:
     same = set(known)
     if not (paths := [path for path, digest in now.items() if digest not in same]):
         return f" (it has lost {len(known) - len(now):,} file(s))" * (len(now) < len(known))
-    listed = ", ".join(paths[:3]) + f" and {len(paths) - 3:,} more" * (len(paths) > 3)
-    return f" ({'in' if known else 'among'} {listed})"
+    return f" ({'in' if known else 'among'} {listed(paths, 3)})"
 
 
 def _renamed(

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...data.errors import DataError
 from ...data.reading.revisions import Revisions
-from ..errors import RunError, did_you_mean
+from ..errors import RunError, did_you_mean, listed
 from ..inference.requests import Likelihood
 from .asking import Asker, located
 from .checked_task import CheckedTask
@@ -204,8 +204,7 @@ def _watched(metric: str | None, names: Sequence[str], label: str) -> str:
         return names[0]
     if (name := metric.removesuffix(",none")) in names:
         return name
-    more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
     raise RunError(
         f'{label}.metric: the task has no metric "{metric}"; it has '
-        f"{', '.join(names[:20])}{more}{did_you_mean(metric, names)}"
+        f"{listed(names, 20)}{did_you_mean(metric, names)}"
     )

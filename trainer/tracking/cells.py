@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from ..errors import listed
 from .record import Record, Verdict
 
 VERDICT_STYLES: dict[Verdict, str] = {"better": "green", "worse": "bold red", "unclear": "dim"}
@@ -37,9 +38,4 @@ def noted_sets(records: Iterable[Record]) -> list[str]:
     for record in records:
         if record.get("note"):
             noted[record["note"]].append(record["set"])
-    lines = []
-    for note, sets in noted.items():
-        more = len(sets) - _NAMES_IN_A_NOTE
-        shown = ", ".join(sets[:_NAMES_IN_A_NOTE]) + (f" and {more:,} more" if more > 0 else "")
-        lines.append(printable(f"{shown}: {note}"))
-    return lines
+    return [printable(f"{listed(sets, _NAMES_IN_A_NOTE)}: {note}") for note, sets in noted.items()]

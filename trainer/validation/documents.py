@@ -43,6 +43,7 @@ _OLDER_COLUMNS = (SCORES.names[:7], SCORES.names[:10])
 # Any other file in the folder is the user's.
 _ROUND_FILE = re.compile(r"(?:validation|test|baseline(?:-[0-9a-f]+)?)-step-(\d{8,})\.parquet")
 _EXCERPTS_FILE = "excerpts.parquet"
+LOADER_FINGERPRINT = "loader"  # of every set from a user's loader, whose content is not known
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,19 @@ class ScoredSet:
     answers: Sequence[str | None] | None = None
     expected: Sequence[str | None] | None = None
     written: Sequence[str | None] | None = None  # each answer before a filter took a part of it
+
+
+class StoredScores:
+    """Finds a set's scores among stored ones. Of several that fit, the last is taken."""
+
+    def __init__(self, stored: Iterable[ScoredSet]) -> None:
+        self._by_name = {(scored.name, scored.fingerprint): scored for scored in stored}
+        self._by_content = {scored.fingerprint: scored for scored in self._by_name.values()}
+        self._by_content.pop(LOADER_FINGERPRINT, None)
+
+    def find(self, name: str, fingerprint: str) -> ScoredSet | None:
+        """A set is known by its content, so it may have been renamed. A loader has only a name."""
+        return self._by_name.get((name, fingerprint)) or self._by_content.get(fingerprint)
 
 
 class DocumentStore:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from ..errors import RunError, did_you_mean
+from ..errors import RunError, did_you_mean, listed
 from ..tracking.measure import LOSS, Measure
 from .config import UNLIKE, ValidationConfig
 
@@ -49,5 +49,5 @@ def without_deferred_groups(
 
 
 def no_such_set(name: str, names: list[str]) -> str:
-    listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
-    return f'no set matches "{name}" (there are: {listed or "none"}){did_you_mean(name, names)}'
+    known = listed(names, 20) or "none"
+    return f'no set matches "{name}" (there are: {known}){did_you_mean(name, names)}'

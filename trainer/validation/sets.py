@@ -16,7 +16,7 @@ from ..errors import RunError
 from ..tracking.measure import LOSS
 from ..tracking.record import Record
 from .config import MAX_SETS, SetOptions, ValidationConfig
-from .documents import ScoredSet
+from .documents import LOADER_FINGERPRINT, ScoredSet
 from .evaluator import AnySet, FixedSet, Score
 from .records import level_fields, paired_fields
 from .schedule import Schedule
@@ -64,7 +64,7 @@ class LoaderSet(AnySet):
     options: SetOptions
     loader: SyncedLoader
     committed: dict[str, Any] | None = None  # a rolling loader's state after its last whole round
-    fingerprint: str = "loader"
+    fingerprint: str = LOADER_FINGERPRINT
     kind = "validation"
 
     def fields(self, score: Score, baseline: ScoredSet | None) -> Record:

@@ -16,13 +16,13 @@ def flipping(lost, gained, questions=100):
 
 
 def scored_task(name, values):
-    """Its fingerprint is its task's, whatever the metric. The answer `yes` is the right one."""
+    """Its name serves as its fingerprint. The answer `yes` is the right one."""
     task, count = name.rpartition("/")[0], len(values)
     answers = ["yes" if value == 1 else "no" for value in values]
     places = [f"{task}.jsonl"] * count, range(1, count + 1)
     written = ["I think no" if answer == "no" else None for answer in answers]
     scores = DocumentScores.of_values(values)
-    return ScoredSet(name, task, scores, *places, answers, ["yes"] * count, written)
+    return ScoredSet(name, name, scores, *places, answers, ["yes"] * count, written)
 
 
 def add_tasks(run_dir, tasks, question="Question {}?", **fields):
@@ -33,7 +33,7 @@ def add_tasks(run_dir, tasks, question="Question {}?", **fields):
         store.add("validation", step, [scored_task(name, due[name][step]) for name in due])
         records += [_record(name, step, values) | fields for name, values in due.items()]
     store.add_excerpts(
-        (name.rpartition("/")[0], map(question.format, range(len(values[min(values)]))))
+        (name, map(question.format, range(len(values[min(values)]))))
         for name, values in tasks.items()
     )
     append(run_dir, records)
@@ -41,8 +41,8 @@ def add_tasks(run_dir, tasks, question="Question {}?", **fields):
 
 
 def _record(name, step, values):
-    (task, _, metric), scores = name.rpartition("/"), DocumentScores.of_values(values[step])
-    record = {"kind": "task", "step": step, "set": name, "fingerprint": task, "seconds": 0.5}
+    metric, scores = name.rpartition("/")[2], DocumentScores.of_values(values[step])
+    record = {"kind": "task", "step": step, "set": name, "fingerprint": name, "seconds": 0.5}
     record |= {"metric": metric, "higher_is_better": True, "cut_documents": 2}
     record |= {"documents": len(scores), "paired_documents": len(scores) * (0 in values)}
     estimates = {"value": estimate(scores)}
