@@ -1,4 +1,4 @@
-"""Reading a Hugging Face model's files, one tensor at a time."""
+"""Finds a Hugging Face model's files, and reads its configs."""
 
 import json
 from collections import defaultdict
@@ -6,20 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from ...checkpointing.atomic import naming
-from ...checkpointing.tensor_files import open_tensors
 from ...data.reading.hub import fetch
 from ..errors import RunError
-from .names import hugging_face_name
 
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
 GENERATION_CONFIG = "generation_config.json"
 _LONGEST_FILE_NAME = 255  # bytes
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 def read_config(model: str) -> dict[str, Any]:
@@ -45,58 +39,6 @@ def text_part(config: Mapping[str, Any]) -> dict[str, Any]:
 def read_generation_config(model: str) -> dict[str, Any]:
     path = fetch(model, GENERATION_CONFIG)
     return _read_json(path) if path else {}
-
-
-class PretrainedWeights:
-    """A callable that reads one of the decoder's parameters, by name, from a pretrained model.
-
-    The constructor checks the stored names and shapes against the decoder's, so that a mismatch is
-    reported before any weight is loaded.
-    """
-
-    def __init__(self, model: str, shapes: Mapping[str, torch.Size]) -> None:
-        self._places: dict[str, tuple[Path, str]] = {}
-        found = {}
-        for path, listed in weight_files(model).items():
-            with open_tensors(path, RunError) as file:
-                for name in list(file.keys()):
-                    if name in listed or name not in found:
-                        self._places[name] = path, name
-                        found[name] = file.get_slice(name).get_shape()
-        wanted = {hugging_face_name(name): list(shape) for name, shape in shapes.items()}
-        if _HEAD in found and _HEAD not in wanted and _EMBEDDING not in found:
-            # A tied weight may be stored under either of its names.
-            found[_EMBEDDING], self._places[_EMBEDDING] = found.pop(_HEAD), self._places[_HEAD]
-        extra = {name for name in found.keys() - wanted.keys() if not name.endswith(".inv_freq")}
-        if (
-            _HEAD in extra
-            and _EMBEDDING in found
-            and self._read(_HEAD).equal(self._read(_EMBEDDING))
-        ):
-            extra.remove(_HEAD)  # some tied models store both copies
-        problems = [
-            *(f"{name} is missing" for name in wanted if name not in found),
-            *(f"{name} is extra" for name in sorted(extra)),
-            *(
-                f"{name} is {found[name]}, not {shape}"
-                for name, shape in wanted.items()
-                if found.get(name, shape) != shape
-            ),
-        ]
-        if problems:
-            raise RunError(
-                f'model.from_pretrained: {len(problems)} tensor(s) of "{model}" do not match its '
-                f"config.json: {'; '.join(problems[:5])}"
-            )
-
-    def __call__(self, name: str) -> Tensor:
-        return self._read(hugging_face_name(name))
-
-    def _read(self, name: str) -> Tensor:
-        path, key = self._places[name]
-        with open_tensors(path, RunError) as file:
-            tensor: Tensor = file.get_tensor(key)
-        return tensor
 
 
 def weight_files(model: str, *, any_form: bool = False) -> dict[Path, set[str]]:

@@ -18,11 +18,12 @@ from ..errors import RunError
 from .architecture import Architecture, architecture_of
 from .base import BaseFinder
 from .decoder import Decoder, initial_weight
+from .decoder_weights import PretrainedWeights
 from .hf.building import blank_lm
 from .hf.configs import USES_TRANSFORMERS, load_transformers_config
 from .hf.lazy import Block, LazyTensor
 from .hf.stored import stored_weights, tied_names
-from .pretrained import PretrainedWeights, read_config
+from .pretrained import read_config
 from .saved import MODEL_FOLDER, SavedModel, WeightSource
 from .transforms import lora
 from .transforms.added_tokens import DELTAS, with_new_rows

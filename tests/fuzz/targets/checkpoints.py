@@ -18,8 +18,8 @@ from heldout.checkpointing.hold import Hold
 from heldout.checkpointing.lock import lock_holder, lock_run
 from heldout.checkpointing.store import CheckpointStore
 from heldout.trainer.errors import USER_ERRORS
+from heldout.trainer.model.decoder_weights import PretrainedWeights
 from heldout.trainer.model.hf.files import tensors_in
-from heldout.trainer.model.pretrained import PretrainedWeights
 from heldout.trainer.model.saved import SavedModel
 from heldout.trainer.saving.run_file import parse_run
 from tests.fuzz.checkpoint_files import (

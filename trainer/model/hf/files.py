@@ -17,10 +17,10 @@ from ..pretrained import weight_files
 from .lazy import Block, LazyTensor
 
 
-def tensors_in(model: str) -> dict[str, LazyTensor]:
-    """`model` is a folder or a hub id."""
+def tensors_in(model: str, *, any_form: bool = True) -> dict[str, LazyTensor]:
+    """`model` is a folder or a hub id. Without `any_form`, only safetensors files will do."""
     tensors: dict[str, LazyTensor] = {}
-    for path, listed in weight_files(model, any_form=True).items():
+    for path, listed in weight_files(model, any_form=any_form).items():
         found = _in_safetensors(path) if path.suffix == ".safetensors" else _in_pickle(path)
         tensors |= {key: t for key, t in found.items() if key in listed or key not in tensors}
     return tensors
