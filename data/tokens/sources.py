@@ -52,6 +52,7 @@ def help_to_prepare(
     tokenizer: Tokenizer,
     *,
     label: str,
+    files: Sequence[DataFile] = (),
     cache_dir: Path | None = None,
     progress: Progress | None = None,
     begin_at: float = 0,
@@ -59,12 +60,14 @@ def help_to_prepare(
     """Prepares the files that are neither cached nor claimed by another process, waiting for none.
 
     It begins that fraction of the way through them. Returns how many it prepared, and of how many.
+    `files` saves listing the source's files again, if the caller has done so.
     """
     with labelled(label):
-        _, shards = _shards(DocumentReader, source, tokenizer, label, Cache(cache_dir), progress)
+        files, cache = files or find_files(source, label), Cache(cache_dir)
+        _, shards = _shards(DocumentReader, source, files, tokenizer, label, cache, progress)
         first, builder = int(begin_at * len(shards)), shards[0].builder
         builder.build(shards[first:] + shards[:first], wait=False)
-    return builder.files_prepared, sum(len(shard.files) for shard in shards)
+    return builder.files_prepared, len(files)
 
 
 def read_corpus(
@@ -78,7 +81,8 @@ def read_corpus(
 ) -> tuple[Corpus, list[str]]:
     """Returns the corpus as a reader of this class reads it, and the warnings to give of it."""
     with labelled(label):
-        text, shards = _shards(reader_class, source, tokenizer, label, Cache(cache_dir), progress)
+        files, cache = find_files(source, label), Cache(cache_dir)
+        text, shards = _shards(reader_class, source, files, tokenizer, label, cache, progress)
         corpus = _open(text, shards, tokenizer, label)
         if not len(corpus):
             skipped = sum(summary.skipped for summary in corpus.store.summaries)
@@ -93,13 +97,13 @@ def read_corpus(
 def _shards(
     reader_class: type[DocumentReader],
     source: Source,
+    files: Sequence[DataFile],
     tokenizer: Tokenizer,
     label: str,
     cache: Cache,
     progress: Progress | None,
 ) -> tuple[DocumentReader | None, list[Shard]]:
     """Returns the reader of the source's text, if it is text, and its shards, not yet opened."""
-    files = find_files(source, label)
     runs = runs_of(files, cache)
     inputs: list[object] = [source.reading_options() | {"chat_template": None}]
     inputs.append(tokenizer.fingerprint)

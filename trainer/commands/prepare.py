@@ -6,12 +6,11 @@ through the cache's locks and need no process group, so none depends on another 
 
 import os
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing
 
-from ...data.config import Source
-from ...data.errors import DataError
-from ...data.reading.files import find_files
+from ...data.errors import labelled
+from ...data.reading.files import DataFile, find_files
 from ...data.rows.packing import check_images_fit
 from ...data.tokens.corpus import Corpus
 from ...data.tokens.sources import help_to_prepare
@@ -38,20 +37,23 @@ def prepare(recipe: Recipe) -> None:
     assert model_spec.tokenizer is not None
     with closing(Console(enabled=leads_node)) as console:
         for label, source in sources.items():
-            with show_warnings(quiet):  # They are given when the source is opened.
-                done, files = help_to_prepare(
-                    source := precedent.revisions.source(source),
+            pinned = precedent.revisions.source(source)
+            with show_warnings(quiet), labelled(label):  # `_finish` gives the warnings, once
+                files = find_files(pinned, label)
+                done, count = help_to_prepare(
+                    pinned,
                     model_spec.tokenizer,
                     label=label,
+                    files=files,
                     cache_dir=recipe.data.cache_dir,
-                    progress=_progress(console, label, _max_text_bytes(source, label)),
+                    progress=_progress(console, label, _max_text_bytes(files)),
                     # Apart, so that ranks also share the files where locks hold only within a node.
                     begin_at=rank / ranks,
                 )
             who = f"rank {rank} " * (ranks > 1)
-            if files > 1:
+            if count > 1:
                 speaker = console if leads_node else Console()
-                speaker.say(f"{label}: {who}prepared {done:,} of its {files:,} files")
+                speaker.say(f"{label}: {who}prepared {done:,} of its {count:,} files")
         if leads_node:
             with show_warnings(console):
                 _finish(recipe, model_spec, precedent, console)
@@ -83,13 +85,11 @@ def _finish(recipe: Recipe, model_spec: ModelSpec, precedent: Precedent, console
             console.say(f"validation.tasks.{task.task_name}: {task.size:,} questions")
 
 
-def _max_text_bytes(source: Source, label: str) -> int | None:
-    """Returns an upper bound on a source's bytes of text, or None if its files are compressed."""
-    with suppress(DataError, OSError):  # Reading the source will report them.
-        files = find_files(source, label)
-        if not any(file.compression or file.format in ("parquet", "arrow") for file in files):
-            return sum(file.path.stat().st_size for file in files)
-    return None
+def _max_text_bytes(files: Sequence[DataFile]) -> int | None:
+    """Returns an upper bound on the files' bytes of text, or None if any is compressed."""
+    if any(file.compression or file.format in ("parquet", "arrow") for file in files):
+        return None
+    return sum(file.path.stat().st_size for file in files)
 
 
 def _progress(console: Console, label: str, total: int | None) -> Callable[[int], None]:
