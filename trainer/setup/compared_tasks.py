@@ -30,7 +30,10 @@ def open_tasks(request: ComparisonRequest, models: Models) -> list[PairedTask]:
         owner = next((m for m in owners if m.named.letter == letter), next(iter(owners), None))
         revisions = (owner.job.precedent if owner and letter else Precedent()).revisions
         trusting = recipe.model_copy(update={"model": request.model})
-        sides = [task_sets(trusting, name, each, revisions) for each in _promptings(models)]
+        for_a, for_b = _promptings(models)
+        sides = [task_sets(trusting, name, for_a, revisions)] * 2
+        if not _prompt_alike(for_a, for_b):  # opening a task loads its dataset, and is slow
+            sides[1] = task_sets(trusting, name, for_b, revisions)
         if uses[name] > 1:
             sides = [[replace(s, task_name=f"{name} ({letter})") for s in side] for side in sides]
         notes = _template_notes(source, models)
@@ -49,6 +52,15 @@ def _promptings(models: Models) -> list[Prompting]:
         return [a, b]
     # An export adds BOS where its base did not. That must not count as a change in the model.
     return [replace(each, adds_bos=a.adds_bos and b.adds_bos) for each in (a, b)]
+
+
+def _prompt_alike(a: Prompting, b: Prompting) -> bool:
+    """Returns whether a task would make the same requests of both models, and grade them alike."""
+    ours, theirs = (
+        (each.fingerprint, each.chat_template, each.special_tokens)
+        for each in (a.tokenizer, b.tokenizer)
+    )
+    return ours == theirs and a == replace(b, tokenizer=a.tokenizer)
 
 
 def _template_notes(source: ValidationTask, models: Models) -> tuple[str, ...]:
