@@ -12,8 +12,9 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from ..errors import RecordError
-from .conversations import Conversation, Message, conversation_of
+from .conversations import Conversation, conversation_of
 from .headers import is_wanted
+from .messages import Message
 from .records import Fields, describe, from_json_cell, optional_field
 
 # Unicode noncharacters, like those that mark a template's text.

@@ -10,8 +10,8 @@ from functools import lru_cache
 from typing import Any
 
 from ..errors import Notice
-from .conversations import NEEDS_PROCESSOR, holds_messages
 from .headers import is_wanted
+from .messages import NEEDS_PROCESSOR, holds_messages
 from .records import quoted, strings_in
 
 _METADATA = re.compile(

@@ -17,8 +17,8 @@ import numpy as np
 
 from ..config import Source
 from ..errors import DataError, RecordError
-from ..reading.conversations import Message
 from ..reading.files import DataFile
+from ..reading.messages import Message
 from ..reading.readers import read_records
 from ..reading.records import Fields, candidate_fields, field, from_json_cell, has_field
 from .chat.replies import Reply

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ...errors import RecordError
-from ...reading.conversations import REASONING_KEYS, Message, function_of
 from ...reading.images import IMAGE, as_parts
+from ...reading.messages import REASONING_KEYS, Message, function_of
 from .template import ChatTemplate
 
 _WANTED = "Xyzzy"  # the text that a trial must show

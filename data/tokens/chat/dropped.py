@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...errors import Notice, RecordError
-from ...reading.conversations import Message, function_of
+from ...reading.messages import Message, function_of
 from ...reading.records import quoted, strings_in
 from ...reading.unread import is_metadata
 from .marks import MarkedText, Piece

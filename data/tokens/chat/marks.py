@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from ...errors import RecordError
-from ...reading.conversations import Message, function_of
 from ...reading.images import IMAGE, PART_END
+from ...reading.messages import Message, function_of
 from .template import CLOSE, OPEN, ChatTemplate
 
 _MARK = re.compile(rf"{OPEN}(\d+){CLOSE}")

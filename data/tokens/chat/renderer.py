@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 from ...errors import Notice, RecordError
-from ...reading.conversations import Conversation, Message
+from ...reading.conversations import Conversation
+from ...reading.messages import Message
 from ...reading.records import quoted
 from ...reading.unread import is_metadata
 from ..tokenizer import Tokenizer

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...errors import RecordError
-from ...reading.conversations import Message
+from ...reading.messages import Message
 from .dialect import Dialect
 from .marks import MarkedText
 from .template import ChatTemplate

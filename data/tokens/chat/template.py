@@ -11,7 +11,7 @@ import jinja2
 
 from ...config import Source
 from ...errors import DataError, RecordError
-from ...reading.conversations import Message
+from ...reading.messages import Message
 from ..tokenizer import Tokenizer
 from .sandbox import BoundedSandbox
 
