@@ -8,64 +8,30 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..errors import DataError, Notice, RecordError
 from ..reading.files import DataFile
 from ..reading.limits import MAX_DOCUMENT_CHARACTERS, MAX_SPLIT_VALUES
 from ..reading.records import group_of, has_field
+from .batch_encoder import BatchEncoder, DocumentBatch, EncodedBatch
 from .cache.entry import ROLES, TOKENS, Summary
-from .cache.index import INDEX, IndexWriter
-from .chat.encoder import ChatEncoder
-from .chat.replies import Reply
+from .cache.index import IndexWriter
 from .chat.template import SPECIAL
-from .corpus import Role, key_of
+from .corpus import key_of
 from .documents import DocumentReader
-from .images.expansion import SPELLED_IMAGE, Expander
 from .images.store import ImageWriter, LoadedImage
 from .remainders import NOTHING, extended
 from .shards import Draft
 
 Progress = Callable[[int], None]
 
-# These bound memory: an encoding takes about a hundred bytes a token, and a kilobyte a document.
-_BATCH_BYTES = 1 << 21
-_BATCH_DOCUMENTS = 8192
-_BATCH_IMAGE_BYTES = 1 << 25
 _BATCHES_IN_FLIGHT = 3  # full ones; several, so that no core waits for a batch's longest document
 _STEPS_IN_FLIGHT = 64  # each unfinished file holds a lock
 MOST_NOTICES = 30  # Every record might have a field of a new name.
-
-# Cached because a `ChatEncoder` copies the tokenizer, which is slower than tokenising a small set.
-_chat_encoder = lru_cache(maxsize=1)(ChatEncoder)
-
-
-@dataclass
-class _Batch:
-    texts: list[str] = field(default_factory=list)
-    replies: list[Sequence[Reply]] = field(default_factory=list)
-    facts: list[tuple[int, int, int, int]] = field(default_factory=list)  # bytes, line, file, group
-    keys: list[int] = field(default_factory=list)
-    images: list[list[LoadedImage]] = field(default_factory=list)
-    size: int = 0
-    image_bytes: int = 0
-
-    @property
-    def fullness(self) -> float:
-        sizes = self.size / _BATCH_BYTES, self.image_bytes / _BATCH_IMAGE_BYTES
-        return max(*sizes, len(self.texts) / _BATCH_DOCUMENTS)
-
-
-class _Encoded(NamedTuple):
-    ids: NDArray[Any]
-    roles: NDArray[np.uint8]
-    entries: NDArray[np.void]
-    images: list[list[LoadedImage]]
 
 
 def tokenise(drafts: Iterable[Draft], reader: DocumentReader, progress: Progress | None) -> None:
@@ -75,7 +41,7 @@ def tokenise(drafts: Iterable[Draft], reader: DocumentReader, progress: Progress
         while len(steps) >= _STEPS_IN_FLIGHT or sum(n for n, _ in steps) >= _BATCHES_IN_FLIGHT:
             steps.popleft()[1]()
 
-    def write(job: Tokenising, size: int, encoded: Future[_Encoded]) -> None:
+    def write(job: Tokenising, size: int, encoded: Future[EncodedBatch]) -> None:
         job.write(encoded.result())
         if progress:
             progress(size)
@@ -85,7 +51,7 @@ def tokenise(drafts: Iterable[Draft], reader: DocumentReader, progress: Progress
             job = Tokenising(reader, draft)
             for batch in job.batches():
                 make_room()
-                encoded = pool.submit(job.encode, batch)
+                encoded = pool.submit(job.encoder.encode, batch)
                 steps.append((batch.fullness, partial(write, job, batch.size, encoded)))
             steps.append((0, job.finish))
             make_room()
@@ -103,25 +69,22 @@ def too_many_groups(count: int, field: str | None) -> str | None:
 
 
 class Tokenising:
-    """The job of reading and tokenising the files of one cache entry."""
+    """Reads the files of one cache entry in batches, and writes each once it has been encoded."""
 
     def __init__(self, reader: DocumentReader, draft: Draft) -> None:
-        self._reader, self._source, self._tokenizer = reader, reader.source, reader.tokenizer
+        self._reader, self._source = reader, reader.source
         self._draft, self._files = draft, draft.files
-        self._dtype = np.dtype("<u2" if self._tokenizer.vocab_size <= 1 << 16 else "<u4")
-        self._summary = Summary(dtype=self._dtype.str, remainders=[NOTHING] * 3)
-        self._index, self._images = (
-            IndexWriter(draft.folder, self._summary),
-            ImageWriter(draft.folder),
-        )
+        self.encoder = BatchEncoder(reader, draft.files)
+        self._chat = self.encoder.chat
+        self._summary = Summary(dtype=self.encoder.dtype.str, remainders=[NOTHING] * 3)
+        self._index = IndexWriter(draft.folder, self._summary)
+        self._images = ImageWriter(draft.folder)
         self._groups: dict[str, int] = {}
         self._unseen = set(reader.listed_fields)
-        self._chat = _chat_encoder(self._tokenizer) if reader.is_chat else None
-        self._processor = self._tokenizer.image_processor
         (draft.folder / TOKENS).touch()
 
-    def batches(self) -> Iterator[_Batch]:
-        batch = _Batch()
+    def batches(self) -> Iterator[DocumentBatch]:
+        batch = DocumentBatch()
         for number, file in enumerate(self._files):
             for line, record in self._reader.records(file):
                 try:
@@ -134,11 +97,11 @@ class Tokenising:
                     ) from None
                 if batch.fullness >= 1:
                     yield batch
-                    batch = _Batch()
+                    batch = DocumentBatch()
         if batch.texts:
             yield batch
 
-    def write(self, batch: _Encoded) -> None:
+    def write(self, batch: EncodedBatch) -> None:
         summary, folder = self._summary, self._draft.folder
         batch.entries["start"] += summary.tokens
         summary.tokens += len(batch.ids)
@@ -167,7 +130,7 @@ class Tokenising:
         self._summary.groups, self._summary.unseen_fields = list(self._groups), sorted(self._unseen)
         self._draft.finish(self._summary)
 
-    def _add(self, batch: _Batch, record: Any, file: int, line: int) -> None:
+    def _add(self, batch: DocumentBatch, record: Any, file: int, line: int) -> None:
         if self._unseen:
             self._unseen = {name for name in self._unseen if not has_field(record, name)}
         document = self._reader.document(record)
@@ -207,67 +170,6 @@ class Tokenising:
     def _skip(self, file: int, line: int) -> None:
         self._summary.skipped += 1
         self._summary.first_skipped = self._summary.first_skipped or (file, line)
-
-    def encode(self, batch: _Batch) -> _Encoded:
-        index = np.zeros(len(batch.texts), INDEX)
-        index["utf8_bytes"], index["line"], index["file"], index["group"] = np.array(batch.facts).T
-        index["key"] = np.array(batch.keys, np.uint64)
-        if self._chat is None:
-            ids, lengths = self._tokenizer.encode(batch.texts, bool(self._source.special_tokens))
-            if self._source.special_tokens:
-                ids, lengths = self._without_ends(ids, lengths, index)
-            roles = np.empty(0, np.uint8)
-            index["targets"] = np.add(lengths, 1)
-        else:
-            self._expand_images(batch)
-            add_ends = self._reader.template is None
-            ids, lengths, roles = self._chat.encode(batch.texts, batch.replies, add_ends=add_ends)
-            so_far = np.concatenate([[0], np.cumsum(roles != Role.CONTEXT)])
-            index["targets"] = np.diff(so_far[np.cumsum(lengths)], prepend=0)
-        index["length"], index["start"] = lengths, np.cumsum(lengths) - lengths
-        self._refuse_spelled_images(batch, ids, index["start"])
-        return _Encoded(ids.astype(self._dtype), roles, index, batch.images)
-
-    def _expand_images(self, batch: _Batch) -> None:
-        if not (self._processor and any(batch.images)):
-            return
-        expander = Expander(self._tokenizer, self._processor)
-        for k, images in enumerate(batch.images):
-            try:
-                if contents := [image.content for image in images]:
-                    expanded = expander.expand(batch.texts[k], batch.replies[k], contents)
-                    batch.texts[k], batch.replies[k] = expanded
-            except RecordError as error:
-                raise self._located(batch, k, str(error)) from None
-
-    def _refuse_spelled_images(
-        self, batch: _Batch, ids: NDArray[Any], starts: NDArray[Any]
-    ) -> None:
-        """The model would look for pixels at such a token."""
-        if self._processor and self._processor.image_id is not None:
-            places = np.flatnonzero(ids == self._processor.image_id)
-            for k in np.unique(starts.searchsorted(places, "right") - 1).tolist():
-                if not batch.images[k]:
-                    raise self._located(batch, k, SPELLED_IMAGE)
-
-    def _located(self, batch: _Batch, k: int, problem: str) -> DataError:
-        _, line, file, _ = batch.facts[k]
-        return DataError(f"{self._files[file].path}:{line}: {problem}")
-
-    def _without_ends(
-        self, ids: NDArray[np.uint32], lengths: list[int], index: NDArray[np.void]
-    ) -> tuple[NDArray[np.uint32], list[int]]:
-        """Removes a BOS and an EOS spelled at a text's ends, since every document gets both."""
-        kept, sizes = np.ones(len(ids), bool), np.array(lengths)
-        stops = np.cumsum(sizes)
-        ends = ((self._tokenizer.bos_id, stops - sizes), (self._tokenizer.eos_id, stops - 1))
-        for token, places in ends:
-            found = np.flatnonzero(sizes > 0)
-            found = found[ids[places[found]] == token]
-            kept[places[found]] = False
-            sizes[found] -= 1
-            index["utf8_bytes"][found] -= len(self._tokenizer.decode([token]).encode())
-        return ids[kept], sizes.tolist()
 
 
 def _utf8_size(text: str, file: DataFile) -> int:

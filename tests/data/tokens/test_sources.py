@@ -30,7 +30,7 @@ def test_text_is_tokenised_once_and_skipped_documents_are_always_counted(tmp_pat
 
 
 def test_documents_keep_their_order_across_batches_and_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenising, "_BATCH_DOCUMENTS", 3)
+    monkeypatch.setattr("heldout.data.tokens.batch_encoder._BATCH_DOCUMENTS", 3)
     texts = [str(k) * (k % 7 + 1) for k in range(50)]
     paths = [write_jsonl(tmp_path / f"{k}.jsonl", texts[k : k + 25]) for k in (0, 25)]
     assert texts_of(read(paths)) == texts
