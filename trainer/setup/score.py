@@ -19,8 +19,7 @@ from ..tracking import following
 from ..tracking.lineage import Lineage
 from ..tracking.record import Record
 from ..tracking.scores import scores_folder
-from ..training.config import TrainingConfig
-from ..training.stopping import Stop
+from ..training.stopping import Interruptions
 from .guards import check_same_scoring, check_score_overrides
 from .job import Job, StartingPoint, UserParts
 from .kept_checkpoints import KeptCheckpoints
@@ -52,7 +51,7 @@ def score_run(
         session = connect(recipe, stack, stderr=stderr)
         world = session.world
         world.from_first(lambda: stack.enter_context(lock_scoring(scores_folder(run_dir))))
-        stop = Stop(TrainingConfig(), lambda state: None, world, 0, session.started)
+        stop = Interruptions(world)
         kept, watcher = KeptCheckpoints(run_dir), following.RunWatcher(run_dir, follow=follow)
         if world.rank == 0:
             stack.callback(kept.release_and_prune)

@@ -7,6 +7,7 @@ validation batches.
 """
 
 import logging
+import math
 import signal
 import time
 from collections.abc import Callable
@@ -23,22 +24,12 @@ _OUT_OF_TIME = 1_000  # no signal has this number
 log = logging.getLogger(__name__)
 
 
-class Stop:
-    def __init__(
-        self,
-        config: TrainingConfig,
-        reason_to_stop: Callable[[TrainState], str | None],
-        world: World,
-        step: int,
-        started: float,
-    ) -> None:
-        """`reason_to_stop` applies validation's stopping rules, such as early stopping.
+class Interruptions:
+    """Tells all ranks at once that any of them got a signal, or has passed the `deadline`."""
 
-        `step` is the step that this job began at, and `started` is its `time.monotonic()` then.
-        """
-        self._config, self._reason_to_stop, self._world = config, reason_to_stop, world
-        self._first_step = step
-        self._deadline = started + 60 * (config.exit_duration_in_mins or float("inf"))
+    def __init__(self, world: World, deadline: float = math.inf) -> None:
+        """`deadline` is a value of `time.monotonic()`."""
+        self._world, self._deadline = world, deadline
         self._received = self._cause = 0
         self.paused_for: str | None = None  # a signal's name or a recipe key, once the ranks agree
 
@@ -60,6 +51,25 @@ class Stop:
             elif self._cause:
                 self.paused_for = signal.Signals(self._cause).name
         return bool(self._cause)
+
+
+class Stop(Interruptions):
+    """Adds the reasons to stop that only training has: its last step, its rules, its intervals."""
+
+    def __init__(
+        self,
+        config: TrainingConfig,
+        reason_to_stop: Callable[[TrainState], str | None],
+        world: World,
+        step: int,
+        started: float,
+    ) -> None:
+        """`reason_to_stop` applies validation's stopping rules, such as early stopping.
+
+        `step` is the step that this job began at, and `started` is its `time.monotonic()` then.
+        """
+        super().__init__(world, started + 60 * (config.exit_duration_in_mins or math.inf))
+        self._config, self._reason_to_stop, self._first_step = config, reason_to_stop, step
 
     def ended(self, state: TrainState) -> bool:
         """Returns whether the run has made its last update. A run that only pauses has not."""
