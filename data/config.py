@@ -16,6 +16,8 @@ MAX_SEQ_LEN = 2**24
 
 Format = Literal["json", "csv", "tsv", "parquet", "arrow", "text", "megatron", "tokens"]
 NonEmpty = Annotated[str, Field(min_length=1)]
+Delimiter = Annotated[str, Field(pattern=r'^[^"\r\n]$')]
+Separator = Annotated[str, Field(pattern=r"^[^\r\n]*\S[^\r\n]*$")]
 FieldNames = Annotated[tuple[NonEmpty, ...], Field(min_length=1)]
 
 _RECORDS = ("json", "csv", "tsv", "parquet", "arrow")
@@ -56,6 +58,17 @@ def _as_schedule(weight: float | dict[int, float] | None) -> Mapping[int, float 
     return weight if isinstance(weight, dict) else {0: weight}
 
 
+def as_strings(paths: Any) -> tuple[Any, ...]:
+    """Reads the value of a `path` key, which is one path or a list of them."""
+    listed = paths if isinstance(paths, list | tuple) else [paths]
+    return tuple(str(path) if isinstance(path, Path) else path for path in listed)
+
+
+def format_named(name: Any) -> Any:
+    """Reads the value of a `format` key, which may be spelled as the format's extension."""
+    return {"jsonl": "json", "txt": "text"}.get(name, name) if type(name) is str else name
+
+
 class Source(Section):
     """Files that hold documents, and how to read them."""
 
@@ -81,13 +94,13 @@ class Source(Section):
     """A Jinja template, as text or a file, that replaces the tokenizer's; false for none."""
     special_tokens: bool | None = None
     """Whether text that spells a special token becomes it; by default no, with a warning."""
-    delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    delimiter: Delimiter | None = None
     """The character between the cells of a table; by default its header decides."""
     quoted: bool | None = None
     """False for a table in which `"` is an ordinary character."""
     documents: Literal["file", "paragraph", "line"] | None = None
     """What one document is in a text file; the whole file by default."""
-    separator: Annotated[str, Field(pattern=r"^[^\r\n]*\S[^\r\n]*$")] | None = None
+    separator: Separator | None = None
     """A line that stands between the documents of a text file."""
     dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
     """The integer type of a raw token file."""
@@ -102,13 +115,12 @@ class Source(Section):
     @field_validator("path", mode="before")
     @classmethod
     def _as_strings(cls, value: Any) -> Any:
-        paths = value if isinstance(value, list | tuple) else [value]
-        return tuple(str(path) if isinstance(path, Path) else path for path in paths)
+        return as_strings(value)
 
     @field_validator("format", mode="before")
     @classmethod
     def _by_extension(cls, value: Any) -> Any:
-        return {"jsonl": "json", "txt": "text"}.get(value, value) if type(value) is str else value
+        return format_named(value)
 
     @field_validator("weight", mode="wrap")
     @classmethod

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ...data.config import NonEmpty, Source
+from ...data.config import Delimiter, NonEmpty, Separator, Source, as_strings, format_named
 from ...data.schema import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section
 
 MAX_REPEATS = 1_000_000
@@ -49,13 +49,13 @@ class TaskSource(Section):
     """Files, globs or folders of questions. With `task`, they replace its dataset."""
     format: Literal["json", "csv", "tsv", "parquet", "arrow", "text"] | None = None
     """How to read the files; by default their extensions decide."""
-    delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    delimiter: Delimiter | None = None
     """The character between the cells of a table; by default its header decides."""
     quoted: bool | None = None
     """False for a table in which `"` is an ordinary character."""
     documents: Literal["file", "paragraph", "line"] | None = None
     """What one question is in a text file, where it is the field `text`; by default the file."""
-    separator: Annotated[str, Field(pattern=r"^[^\r\n]*\S[^\r\n]*$")] | None = None
+    separator: Separator | None = None
     """A line that stands between the questions of a text file."""
     dataset_path: NonEmpty | None = None
     """A dataset for `datasets.load_dataset` to load, such as a hub id."""
@@ -133,13 +133,12 @@ class TaskSource(Section):
     @field_validator("path", mode="before")
     @classmethod
     def _as_strings(cls, value: Any) -> Any:
-        paths = value if isinstance(value, list | tuple) else [value]
-        return value and tuple(str(path) if isinstance(path, Path) else path for path in paths)
+        return value and as_strings(value)
 
     @field_validator("format", mode="before")
     @classmethod
     def _by_extension(cls, value: Any) -> Any:
-        return {"jsonl": "json", "txt": "text"}.get(value, value) if type(value) is str else value
+        return format_named(value)
 
     @field_validator("metric_list", mode="before")
     @classmethod
