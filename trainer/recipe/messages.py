@@ -35,6 +35,7 @@ SYNONYMS = {
     "model_name_or_path": "model.from_pretrained",
     "num_epochs": "training.epochs",
     "num_train_epochs": "training.epochs",
+    "optim": "optimizer.name",
     "output_dir": "run_dir",
     "per_device_eval_batch_size": "validation.eval_micro_batch_size",
     "per_device_train_batch_size": "training.micro_batch_size",
@@ -45,6 +46,7 @@ SYNONYMS = {
     "seq_length": "data.seq_len",
     "target_modules": "model.lora.targets",
     "tensor_model_parallel_size": "parallelism.tp",
+    "torch_compile": "training.compile",
     "warmup_steps": "optimizer.warmup_iters",
 }
 _EXPECTED = {
