@@ -15,9 +15,8 @@ from pydantic import TypeAdapter
 from .atomic import naming
 from .errors import CheckpointError, broken_link
 
-if (
-    TYPE_CHECKING
-):  # it imports torch, which a command need not wait for to find or hold a checkpoint
+# `rank_group` imports torch, which a command need not wait for to find or hold a checkpoint.
+if TYPE_CHECKING:
     from .rank_group import RankGroup
 
 FORMAT_VERSION = 1

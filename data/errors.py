@@ -1,3 +1,5 @@
+"""The errors and warnings about a user's data."""
+
 import shlex
 import sys
 from collections.abc import Iterator

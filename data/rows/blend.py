@@ -21,6 +21,8 @@ _MOST_ROWS_SURVEYED = 2**17  # per source, so that `shapes` is quick on any corp
 
 
 class TrainingRows:
+    """The rows of a training run, which can be read by index in any order."""
+
     def __init__(
         self,
         corpora: Mapping[str, Corpus],

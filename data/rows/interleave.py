@@ -26,6 +26,8 @@ class _Block(NamedTuple):
 
 
 class Interleaving:
+    """The order in which sources with these fixed weights supply the samples."""
+
     def __init__(self, weights: Sequence[Fraction]) -> None:
         scale = lcm(*(weight.denominator for weight in weights))
         self._weights = [int(weight * scale) for weight in weights]

@@ -1,3 +1,5 @@
+"""A small cache that the prefetch thread can share without a lock."""
+
 from collections.abc import Callable
 from typing import Generic, TypeVar
 

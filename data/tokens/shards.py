@@ -86,6 +86,8 @@ class Shard:
 
 
 class ShardBuilder:
+    """Gives the shards of one source their cache entries, building those that are missing."""
+
     def __init__(
         self, cache: Cache, inputs: object, write: Callable[[Iterable[Draft]], None], label: str
     ) -> None:

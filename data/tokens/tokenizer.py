@@ -26,6 +26,8 @@ _TOKEN_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
 
 class Tokenizer:
+    """A `tokenizer.json`, with the model's BOS and EOS, chat template and image processor."""
+
     def __init__(
         self, definition: bytes, origin: str | None, bos_id: int | None, eos_id: int | None
     ) -> None:

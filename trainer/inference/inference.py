@@ -39,9 +39,10 @@ class ReplicaWork(Protocol):
 
 
 class Inference:
-    """Every rank must call each method with the same requests, and gets all results in their order.
+    """Gives the likelihoods of continuations, and generates answers to prompts.
 
-    If `interrupted`, which must agree on all ranks, says to stop, every rank gets None.
+    Every rank must call each method with the same requests, and gets all results in their order. If
+    `interrupted`, which must agree on all ranks, says to stop, every rank gets None.
     """
 
     def __init__(self, engine: Engine, backoff: Backoff, interrupted: Callable[[], bool]) -> None:
@@ -91,10 +92,11 @@ class Inference:
                 progress(reported := done, total)
             if done == total or interrupted:
                 return done == total
-            if work.finished:
-                self._run_filler()
-            else:
-                self._backoff.run(lambda plan: work.step(plan.micro_batch_size * seq_len))
+            for _ in range(self._engine.passes_at_once):
+                if work.finished:
+                    self._run_filler()
+                else:
+                    self._backoff.run(lambda plan: work.step(plan.micro_batch_size * seq_len))
 
     def _run_filler(self) -> None:
         packed = RowPacker(self._engine.mesh.device).pack([np.zeros(1, np.int32)])

@@ -57,6 +57,8 @@ class Packer(Protocol):
 
 @dataclass(frozen=True)
 class TreePacker:
+    """Packs sequences into one row as a prefix tree, so that shared beginnings appear once."""
+
     device: Device
 
     def sort_key(self, sequence: Tokens) -> bytes:
@@ -99,6 +101,8 @@ class TreePacker:
 
 @dataclass(frozen=True)
 class RowPacker:
+    """Gives each sequence a padded row of its own."""
+
     device: Device
 
     def sort_key(self, sequence: Tokens) -> int:

@@ -29,6 +29,8 @@ from .weights import Weights
 
 @dataclass(frozen=True)
 class NativeKind:
+    """A model that runs on heldout's own decoder."""
+
     config: dict[str, Any]
 
     @property

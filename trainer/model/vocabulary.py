@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class Vocabulary:
+    """The tokenizer once all tokens are added, and the ids of those that this recipe adds."""
+
     def __init__(self, original: Tokenizer, earlier: Sequence[str], own: Sequence[str]) -> None:
         """`earlier` are the tokens that a checkpoint has added, and `own` are the recipe's."""
         self.tokens = tuple(dict.fromkeys([*earlier, *own]))

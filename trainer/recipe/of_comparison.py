@@ -50,7 +50,10 @@ class ComparisonRequest:
 
 
 def comparison_request(a: str, b: str, arguments: Sequence[str]) -> ComparisonRequest:
-    """`arguments` are `[RECIPE] [KEY=VALUE]...`. With no RECIPE, the sets are those of the runs."""
+    """Reads the command line of `heldout compare`, and the recipes that it leads to.
+
+    `arguments` are `[RECIPE] [KEY=VALUE]...`. With no RECIPE, the sets are those of the runs.
+    """
     models = _named_model("A", a), _named_model("B", b)
     recipe, overrides = split_arguments(arguments)
     if recipe and recipe.is_dir():

@@ -41,7 +41,10 @@ class Flips:
 
 
 def flipped(before: ScoredSet, after: ScoredSet, measure: Measure, tasks: int) -> Flips:
-    """`tasks` is how many share the page. The questions' own text is left for the caller to add."""
+    """Returns the questions whose value changed between two scorings of a task.
+
+    `tasks` is how many share the page. The questions' own text is left for the caller to add.
+    """
     documents, old_rows, new_rows = np.intersect1d(
         before.scores.document, after.scores.document, return_indices=True
     )

@@ -36,7 +36,10 @@ class Movers:
 def most_moved(
     moved: DocumentScores, describe: Callable[[int], tuple[str | None, int | None, str]]
 ) -> Movers:
-    """`moved` has each document's change, and `describe` gives its file, line and excerpt."""
+    """Returns the few documents whose loss rose most, and those whose loss fell most.
+
+    `moved` has each document's change, and `describe` gives its file, line and excerpt.
+    """
     # A document with no targets has not moved.
     changes = moved.nats / np.maximum(moved.targets, 1)
     order = np.argsort(changes, kind="stable")  # NaN sorts last, with the rises

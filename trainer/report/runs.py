@@ -32,6 +32,8 @@ def series_of(record: Record) -> Series:
 
 
 class Run:
+    """One run's records and per-document scores, arranged for the report's sections."""
+
     def __init__(self, run_dir: Path, name: str, *, whole: bool = False) -> None:
         """Unless `whole`, a long log's curves are drawn from a selection of its records."""
         require_metrics(run_dir)

@@ -34,6 +34,8 @@ class WeightsGone(RunError):
 
 @dataclass(frozen=True)
 class Baseline:
+    """The per-document scores that a job's changes are measured from, and their origin."""
+
     lineage: Lineage
     scores: dict[str, ScoredSet]  # by set; only rank 0 has them
     to_store: list[ScoredSet]  # all that the run's own round at step 0 does not hold
@@ -62,7 +64,10 @@ def _contents(sets: Iterable[ScoredSet]) -> set[str]:
 def find_baseline(
     job: Job, start: StartingPoint, sets: Sequence[AnySet], world: World, score: ScoreOrigin
 ) -> Baseline:
-    """Every rank must call this."""
+    """Reads each set's baseline, and has `score` make any that is needed but not stored.
+
+    Every rank must call this.
+    """
     lineage, moved = world.from_first(lambda: _lineage(job, start))
     origin = lineage.origin.also_of(start.run_dir)
     stored: list[ScoredSet] = []

@@ -43,7 +43,10 @@ class ComparedModel:
 
 
 def open_models(request: ComparisonRequest, world: World) -> tuple[ComparedModel, ComparedModel]:
-    """Every rank must call this."""
+    """Plans a job for each of A and B, and checks their files.
+
+    Every rank must call this.
+    """
     a, b = (_open(named, request, world) for named in request.models)
     given = request.settings.data.tokenizer
     if given and not (a.job.recipe.data.tokenizer or b.job.recipe.data.tokenizer):

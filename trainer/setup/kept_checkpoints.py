@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 
 
 class KeptCheckpoints:
-    """Only rank 0 uses it."""
+    """Keeps the trainer from pruning checkpoints until they are scored.
+
+    Only rank 0 uses it.
+    """
 
     def __init__(self, run_dir: Path) -> None:
         self._root = run_dir / "checkpoints"

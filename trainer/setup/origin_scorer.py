@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class OriginScorer:
+    """Scores the origin: the model that a run's changes are measured from."""
+
     job: Job
     user: UserParts
     mesh: Mesh

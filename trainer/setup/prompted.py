@@ -29,7 +29,10 @@ def prompted_sets(
     *,
     with_deferred: bool = True,
 ) -> list[FixedSet]:
-    """`generation` is how the model will be prompted once trained, if the job trains it."""
+    """Returns a set for each metric of each task, and one for each sample prompt.
+
+    `generation` is how the model will be prompted once trained, if the job trains it.
+    """
     config = recipe.validation
     names = [name for name, task in config.tasks.items() if with_deferred or not task.deferred]
     if not (names or config.samples):

@@ -23,7 +23,10 @@ _NO_STEP = -1
 
 
 def note_save(run_dir: Path, step: int) -> None:
-    """Call before each save. The note is outside `checkpoints/`, so that it outlasts a move."""
+    """Records the step of the latest save, by which `rewind` tells a crash from a deletion.
+
+    Call before each save. The note is outside `checkpoints/`, so that it outlasts a move.
+    """
     with replacing(run_dir / _LAST_SAVE) as file:
         file.write(b"%d" % step)
 

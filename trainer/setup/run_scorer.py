@@ -27,7 +27,10 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class RunScorer:
-    """Every rank must call each method. Only rank 0 reads and writes `book`."""
+    """Does the scoring that a `ScoreBook` plans, one checkpoint after another.
+
+    Every rank must call each method. Only rank 0 reads and writes `book`.
+    """
 
     job: Job
     user: UserParts

@@ -41,6 +41,8 @@ def origins_of(lineage: Lineage) -> tuple[str, str]:
 
 
 class ScoreBook:
+    """Plans the work of `heldout score` from a run's records, and stores its results."""
+
     def __init__(self, run_dir: Path, job: Job, lineage: Lineage, stored: Recipe) -> None:
         """`stored` is the run's own recipe, without the overrides that the job's has."""
         self.run_dir, self.lineage, self.folder = run_dir, lineage, ScoreFolder(run_dir)

@@ -19,6 +19,8 @@ _END_OF_MESSAGE = "\ufdd4"  # a noncharacter, which marks where an unfinished re
 
 
 class PromptEncoder:
+    """Tokenises prompts and their continuations, adding BOS and cutting to fit `seq_len`."""
+
     def __init__(self, prompting: Prompting, add_bos_token: bool | None) -> None:
         self._prompting = prompting
         self._tokenizer = tokenizer = prompting.tokenizer

@@ -33,6 +33,8 @@ Scores = dict[MetricKey, dict[int, Any]]  # what each question, by its index, gi
 
 
 class TaskGrader:
+    """Turns a model's answers to one of the harness's tasks into a `Grade` for each metric."""
+
     def __init__(self, task: Any, asked: list[AskedQuestion], think_end: str | None) -> None:
         self._task, self._asked, self._think_end = task, asked, think_end
         self._instances = [instance for each in asked for instance in each.instances]

@@ -19,6 +19,8 @@ from .task import Grade, Metric
 
 @dataclass(frozen=True)
 class Aggregate:
+    """One metric of a group: the mean of that metric over the group's tasks."""
+
     key: MetricKey
     parts: list[tuple[str, Metric]]  # each task that has the metric, by name
     weight_by_size: bool

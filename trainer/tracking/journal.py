@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 
 class Journal:
+    """The one way out for a job's records: to the log, the status file and the console."""
+
     def __init__(
         self, console: Console, run_log: RunLog | None, status: StatusWriter | None = None
     ) -> None:

@@ -58,6 +58,8 @@ class MirrorSpec:
 
 
 class Mirror:
+    """The trainer's handle on the process that feeds one dashboard."""
+
     def __init__(self, spec: MirrorSpec, on_problem: Callable[[str], None]) -> None:
         self._spec, self._on_problem = spec, on_problem
         self._complained = False

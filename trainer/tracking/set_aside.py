@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 
 class SetAside:
+    """One occasion on which files are set aside. It makes its folder only for the first file."""
+
     def __init__(self, run_dir: Path, reason: str, *, interrupted: bool = False) -> None:
         """`reason` begins the message, which is given only if something is set aside.
 

@@ -44,7 +44,10 @@ class _Progress(BaseModel, strict=True):
 
 
 def infer_status(run_dir: Path, trainer: str | None, locks_work: bool) -> RunStatus:
-    """`trainer` describes the job that holds the run's lock, if one is known to."""
+    """Works out a run's status from its lock file, log and newest checkpoint.
+
+    `trainer` describes the job that holds the run's lock, if one is known to.
+    """
     if trainer is not None:
         reason = None if metrics_path(run_dir).exists() else "starting"
         return _with_progress(run_dir).changed("alive", reason)

@@ -16,6 +16,8 @@ from ..tracking.record import Record
 
 @dataclass(frozen=True)
 class Blending:
+    """The recipe's training sources, whose weights may change from step to step."""
+
     sources: Mapping[str, Source]
     rows: TrainingRows
 

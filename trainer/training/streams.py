@@ -35,6 +35,8 @@ class Stream(Protocol):
 
 
 class FileStream:
+    """Takes training batches from the recipe's sources, following the blend as it changes."""
+
     def __init__(
         self, blending: Blending, state: TrainState, plan: BatchPlan, replica: int
     ) -> None:

@@ -15,6 +15,8 @@ from .records import group_fields, header
 
 
 class Backlog:
+    """A run's results by kind, step and set, from which it tells what has yet to be scored."""
+
     def __init__(self, trained: Iterable[Record], scored: Iterable[Record]) -> None:
         """Takes the trainer's records and the scorer's."""
         self._trained = {key_of(r): r for r in trained if r["kind"] in RESULT_KINDS}

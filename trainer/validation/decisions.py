@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class Decisions:
+    """Applies `keep_best`, early stopping and the forgetting budgets to each round's results."""
+
     def __init__(
         self,
         config: ValidationConfig,

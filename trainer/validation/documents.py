@@ -48,6 +48,8 @@ LOADER_FINGERPRINT = "loader"  # of every set from a user's loader, whose conten
 
 @dataclass(frozen=True)
 class ScoredSet:
+    """One set's per-document scores in one round, with where each document came from."""
+
     name: str
     # A hash of the content, the tokenizer and seq_len. Scores are compared only if it is equal.
     fingerprint: str
@@ -74,6 +76,8 @@ class StoredScores:
 
 
 class DocumentStore:
+    """The `documents/` folder of a run, or of its `scores/`."""
+
     def __init__(self, run_dir: Path) -> None:
         self.folder = run_dir / "documents"
 

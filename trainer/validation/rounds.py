@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Validator:
+    """Says which sets are due at a step, scores them, and acts on the results."""
+
     config: ValidationConfig
     sets: Sequence[AnySet]
     test_set: AnySet | None

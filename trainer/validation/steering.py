@@ -17,6 +17,8 @@ from .schedule import Schedule
 
 @dataclass(frozen=True)
 class Protection:
+    """A set's `protected_by` source, with the budget that steering keeps the set within."""
+
     source: str
     budget: float
     schedule: Schedule
@@ -25,6 +27,8 @@ class Protection:
 
 @dataclass(frozen=True)
 class Steering:
+    """Raises or lowers the share of each source that protects a set, after each round."""
+
     protections: Mapping[str, Protection]  # by set
 
     def forget_changed(self, state: TrainState, changed: set[str]) -> None:

@@ -23,6 +23,8 @@ class DamageError(Exception):
 
 
 class CheckedFile(NamedTuple):
+    """Where one array is stored, and where its checksums are."""
+
     path: str
     size: int
     page: int  # the bytes that each checksum covers

@@ -53,6 +53,8 @@ def refuse_reserved(text: str) -> str:
 
 
 class ChatTemplate:
+    """A compiled chat template, with the special tokens of one tokenizer."""
+
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self._sandbox = BoundedSandbox()
         self._template = _compile(source, self._sandbox)

@@ -22,6 +22,8 @@ SPELLED_IMAGE = (
 
 
 class Expander:
+    """Replaces each image's placeholder with the tokens that the processor gives that image."""
+
     def __init__(self, tokenizer: Tokenizer, processor: ImageProcessor) -> None:
         self._processor, self._special = processor, any_special_token(tokenizer)
         self._spelled = re.compile(f"({SPECIAL}?)({self._special.pattern})")

@@ -18,7 +18,10 @@ from .lazy import Block, LazyTensor
 
 
 def tensors_in(model: str, *, any_form: bool = True) -> dict[str, LazyTensor]:
-    """`model` is a folder or a hub id. Without `any_form`, only safetensors files will do."""
+    """Returns a model's stored tensors by name, without reading them.
+
+    `model` is a folder or a hub id. Without `any_form`, only safetensors files will do.
+    """
     tensors: dict[str, LazyTensor] = {}
     for path, listed in weight_files(model, any_form=any_form).items():
         found = _in_safetensors(path) if path.suffix == ".safetensors" else _in_pickle(path)

@@ -53,6 +53,8 @@ class ModelRules:
 
 @dataclass(frozen=True)
 class TransformersKind:
+    """A model that runs through transformers. Its counterpart is `NativeKind`, in `plain.py`."""
+
     config: Any
     origin: str
     overrides: dict[str, Any]

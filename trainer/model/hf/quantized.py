@@ -18,7 +18,10 @@ QUANTIZATION = "quantization_config"
 
 
 def dequantized(stored: Mapping[str, LazyTensor], model: str) -> dict[str, LazyTensor]:
-    """`stored` are the tensors in the files of `model`, whose config says how they are encoded."""
+    """Returns the tensors with each quantized weight and its scales as one ordinary weight.
+
+    `stored` are the tensors in the files of `model`, whose config says how they are encoded.
+    """
     config = read_config(model)
     settings = config.get(QUANTIZATION) or text_part(config).get(QUANTIZATION)
     if not settings:
