@@ -59,13 +59,3 @@ def _images(corpus: Corpus, windows: Windows, inputs: Ints) -> Iterator[ExtraPie
             yield ExtraPiece(name, "tokens", by_id[ids], column=column)
         for name, value in processed.pixels.items():
             yield ExtraPiece(name, "items", value, column=column)
-
-
-def filler_row(seq_len: int) -> Row:
-    return Row(
-        inputs=np.zeros(seq_len, np.int64),
-        targets=np.full(seq_len, NO_TARGET, np.int64),
-        positions=np.arange(seq_len, dtype=np.int64),
-        document_ids=np.full(seq_len, NO_DOCUMENT, np.int64),
-        is_text=np.zeros(seq_len, np.bool_),
-    )

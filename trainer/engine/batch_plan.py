@@ -81,6 +81,11 @@ class BatchPlan:
             steps = max(steps, MICRO_STEPS_PER_STAGE * self.pipeline_ranks)
         return self.with_size(math.ceil(self.local_batch_size / steps))
 
+    def in_passes(self, passes: int, samples: int) -> Self:
+        """Shrinks an `auto` micro-batch until `samples` take about `passes` forward passes."""
+        size = math.ceil(samples / (passes * self.replicas))
+        return self.with_size(size) if self.auto and size < self.micro_batch_size else self
+
     def limited_to(self, samples: int) -> Self:
         """Returns a plan whose global batch and micro-batches are no larger than `samples` need."""
         enough = math.ceil(samples / self.replicas) * self.replicas

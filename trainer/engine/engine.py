@@ -21,7 +21,7 @@ from ..parallel.context import CHUNKS_PER_RANK, RowSplit
 from ..parallel.pipeline import Pipeline
 from ..parallel.sharding import ShardedModel, local_shard
 from ..state import TrainState
-from .batch_plan import BatchPlan
+from .batch_plan import MICRO_STEPS_PER_STAGE, BatchPlan
 from .extras import ExtraInputs
 from .gate import Gate
 from .micro_batch import MicroBatch, Readout
@@ -94,6 +94,8 @@ class Engine:
         row_split = self._row_split and self._row_split.balanced_for(batch.positions)
         micro_batch = MicroBatch.of(batch, counts, self.mesh.device, repack, row_split)
         micro_batch.extras = self._extras.of(batch)
+        if self.mesh.rehearsal:  # a real row may have more targets than the made-up one
+            micro_batch.scored = None
         return micro_batch
 
     def accumulate(self, local_batch: LocalBatch, plan: BatchPlan) -> list[MicroBatch]:
@@ -192,9 +194,13 @@ class Engine:
 
     def score(self, local_batch: LocalBatch, plan: BatchPlan) -> list[MicroBatch]:
         micro_batches = self._micro_batches(local_batch, plan)
-        for micro_batch in micro_batches:
-            self._forward(micro_batch)
+        self._forward(micro_batches)
         return micro_batches
+
+    @property
+    def passes_at_once(self) -> int:
+        """How many forward passes keep every rank busy, if no rank waits for all between them."""
+        return MICRO_STEPS_PER_STAGE * self.mesh.layout.pp if self._pipeline else 1
 
     def can_cache(self, length: int) -> bool:
         """Whether `infer` takes a `CachedAttention` for sequences of up to `length` tokens."""
@@ -212,13 +218,14 @@ class Engine:
         batch = batch.padded(len(batch), math.ceil(batch.width / tp) * tp)
         micro_batch = MicroBatch.of(batch, [0] * len(batch), self.mesh.device, None)
         micro_batch.cached, micro_batch.readout = cached, readout
-        output = self._forward(micro_batch)
+        output = self._forward([micro_batch])
         return output if self.model.stages[-1].last else None
 
-    def _forward(self, micro_batch: MicroBatch) -> Tensor:
+    def _forward(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        """Returns this rank's output for the last of them."""
         if self._pipeline:
-            return self._pipeline.score(micro_batch)
-        return self.model.stages[0].run(micro_batch)
+            return self._pipeline.score(micro_batches)
+        return [self.model.stages[0].run(micro_batch) for micro_batch in micro_batches][-1]
 
     def rehearse(self, local_batch: LocalBatch, plan: BatchPlan, training: bool) -> None:
         """Uses the memory that `accumulate` or `score` would, but needs no other pipeline rank."""

@@ -19,9 +19,16 @@ class ModelWithLoss(Stage):
     that has a `readout`, the last stage returns its result, and there are no losses.
     """
 
-    def __init__(self, model: nn.Module, last: bool, dtype: torch.dtype, kernels: Kernels) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        last: bool,
+        dtype: torch.dtype,
+        kernels: Kernels,
+        z_weight: float = 0.0,
+    ) -> None:
         super().__init__(model, last, dtype)
-        self.kernels = kernels
+        self.kernels, self.z_weight = kernels, z_weight
         self.arguments = batch_arguments(model)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -36,7 +43,12 @@ class ModelWithLoss(Stage):
         if self.last and micro_batch.readout:
             return micro_batch.readout(output)
         if self.last:
-            output, nats = cross_entropy(output, batch.targets, self.kernels)
+            z_weight = self.z_weight if torch.is_grad_enabled() else 0.0
+            output, nats, z_loss = cross_entropy(
+                output, batch.targets, self.kernels, micro_batch.scored, z_weight
+            )
+            if z_loss is not None:
+                micro_batch.add_aux("z_loss", z_loss.double())
             if micro_batch.row_split:
                 nats = micro_batch.row_split.gather(nats.detach())
             if micro_batch.repack is not None:
@@ -56,7 +68,7 @@ class ModelWithLoss(Stage):
                 total = value.double() * present.sum()
             else:
                 total = torch.where(present, value, 0).sum(dtype=torch.float64)
-            micro_batch.aux[name] = micro_batch.aux.get(name, 0) + total.detach()
+            micro_batch.add_aux(name, total.detach())
             output = _AttachAuxLoss.apply(output, total)  # type: ignore[no-untyped-call]
         assert isinstance(output, Tensor)
         return output

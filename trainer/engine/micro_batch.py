@@ -11,6 +11,7 @@ from ..devices import Device
 from ..model.interface import DeferredLogits
 from ..model.kv_cache import CachedAttention
 from ..parallel.context import RowSplit
+from .loss import tokens_to_score
 
 Readout = Callable[[Tensor | DeferredLogits], Tensor]
 
@@ -26,6 +27,7 @@ class MicroBatch:
     offsets: Tensor  # where each document starts in the flattened rows, and where the last ends
     host_offsets: Tensor  # a host copy of `offsets`, which is read without waiting for the device
     targets_per_row: list[int]  # of the original rows, before unpacking and without filler
+    scored: Tensor | None = None  # the places that need logits, from `tokens_to_score`; None is all
     repack: Tensor | None = None  # from `Batch.unpacked`: where each original target was moved to
     nats: Tensor | None = None  # [rows, width]: each target's loss, set only on the last stage
     aux: dict[str, Tensor] = field(default_factory=dict)  # auxiliary losses, summed over targets
@@ -53,9 +55,13 @@ class MicroBatch:
             device.upload(offsets),
             offsets,
             counts,
+            device.upload(tokens_to_score(batch.targets)),
             None if repack is None else device.upload(repack),
             row_split=row_split,
         )
+
+    def add_aux(self, name: str, total: Tensor) -> None:
+        self.aux[name] = self.aux.get(name, 0) + total
 
     def argument(self, name: str) -> object:
         """Returns one of the arguments that a model's `forward` may ask for."""

@@ -1,7 +1,8 @@
 """Runs micro-batches through a model whose stages are on different ranks (pipeline parallelism).
 
 Training uses torch's 1F1B schedules, which overlap the micro-batches so that every stage has work.
-Scoring has no backward pass, and simply sends each micro-batch from one stage to the next.
+Scoring has no backward pass, so the ranks take turns in step: in each, a rank runs one stage on one
+micro-batch, sends the result on, and receives its next input.
 """
 
 from collections.abc import Sequence
@@ -12,8 +13,19 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
+from .layout import Layout
 from .sharding import ShardedModel
 from .stage import HasBatch
+
+
+def forward_turn(micro_batch: int, stage: int, layout: Layout) -> int:
+    """Returns the turn in which a stage scores a micro-batch. No rank has two in one turn.
+
+    Interleaved stages go round the ranks several times, so the micro-batches enter in waves of one
+    for each rank, and a wave goes all the way before the next follows it.
+    """
+    wave, place = divmod(micro_batch, layout.pp)
+    return wave * layout.stages + place + stage
 
 
 class Pipeline:
@@ -37,21 +49,36 @@ class Pipeline:
             *arguments, target=torch.empty(len(micro_batches)), return_outputs=False
         )
 
-    def score(self, micro_batch: HasBatch) -> Tensor:
-        """Runs one micro-batch forward, sending its activations from each stage to the next.
+    def score(self, micro_batches: Sequence[HasBatch]) -> Tensor:
+        """Runs micro-batches forward, each one a stage behind the one before it.
 
-        Unlike a torch schedule, this accepts any shape and keeps no outputs. It returns that of
-        this rank's latest stage.
+        Unlike a torch schedule, this accepts any shapes and keeps no outputs. It returns this
+        rank's latest.
         """
-        group, ranks = self._mesh.pipeline, self._mesh.layout.pp
-        for index, stage in self._stages.items():
-            x = None
-            if index > 0:
-                x = self._activations(micro_batch.batch.inputs)
-                dist.recv(x, group=group, group_src=(index - 1) % ranks)
-            output = stage.run(micro_batch, x)
-            if not stage.last:
-                dist.send(output, group=group, group_dst=(index + 1) % ranks)
+        layout, group, me = self._mesh.layout, self._mesh.pipeline, self._mesh.pipeline_rank
+        turns = {
+            forward_turn(number, index, layout): (micro_batch, index)
+            for number, micro_batch in enumerate(micro_batches)
+            for index in self._stages
+        }
+        received = None
+        for turn in range(-1, max(turns) + 1):
+            messages = []
+            if turn in turns:
+                micro_batch, index = turns[turn]
+                output, received = self._stages[index].run(micro_batch, received), None
+                if not self._stages[index].last:
+                    messages.append((dist.isend, output, me + 1))
+            if turn + 1 in turns and turns[turn + 1][1] > 0:
+                received = self._activations(turns[turn + 1][0].batch.inputs)
+                messages.append((dist.irecv, received, me - 1))
+            # Posted together, as with interleaved stages every rank sends before any receives.
+            operations = [
+                dist.P2POp(operation, tensor, group=group, group_peer=peer % layout.pp)
+                for operation, tensor, peer in messages
+            ]
+            for work in dist.batch_isend_irecv(operations) if operations else ():
+                work.wait()
         return output
 
     def rehearse(self, micro_batches: Sequence[HasBatch]) -> None:

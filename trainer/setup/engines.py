@@ -42,7 +42,8 @@ def new_engine(job: Job, mesh: Mesh, execution: Execution, model: nn.Module) -> 
     If `model` is on the meta device, the caller must still fill in the weights' values.
     """
     kernels = Kernels().compiled() if execution.compile else Kernels()
-    new_stage = partial(ModelWithLoss, dtype=execution.dtype, kernels=kernels)
+    z_weight = job.recipe.training.z_loss
+    new_stage = partial(ModelWithLoss, dtype=execution.dtype, kernels=kernels, z_weight=z_weight)
     spec, config = job.model_spec, job.recipe.optimizer
     groups = parameter_groups(model, spec, config) if job.train_plan else None
     sharded = ShardedModel(model, spec.plan, mesh, execution, new_stage, spec.has_base)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ...data.rows.batch import Batch, LocalBatch
-from ...data.rows.row import NO_TARGET, filler_row
+from ...data.rows.row import NO_TARGET
 from .. import devices
 from ..engine.backoff import Backoff
 from ..engine.batch_plan import BatchPlan
@@ -80,8 +80,13 @@ class Scorer:
 
     @property
     def _plan(self) -> BatchPlan:
-        plan = self._backoff.plan
-        return plan.limited_to(self._most_rows) if self._most_rows else plan
+        plan, rows = self._backoff.plan, self._most_rows
+        plan = plan.limited_to(rows) if rows else plan
+        return plan.in_passes(self._engine.passes_at_once, rows or plan.global_batch_size)
+
+    @property
+    def _rows_at_once(self) -> int:
+        return self._plan.forward_size * self._engine.passes_at_once
 
     def _forward(self, local_batch: LocalBatch) -> list[MicroBatch]:
         return self._backoff.run(lambda _: self._engine.score(local_batch, self._plan))
@@ -89,7 +94,8 @@ class Scorer:
     def _score_files(
         self, sets: Sequence[FileSet], counters: Mapping[str, int], done: Collection[str]
     ) -> dict[str, Score]:
-        windows = [s.schedule.window(counters.get(s.name, 0), len(s.rows)) for s in sets]
+        starts = [counters.get(s.name, 0) - s.samples_per_round * (s.name in done) for s in sets]
+        windows = [s.schedule.window(at, len(s.rows)) for s, at in zip(sets, starts, strict=True)]
         queue = [(index, row) for index, window in enumerate(windows) for row in window]
         ends = list(accumulate(map(len, windows)))
         first_document = [0, *accumulate(len(s.rows.corpus) for s in sets)]
@@ -98,18 +104,15 @@ class Scorer:
         table = torch.zeros(3, first_document[-1], dtype=torch.float64, device=device.location)
         width, aux = sets[0].rows.seq_len, []
 
-        # A resumed round runs filler in place of the finished sets' rows, so that the other rows
-        # fall into the same micro-batches as they would have without the stop.
+        # A resumed round runs again the finished sets' rows that share a micro-batch with others,
+        # so that those are rounded as they would have been without the stop.
         at = next(place for place, (index, _) in enumerate(queue) if sets[index].name not in done)
-        at -= at % self._plan.forward_size
+        at -= at % self._rows_at_once
         with self._engine.scoring():
             while at < len(queue) and not self._interrupted():
-                chunk = queue[at : at + self._plan.forward_size]
+                chunk = queue[at : at + self._rows_at_once]
                 mine = chunk[self._mesh.replica :: self._mesh.layout.replicas]
-                rows = [
-                    filler_row(width) if sets[index].name in done else sets[index].rows[row]
-                    for index, row in mine
-                ]
+                rows = [sets[index].rows[row] for index, row in mine]
                 batch = Batch.stack(rows, width)
                 micro_batches = self._forward(LocalBatch(batch, self._plan.sizes(len(chunk))))
                 aux += [m.aux for m in micro_batches if m.aux]

@@ -50,7 +50,7 @@ def either_library(request, monkeypatch):
 def test_chunked_loss_and_gradients_equal_the_plain_ones(monkeypatch, chunk, dtype, tolerance):
     monkeypatch.setattr(cpu.Cpu, "logits_per_chunk", chunk * VOCABULARY)
     hidden, weight, targets = problem(dtype)
-    total, nats = cross_entropy(DeferredLogits(hidden, weight), targets, Kernels())
+    total, nats, _ = cross_entropy(DeferredLogits(hidden, weight), targets, Kernels())
     gradients = torch.autograd.grad(total / 2, (hidden, weight))
 
     logits = hidden.double() @ weight.double().T
@@ -84,7 +84,7 @@ def test_non_finite_value_counts_at_a_target_and_not_in_padding():
     hidden, weight, targets = problem(torch.float32)
     with torch.no_grad():
         hidden[0, 0] = hidden[1, 0] = torch.nan
-        _, nats = cross_entropy(DeferredLogits(hidden, weight), targets, Kernels())
+        nats = cross_entropy(DeferredLogits(hidden, weight), targets, Kernels()).nats
     assert nats.isnan().nonzero().tolist() == [[0, 0]]
 
 

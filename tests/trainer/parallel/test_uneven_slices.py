@@ -30,7 +30,7 @@ def _losses_over_uneven_sizes():
         weight = distribute_tensor(whole, mesh, [Shard(0)], src_data_rank=None)
         inputs = [x.requires_grad_() for x in (hidden, weight, whole)]
         with patch.object(Cpu, "logits_per_chunk", chunk), Collectives() as seen:
-            total, _ = cross_entropy(DeferredLogits(hidden, weight), targets, Kernels())
+            total, *_ = cross_entropy(DeferredLogits(hidden, weight), targets, Kernels())
             for_hidden, for_weight = torch.autograd.grad(total, inputs[:2])
         expected = F.cross_entropy(hidden[0] @ whole.T, targets[0], reduction="sum")
         torch.testing.assert_close(
