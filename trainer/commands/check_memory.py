@@ -12,6 +12,8 @@ from ...data.rows.heaviest_batch import heaviest_batch
 from ..devices.base import Defaults
 from ..engine.batch_plan import BatchPlan, training_plan
 from ..engine.memory_estimate import Peak, Sizes, Trained, peak_memory
+from ..engine.muon import Muon
+from ..engine.optimizer import parameter_groups
 from ..engine.rehearsal import HEADROOM
 from ..errors import RunError
 from ..model.names import embedding_and_head
@@ -54,11 +56,15 @@ class Estimator:
         held = (p for m in (experts(model) if experts else ()) for p in m.parameters(recurse=False))
         self._in_experts = sum(p.numel() for p in held)
         in_blocks = sum(map(_trained_size, blocks))
+        groups = parameter_groups(model, job.model_spec, job.recipe.optimizer)
+        matrices = [model.get_parameter(name) for name in groups.get(Muon, ())]
         self._trained = Trained(
             in_blocks / max(1, self._in_blocks),
             (_trained_size(model) - in_blocks) / self._others,
             head=bool(_trained_size(embedding_and_head(model)[1])),
             has_base=job.model_spec.has_base,
+            by_muon=sum(p.numel() for p in matrices) / _trained_size(model),
+            largest_matrix=max((p.shape[-2:].numel() for p in matrices), default=0),
         )
 
     def at(self, layout: Layout, execution: Execution, plan: BatchPlan) -> MemoryEstimate:

@@ -17,6 +17,7 @@ from ..parallel.blocks import Execution
 from ..parallel.context import CHUNKS_PER_RANK
 from ..parallel.experts import REHEARSED_IMBALANCE
 from ..parallel.layout import Layout
+from ..parallel.matrix_schedule import HELD_PER_ROUND, OWNED_PER_ROUND
 from .batch_plan import BatchPlan
 
 BATCH_BYTES = 4 * 8  # per token: its input, target, position and document id, each an int64
@@ -30,6 +31,8 @@ class Trained:
     of_others: float
     head: bool  # whether the loss computes the head's gradient
     has_base: bool  # whether the frozen weights are held in the compute dtype
+    by_muon: float = 0  # the share of the trained parameters, which have one moment and not two
+    largest_matrix: int = 0  # the values in the largest matrix that Muon works on
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ def peak_memory(
     # Copies of the weights in the compute dtype: gathered by FSDP, or else cast by autocast.
     shard = exact * (trained + elsewhere * sizes.trained.of_blocks) / layout.dp_shard
     frozen = parameters - trained + elsewhere * (1 - sizes.trained.of_blocks)
-    state = 3 * shard + frozen_size * frozen / layout.dp_shard
+    state = (3 - sizes.trained.by_muon) * shard + frozen_size * frozen / layout.dp_shard
     resharded = layout.dp_shard > 1 and not pipelined  # so only the block in use is gathered
     gathered = size * (ends + block if resharded else parameters) if under_fsdp else 0
     cast = trained_block if sizes.trained.has_base else block
@@ -132,7 +135,17 @@ def peak_memory(
         )
     else:
         moments.append((0, of_blocks + of_head + exact * head))
+    moments.append((0, shard + size * _muon_buffers(sizes.trained, shard / exact, layout)))
     return Peak(state, *max(moments, key=sum))
+
+
+def _muon_buffers(trained: Trained, shard: float, layout: Layout) -> float:
+    """Returns the values in Muon's buffers, for a rank whose trained shards have `shard` values."""
+    held = shard * trained.by_muon
+    owned = max(trained.largest_matrix, min(held / layout.dp_replicate, OWNED_PER_ROUND))
+    messages = (owned + min(held, HELD_PER_ROUND)) * (layout.world_size > layout.pp)
+    # Newton-Schulz takes one shape at a time, with a second copy and two Gram matrices.
+    return owned + max(messages, owned + trained.largest_matrix)
 
 
 def _of_one_rank(sizes: Sizes, layout: Layout) -> Sizes:

@@ -60,9 +60,11 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     # The norm is at least the largest singular value, which must start at 1 or less.
     norms = torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=_SMALLEST_NORM)
     x, tall = matrices.div_(norms), matrices.shape[1] > matrices.shape[2]
+    spare, side = torch.empty_like(x), min(x.shape[1:])
+    gram, polynomial = x.new_empty(2, len(x), side, side)
     for _ in range(_ITERATIONS):
-        gram = x.mT @ x if tall else x @ x.mT  # the smaller of the two
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        torch.bmm(*((x.mT, x) if tall else (x, x.mT)), out=gram)
+        torch.baddbmm(gram, gram, gram, beta=b, alpha=c, out=polynomial)
         factors = (x, polynomial) if tall else (polynomial, x)
-        x = torch.baddbmm(x, *factors, beta=a)
+        x, spare = torch.baddbmm(x, *factors, beta=a, out=spare), x
     return x

@@ -1,7 +1,7 @@
 """Finds a model's hidden matrices: the weights that map one vector of features to another.
 
 Tables that are looked up, and classifiers with a row for each token or expert, are not among them.
-They are told apart by the model's structure, so this serves any family and a user's own module.
+They are found by structure and by PyTorch's usual names, in any family or a user's own module.
 """
 
 import re
@@ -14,17 +14,19 @@ from .names import head_of
 from .spec import ModelSpec
 from .transforms import lora
 
-_EMBEDS = re.compile(r"Embed(|ding|dings|der)$")  # in the name of a class
+# How the name of a module, or of its class, ends if it embeds its input or routes it to experts.
+_EMBEDS_OR_ROUTES = re.compile(r"(embed|embeddings?|embedder|router)$", re.IGNORECASE)
 
 
 def hidden_matrices(model: nn.Module, spec: ModelSpec) -> set[str]:
     """Returns the names of the hidden matrices, of stacks of them, and of their LoRA adapters."""
-    weights = [(layer, weight) for layer in model.modules() for weight in _matrices_of(layer)]
-    others = [*_embeddings(model), *_routers(model)]
-    # By identity, so that a weight which is tied to an embedding is left out too.
+    others = {*_embeddings_and_named_routers(model), *_routers_beside_experts(model)}
+    # By identity, so that a head which is tied to an embedding is known as the same weight.
     excluded = {id(weight) for layer in others for weight in layer.parameters()}
+    layers = [layer for layer in model.modules() if layer not in others]
+    weights = [(layer, weight) for layer in layers for weight in _matrices_of(layer)]
     excluded.add(id(_head_weight(model, spec, weights)))
-    hidden = set()
+    hidden = set[int]()
     for layer, weight in weights:
         if id(weight) not in excluded:
             adapters = (getattr(layer, name) for name in (lora.A, lora.B) if hasattr(layer, name))
@@ -51,15 +53,15 @@ def _is_stack(layer: nn.Module, parameter: Tensor) -> bool:
     return is_experts and parameter.ndim == 3
 
 
-def _embeddings(model: nn.Module) -> Iterator[nn.Module]:
-    """Yields the embedding tables, and modules that embed such things as an image's patches."""
-    for module in model.modules():
-        is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        if is_table or (module is not model and _EMBEDS.search(type(module).__name__)):
+def _embeddings_and_named_routers(model: nn.Module) -> Iterator[nn.Module]:
+    """Only its name tells a linear layer that embeds an image's patches from a hidden one."""
+    for name, module in model.named_modules():
+        named = name and any(map(_EMBEDS_OR_ROUTES.search, (name, type(module).__name__)))
+        if named or isinstance(module, nn.Embedding | nn.EmbeddingBag):
             yield module
 
 
-def _routers(model: nn.Module) -> Iterator[nn.Module]:
+def _routers_beside_experts(model: nn.Module) -> Iterator[nn.Module]:
     """Yields each module beside a layer's experts whose matrices have one row for each expert."""
     for parent in model.modules():
         counts = {_count_of_experts(name, child) for name, child in parent.named_children()}

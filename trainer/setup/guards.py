@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...checkpointing.checkpoint import Checkpoint
+from ...data.schema import Section
 from ..errors import RunError
 from ..recipe.recipe import Recipe
 from ..recipe.yaml_text import read_recipe
@@ -101,11 +102,23 @@ def _changed_identity(
     return list(differences({key: stored.get(key) for key in identity}, identity))
 
 
+def _with_later_keys(stored: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """Gives a stored recipe the default of each key that its release did not have yet."""
+    for name, section in recipe:
+        if isinstance(section, Section) and name in stored:
+            defaults = {key: field.default for key, field in type(section).model_fields.items()}
+            plain = {
+                k: value for k, value in defaults.items() if isinstance(value, str | int | float)
+            }
+            stored[name] = plain | stored[name]
+    return stored
+
+
 def check_resume(checkpoint: Checkpoint, job: Job, *, branches: bool) -> None:
-    """Raises if the recipe's batch or length does not fit the run, and logs its other changes."""
+    """Raises if the batch, optimizer or length does not fit the run, and logs other changes."""
     run, step = read_run(checkpoint), checkpoint.step
     now, plan = job.written.resolved(), job.train_plan
-    before = read_recipe(checkpoint.path / "recipe.yaml")
+    before = _with_later_keys(read_recipe(checkpoint.path / "recipe.yaml"), job.written)
     # A mapping that an earlier release did not have is no change while it is empty.
     changes = {
         key: (old, new) for key, old, new in differences(before, now) if (old, new) != (None, {})
@@ -115,6 +128,12 @@ def check_resume(checkpoint: Checkpoint, job: Job, *, branches: bool) -> None:
         raise RunError(
             f"checkpoint.branch_from: {job.written.run_dir} already holds a run that did not "
             f"branch from {parent}; give the branch a new run_dir, or remove branch_from to resume"
+        )
+    if plan and "optimizer.name" in changes:
+        began, wanted = changes["optimizer.name"]
+        raise RunError(
+            f"optimizer.name: {checkpoint.path} holds {began}'s state, which {wanted} cannot "
+            f"continue from; set optimizer.name: {began}. {_NEW_RUN}"
         )
     batch = run["global_batch_size"]
     if plan and plan.global_batch_size != batch and "training.global_batch_size" not in changes:
