@@ -46,7 +46,7 @@ class BaseFinder:
         return cls(absolute(place))
 
     def signed(self, source: WeightSource) -> WeightSource:
-        return source.model_copy(update={"digest": self._digest(source)})
+        return source.model_copy(update={"digest": self._digests(source)[0]})
 
     def find(self, base: WeightSource) -> WeightSource:
         """Returns `base` at its present place. Raises if it is not there, or has changed."""
@@ -62,7 +62,7 @@ class BaseFinder:
         remedy = f"Restore it, or give its new place as {key} (for an export, as --base)"
         for place in places:
             try:
-                if self._digest(place) == base.digest:
+                if base.digest in self._digests(place):
                     return place
             except USER_ERRORS as error:
                 if not is_gone:
@@ -80,11 +80,13 @@ class BaseFinder:
             f" are not those that it was trained on, which were in {was}. {remedy}"
         )
 
-    def _digest(self, source: WeightSource) -> str | None:
+    def _digests(self, source: WeightSource) -> list[str | None]:
+        """The first is the one to record. Earlier adapters have that of a whole checkpoint."""
         if source.checkpoint:
-            return open_checkpoint(source.checkpoint).digest
+            checkpoint = open_checkpoint(source.checkpoint)
+            return [checkpoint.tensor_digest, checkpoint.digest]
         if source.pretrained is None:
-            return None
+            return [None]
         cache = Cache(self.cache_dir)
         hashes = sorted(map(cache.content_hash, weight_files(source.pretrained, any_form=True)))
-        return hashlib.sha256("".join(hashes).encode()).hexdigest()
+        return [hashlib.sha256("".join(hashes).encode()).hexdigest()]
