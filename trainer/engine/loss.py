@@ -74,8 +74,11 @@ class Kernels:
     add: Callable[[Tensor, Tensor], None] = _add
 
     def compiled(self) -> "Kernels":
-        by_token = map(_compiled_for_any_length, (self.log_partition, self.to_gradient))
-        return Kernels(*by_token, torch.compile(self.add))
+        return Kernels(
+            _compiled_for_any_length(self.log_partition),
+            _compiled_for_any_length(self.to_gradient),
+            torch.compile(self.add),
+        )
 
 
 def _compiled_for_any_length(kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ Scoring has no backward pass, so the ranks take turns in step: in each, a rank r
 micro-batch, sends the result on, and receives its next input.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -63,7 +63,7 @@ class Pipeline:
         }
         received = None
         for turn in range(-1, max(turns) + 1):
-            messages = []
+            messages: list[tuple[Callable[..., Any], Tensor, int]] = []
             if turn in turns:
                 micro_batch, index = turns[turn]
                 output, received = self._stages[index].run(micro_batch, received), None
