@@ -1,7 +1,10 @@
 #!/usr/bin/env bash
 # Checks this checkout on the GPUs here, with the Python on PATH, in under 10 minutes and with no
-# network: the GPU tests (among them the main job on real text with a kill and a resume, and a real
-# out-of-memory back-off), then the benchmark. Arguments go to the benchmark.
+# network: the GPU tests, then the benchmark. Arguments go to the benchmark.
+#
+# The tests compare runs with the same ones on the CPU: the main job with a kill and a resume, LoRA
+# and its export, Muon, z_loss, generation, transformers' families and experts. One more backs off
+# from a real out-of-memory error.
 #
 # heldout itself need not be installed. Its dependencies must be, with transformers, accelerate,
 # pytest, pytest-timeout, pytest-xdist and hypothesis.
@@ -32,7 +35,11 @@ part() {
     *) echo "$name: FAILED with status $status" && failed=1 ;;
   esac
 }
-part "The tests" 270 python -m pytest -q --gpu -n 3 --dist worksteal --durations 5 \
+# Six tests compile on one GPU, and eight more on two. Allowing each a minute of a core, they need
+# several workers to end in time. The other tests take seconds.
+cores=$(python -c 'import os; print(len(os.sched_getaffinity(0)))')
+workers=$((cores < 6 ? 3 : cores > 16 ? 8 : cores / 2))
+part "The tests" 270 python -m pytest -q --gpu -n "$workers" --dist worksteal --durations 5 \
   tests/test_gpu.py tests/trainer/model/test_attention.py tests/trainer/inference/test_inference.py
 if python -c 'import torch; card = torch.cuda.get_device_properties(0); exit(card.major < 8 or card.total_memory < 70e9)'; then
   part "The benchmark" 585 python scripts/benchmark.py --parts bf16 validation --repeats 1 --goals-only "$@"

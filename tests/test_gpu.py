@@ -1,6 +1,7 @@
-"""The main job down the CUDA branches, against the CPU's numbers.
+"""Each kind of job down the CUDA branches, against the CPU's numbers.
 
-The same tests run on the stand-in in CI, and on real cards from `scripts/gpu_check.sh`.
+The same tests run on the stand-in in CI, and on real cards from `scripts/gpu_check.sh`. On a card,
+compiling takes most of the time, so the runs that compile share one small model wherever they can.
 """
 
 import json
@@ -20,7 +21,7 @@ from heldout.trainer.training.step import Stepper
 from tests.every_family import tiny_models
 from tests.runs import changed, records, save, state, tensors, tiny, train
 from tests.stand_in.gpu import stand_in_gpu
-from tests.trainer.model.folders import starting_from
+from tests.trainer.model.folders import exported, starting_from
 from tests.trainer.saving.events import before_step, said
 from tests.trainer.tracking.servers import free_port
 from tests.trainer.training.test_spikes import skipped_steps, skipping, train_planted
@@ -53,10 +54,24 @@ def launch(values, card, ranks=1, kill_before_step=0):
     return subprocess.run(command, env=environment, timeout=400).returncode
 
 
+def finish(values, card, ranks=1):
+    """Trains to the end: in this process on a machine with no GPU, as that is seconds quicker."""
+    if torch.cuda.is_available():
+        assert launch(values, card, ranks) == 0
+        return
+    torch.compiler.reset()
+    with stand_in_gpu() if card == "stand-in" else nullcontext():
+        train(values)
+
+
 def assert_tracks(values, expected, tolerance):
     for ours, theirs in zip(records(values), records(expected), strict=True):
         assert [ours.get(key) for key in COUNTS] == [theirs.get(key) for key in COUNTS]
+        if theirs["kind"] == "sample":
+            assert ours["text"] == theirs["text"]
+            continue
         assert ours["loss"] == pytest.approx(theirs["loss"], abs=tolerance)
+        assert ours.get("aux", {}) == pytest.approx(theirs.get("aux", {}), abs=tolerance)
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +89,7 @@ def on_cpu(tmp_path_factory):
         checkpoint={"save_interval": 4},
         logging={"tensorboard": False},
     )
-    assert launch(values, "cpu") == 0
+    finish(values, "cpu")
     assert all(record["delta"] < -0.3 for record in records(values, "validation")[-3:])
     return values
 
@@ -90,13 +105,15 @@ def test_a_killed_run_on_real_text_resumes_and_tracks_the_cpu(
     assert launch(values, card, ranks, kill_before_step=10) != 0
     assert state(values)["step"] in (4, 8)  # the later one may still have been on its way
     baseline = records(values)[:3]
-    assert launch(values, card, ranks) == 0
+    finish(values, card, ranks)
     assert records(values)[:3] == baseline and Path(values["run_dir"], "report.html").exists()
     assert_tracks(values, on_cpu, 0.02)
 
 
 @on_each_layout
-def test_an_adapter_on_a_bf16_base_tracks_the_cpu(on_cpu, tmp_path, card, ranks, parallelism):
+def test_an_adapter_on_a_bf16_base_and_its_export_track_the_cpu(
+    on_cpu, tmp_path, card, ranks, parallelism
+):
     if card == "cuda" and torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs")
     expected = changed(
@@ -107,8 +124,41 @@ def test_an_adapter_on_a_bf16_base_tracks_the_cpu(on_cpu, tmp_path, card, ranks,
         checkpoint={"finetune_from": on_cpu["run_dir"]},
     )
     values = changed(expected, run_dir=tmp_path / "run", parallelism=parallelism)
-    assert launch(expected, "cpu") == launch(values, card, ranks) == 0
+    finish(expected, "cpu")
+    finish(values, card, ranks)
     assert_tracks(values, expected, 0.02)
+
+    text = torch.tensor([list(b"def main():\n    return the answer")])
+    base, theirs, ours = (
+        exported(Path(run["run_dir"]), tmp_path / str(index), dtype="float32")(text).logits
+        for index, run in enumerate((on_cpu, expected, values))
+    )
+    assert (ours - theirs).norm() < 0.25 * (theirs - base).norm()  # of what the adapter learnt
+
+
+@pytest.fixture(scope="module")
+def with_muon(on_cpu, tmp_path_factory):
+    values = changed(
+        on_cpu,
+        run_dir=tmp_path_factory.mktemp("muon"),
+        training={"z_loss": 0.01},
+        optimizer={"name": "muon"},
+    )
+    finish(values, "cpu")
+    assert all(record["aux"]["z_loss"] > 0.1 for record in records(values, "train"))
+    return values
+
+
+@pytest.mark.parametrize(
+    ("card", "ranks"),
+    [("stand-in", 1), *(pytest.param("cuda", ranks, marks=on_cuda) for ranks in (1, 2))],
+)
+def test_muon_and_z_loss_in_bf16_track_the_cpu(with_muon, tmp_path, card, ranks):
+    """On two ranks, each matrix is gathered on one of them and sent back."""
+    if card == "cuda" and torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    finish(values := changed(with_muon, run_dir=tmp_path / "run"), card, ranks)
+    assert_tracks(values, with_muon, 0.02)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +177,8 @@ def test_a_transformers_model_tracks_the_cpu(tmp_path, family, card, ranks, para
     tiny_models.write_tiny_model(family, tmp_path / "model")
     expected = starting_from(tmp_path / "model", data={"seq_len": 64}, optimizer={"lr": 1e-3})
     values = changed(expected, run_dir=tmp_path / "card", parallelism=parallelism)
-    assert launch(expected, "cpu") == launch(values, card, ranks) == 0
+    finish(expected, "cpu")
+    finish(values, card, ranks)
     assert_tracks(values, expected, 0.02)
 
 
@@ -136,6 +187,31 @@ def test_fp32_equals_the_cpu(on_cpu, tmp_path):
     training = {"precision": "fp32", "compile": False}
     train(values := changed(on_cpu, run_dir=tmp_path / "run", training=training))
     assert_tracks(values, on_cpu, 1e-5)
+
+
+@pytest.mark.parametrize("card", ["stand-in", pytest.param("cuda", marks=on_cuda)])
+@pytest.mark.parametrize(
+    ("family", "model"),
+    [("llama", {}), ("llama", {"lora": {"rank": 4}}), ("gemma2", {}), ("qwen3_moe", {})],
+    ids=["native", "lora", "transformers", "experts"],
+)
+def test_muon_z_loss_and_generation_in_fp32_equal_the_cpu(tmp_path, card, family, model):
+    """Nothing is compiled, so these are quick. bf16 could choose another of two close tokens."""
+    tiny_models.write_tiny_model(family, tmp_path / "model")
+    expected = starting_from(
+        tmp_path / "model",
+        model,
+        data={"seq_len": 64},
+        training={"precision": "fp32", "compile": False, "z_loss": 0.01, "train_iters": 2},
+        optimizer={"name": "muon", "lr": 3e-3},
+        validation={"samples": {"prompts": ["abc", "a bad cede"], "max_new_tokens": 8}},
+    )
+    finish(expected, "cpu")
+    with stand_in_gpu() if card == "stand-in" else nullcontext():
+        train(values := changed(expected, run_dir=tmp_path / "card"))
+    answers = [record["text"] for record in records(values, "sample")]
+    assert len(answers) == 4 and any(answers)
+    assert_tracks(values, expected, 1e-4)
 
 
 @contextmanager
@@ -182,10 +258,12 @@ def test_the_allocator_running_out_is_backed_off_from(tmp_path, capsys, card, ml
     assert_tracks(short, roomy, 0.02)
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("card", ["stand-in", pytest.param("cuda", marks=on_cuda)])
-def test_a_skipped_update_changes_no_weight_or_moment(tmp_path, card):
+def test_a_skipped_update_changes_no_weight_or_moment(tmp_path, card, optimizer):
     training = {"train_iters": 14, "compile": False}
     values = skipping(tmp_path, model=MODEL, training=training, checkpoint={"keep_every": 2})
+    values = changed(values, optimizer={"name": optimizer})
     with stand_in_gpu() if card == "stand-in" else nullcontext():
         train_planted(values, garbage=[11], nan=[12])
     assert skipped_steps(values) == [11, 12]
@@ -193,8 +271,17 @@ def test_a_skipped_update_changes_no_weight_or_moment(tmp_path, card):
 
 
 @on_cuda
-@pytest.mark.parametrize("skip_spikes", [False, True])
-def test_host_waits_for_the_device_only_at_log_points(tmp_path, monkeypatch, skip_spikes):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"training": {"skip_spikes": True}},
+        {"training": {"z_loss": 0.01}, "optimizer": {"name": "muon"}},
+        {"model": {"lora": {"rank": 4}}},
+    ],
+    ids=json.dumps,
+)
+def test_host_waits_for_the_device_only_at_log_points(tmp_path, monkeypatch, changes):
     step = Stepper.step
 
     def strict(stepper, state):
@@ -205,7 +292,6 @@ def test_host_waits_for_the_device_only_at_log_points(tmp_path, monkeypatch, ski
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(Stepper, "step", strict)
-    training = {"log_interval": 4, "compile": False, "skip_spikes": skip_spikes}
-    values = tiny(tmp_path, counts=(), model=MODEL, training=training)
-    train(values)
+    values = tiny(tmp_path, counts=(), model=MODEL, training={"log_interval": 4, "compile": False})
+    train(values := changed(values, **changes))
     assert [record["step"] for record in records(values)] == [4]

@@ -84,7 +84,7 @@ def test_a_transformers_model_is_compiled_only_if_its_shapes_are_fixed(tmp_path,
 
 @contextmanager
 def long_from(steps, problem=None):
-    """Makes a tiny run of `steps` long. Yields a function that says if a job compiled its blocks.
+    """Makes a tiny run of `steps` long. Yields a function that says whether a job compiled.
 
     `torch.compile` only notes its calls here. `test_engine.py` has runs that really compile.
     """
@@ -93,7 +93,7 @@ def long_from(steps, problem=None):
     def compiles(job, *args):
         compiled.clear()
         job(*args)
-        return any(getattr(function, "__name__", "") == "forward" for function in compiled)
+        return bool(compiled)
 
     with (
         patch.object(compile_rule, "FLOPS_THAT_REPAY", steps * TINY_STEP),
