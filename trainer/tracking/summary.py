@@ -26,8 +26,9 @@ def summarise(run_dir: Path) -> Record:
     if status.state is None:
         raise RunError(_not_a_run(run_dir))
     newest, saved = newest_checkpoint(run_dir)
-    # The log may be ahead of the last heartbeat, or behind it by up to `log_interval` steps.
-    step = max([status.step or 0, *(record["step"] for record in last_records(run_dir, 1))])
+    # After a kill, any one of the heartbeat, the checkpoint and the log may be the latest.
+    logged = (record["step"] for record in last_records(run_dir, 1))
+    step = max(status.step or 0, saved.get("step", 0), *logged)
     return {
         "kind": "status",
         "state": status.state,

@@ -189,3 +189,9 @@ def test_what_is_not_a_run_gets_a_short_error(tmp_path, capsys, name, message):
     assert heldout("status", tmp_path / name) == 1
     out, err = capsys.readouterr()
     assert out == "" and err.startswith(f"error: {tmp_path / name}: {message}")
+
+
+def test_a_checkpoint_later_than_the_heartbeat_and_the_log_gives_the_step(tmp_path, status):
+    shutil.copytree(RELEASED / "checkpoints", tmp_path / "checkpoints")
+    RunStatus(state="paused", step=2).write(tmp_path)
+    assert status(tmp_path, "--json")["step"] == 4
