@@ -48,7 +48,6 @@ def _contents(runs: Sequence[Run]) -> dict[str, object]:
         for series in plot.rows
         if series[0] != "test"
     }
-    plotly = resources.files("plotly") / "package_data" / "plotly.min.js"
     return {
         "runs": runs,
         "names": [run.name for run in runs],
@@ -66,8 +65,12 @@ def _contents(runs: Sequence[Run]) -> dict[str, object]:
         "movers": movers(runs[0]),
         "flips": flips(runs[0]),
         "samples": answers_by_prompt(runs),
-        "plotly": plotly.read_text(encoding="utf-8"),
+        "plotly": charting_library(),
     }
+
+
+def charting_library() -> str:
+    return (resources.files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
 
 
 def _has_overlay(runs: Sequence[Run], plot: Forest) -> bool:

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import re
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -28,7 +29,9 @@ def is_someone_elses(path: Path) -> bool:
     return bool(head) and _TITLE_END not in head
 
 
-def write_page(path: Path, template: str, values: dict[str, object], writer: str = "") -> None:
+@cache
+def templates() -> jinja2.Environment:
+    """This folder's templates. Compiling one takes longer than filling it, so it is done once."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -37,7 +40,11 @@ def write_page(path: Path, template: str, values: dict[str, object], writer: str
     )
     environment.filters |= {"number": _number, "visible": _visible, "abridged": _abridged}
     environment.tests["finite"] = lambda value: value is not None and math.isfinite(value)
-    page = environment.get_template(template).render(values)
+    return environment
+
+
+def write_page(path: Path, template: str, values: dict[str, object], writer: str = "") -> None:
+    page = templates().get_template(template).render(values)
     with replacing(path, writer) as file:
         file.write(page.encode(errors="replace"))
         if path.is_symlink() or is_someone_elses(path):
