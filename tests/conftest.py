@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -28,23 +29,47 @@ settings.load_profile("seeded")
 pytest_plugins = ["tests.disks", "tests.hub"]
 
 
+def pytest_collectstart():
+    gc.disable()  # importing torch and transformers makes millions of objects, and little garbage
+
+
 def pytest_collection_finish():
     gc.freeze()  # each run collects garbage, which is slow with all of torch to walk through
+    gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_survivors():
+    """What a module's tests imported or cached would slow every later collection too."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
-def token_cache_of_shared_fixtures(tmp_path_factory):
-    """A module's fixtures are set up before any test's own."""
-    os.environ["HELDOUT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def shortcuts_taken(request):
+    from tests import shortcuts  # here, as xdist's controller has no need of torch
+
+    if not request.config.getoption("gpu"):
+        shortcuts.take()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def token_caches(tmp_path_factory):
+    """The folder of every token cache. Fixtures that tests share have one cache between them."""
+    folder = tmp_path_factory.mktemp("caches")
+    os.environ["HELDOUT_CACHE"] = tempfile.mkdtemp(dir=folder)
+    return folder
 
 
 @pytest.fixture(autouse=True)
-def private_token_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("HELDOUT_CACHE", str(tmp_path_factory.mktemp("cache")))
+def private_token_cache(token_caches, monkeypatch):
+    monkeypatch.setenv("HELDOUT_CACHE", tempfile.mkdtemp(dir=token_caches))
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run only the tests that need CUDA")
+    parser.addoption("--all", action="store_true", help="also run the tests marked exhaustive")
 
 
 def pytest_configure(config):
@@ -52,5 +77,14 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The quick subset does not even import a file whose tests are all slow."""
+    if config.getoption("markexpr") == "not slow" and collection_path.match("test_*.py"):
+        return "\npytestmark = pytest.mark.slow\n" in collection_path.read_text("utf-8") or None
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all"):
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
     items[:] = [i for i in items if bool(i.get_closest_marker("gpu")) == config.getoption("gpu")]

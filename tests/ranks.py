@@ -72,6 +72,10 @@ def _rank(rank, world_size, folder, environment, cwd, before, function, args):
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     os.chdir(cwd)
     torch.set_num_threads(1)
+    if sys.platform == "linux":
+        # Gloo's socket thread spins on a lock. With more ranks than cores, it must not preempt
+        # the thread that holds that lock.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         if before:
             before()

@@ -11,9 +11,11 @@ import pytest
 
 from heldout.trainer import Recipe, Trainer, cli
 from heldout.trainer.errors import USER_ERRORS
+from heldout.trainer.report import page
 from heldout.trainer.training.step import Stepper
 from tests.disks import read_only
 from tests.runs import assert_same_run, changed, save, tiny, train
+from tests.shortcuts import charting_library
 from tests.trainer.command import heldout
 from tests.trainer.model.folders import starting_from, write_model
 
@@ -26,6 +28,7 @@ PAGE = 4096
 def command(*arguments):
     """The exit status and the error message."""
     cli.SECONDS_FOR_FIRST_RANK = 0
+    page.charting_library = charting_library  # the report is a tiny run's largest file
     with redirect_stderr(io.StringIO()) as said:
         status = heldout(*arguments)
     return status or 0, said.getvalue()

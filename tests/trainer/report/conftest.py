@@ -1,10 +1,12 @@
 """Opens pages in headless Chromium, and fails on any script error or request."""
 
 import shutil
+from unittest.mock import patch
 
 import pytest
 
 from heldout.trainer.report.page import write_report
+from tests.shortcuts import charting_library
 
 NO_NETWORK = [
     "--disable-background-networking",
@@ -14,6 +16,12 @@ NO_NETWORK = [
     "--disable-sync",
     "--no-first-run",
 ]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def whole_reports():
+    with patch("heldout.trainer.report.page.charting_library", charting_library):
+        yield
 
 
 @pytest.fixture(scope="module")
