@@ -107,9 +107,11 @@ def rows_of(path, ranks):
         estimator.at(layout, replace(execution, compile=setting), job.train_plan.with_size(1)).peaks
         for setting in (False, True)
     )
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["heldout.trainer.api"])
     for rank in (0, layout.world_size // 2, layout.world_size - 1):
         # A new process for each, because DTensor caches by mesh, whatever the rank.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with ProcessPoolExecutor(1, context) as process:
             parameters, seconds, peak = process.submit(simulate, path, ranks, rank).result()
         stage = rank * layout.pp // layout.world_size
         yield rank, parameters, seconds, peak, eager[stage].total, compiled[stage].total

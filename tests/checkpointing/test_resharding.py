@@ -1,4 +1,5 @@
 import math
+from functools import cache
 
 import pytest
 import torch
@@ -22,9 +23,13 @@ def network(seed):
     return nn.Sequential(nn.Linear(6, 11), nn.Linear(11, 6), nn.Linear(6, 1))
 
 
+@cache
+def two_by_two():
+    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+
+
 def laid_out(layout, seed):
-    model = network(seed)
-    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+    model, grid = network(seed), two_by_two()
     if layout.endswith("tp"):
         parallelize_module(model, grid["inner"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
     if layout == "fsdp":

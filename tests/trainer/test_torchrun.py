@@ -95,19 +95,20 @@ def test_the_launcher_restarts_a_killed_rank_and_passes_on_a_signal(tmp_path):
     assert_same_run(values, expected)
 
 
-def test_two_agents_as_two_nodes_train_and_resume(tmp_path):
+def test_two_agents_as_two_nodes_resume_and_finish_a_run(tmp_path):
     expected = tiny(tmp_path)
     values = changed(expected, run_dir=tmp_path / "nodes", training={"exit_interval": 2})
     recipe = save(values, tmp_path / "recipe.yaml")
-    for step in (2, 4):
-        node = {"NNODES": "2", "NPROC_PER_NODE": "1", "MASTER_PORT": str(free_port())}
-        node |= {"MASTER_ADDR": "127.0.0.1", "PET_LOCAL_ADDR": "127.0.0.1"}
-        with (
-            launched(recipe, tmp_path / "first", **node) as first,
-            launched(recipe, tmp_path / "second", **node) as second,
-        ):
-            assert (first.wait(DEADLINE), second.wait(DEADLINE)) == (0, 0)
-        assert state(values)["step"] == step
+    train(values, 2)
+    assert state(values)["step"] == 2
+    node = {"NNODES": "2", "NPROC_PER_NODE": "1", "MASTER_PORT": str(free_port())}
+    node |= {"MASTER_ADDR": "127.0.0.1", "PET_LOCAL_ADDR": "127.0.0.1"}
+    with (
+        launched(recipe, tmp_path / "first", **node) as first,
+        launched(recipe, tmp_path / "second", **node) as second,
+    ):
+        assert (first.wait(DEADLINE), second.wait(DEADLINE)) == (0, 0)
+    assert state(values)["step"] == 4
     train(expected, 2)
     assert_same_run(values, expected)
 

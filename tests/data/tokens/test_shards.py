@@ -1,8 +1,7 @@
 """Which files are tokenised, and by which of the processes that open a source."""
 
 import os
-import subprocess
-import sys
+import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,6 +13,7 @@ from heldout.data.tokens import shards
 from heldout.data.tokens.cache import folder as cache
 from heldout.data.tokens.sources import help_to_prepare
 from tests.data.helpers import BYTES, corpus_of, no_lock, read, texts_of, write_jsonl
+from tests.ranks import run_ranks, try_ranks
 
 
 def tokenised(path):
@@ -81,22 +81,24 @@ def test_an_unusable_cache_folder_names_the_setting(tmp_path):
         corpus_of(tmp_path, ["a"], cache_dir=tmp_path / "set.jsonl")
 
 
-JOB = """
-import os, sys, time
-from tests.data.helpers import read
-def progress(size):
-    os._exit(9) if sys.argv[2] == "die" else (print("built", end=" "), time.sleep(1))
-print(read(sys.argv[1], progress=progress).excerpt(0))
-"""
+def job(path, dies):
+    """The first document, and whether this process tokenised it."""
+    built = []
+
+    def progress(size):
+        if dies:
+            os._exit(9)
+        built.append(size)
+        time.sleep(1)  # so that the others find it at work
+
+    return read(path, progress=progress).excerpt(0), bool(built)
 
 
 @pytest.mark.slow
 def test_after_a_killed_job_several_start_together_and_one_builds(tmp_path):
-    command = [sys.executable, "-c", JOB, write_jsonl(tmp_path / "a.jsonl", ["abc"])]
-    options = {"cwd": Path(__file__).parents[3], "stdout": subprocess.PIPE, "text": True}
-    assert subprocess.run([*command, "die"], **options).returncode == 9
-    jobs = [subprocess.Popen([*command, "live"], **options) for _ in range(3)]
-    assert sorted(job.communicate()[0] for job in jobs) == ["abc\n", "abc\n", "built abc\n"]
+    path = write_jsonl(tmp_path / "a.jsonl", ["abc"])
+    assert try_ranks(1, job, path, True)[0].exit_code == 9
+    assert sorted(run_ranks(3, job, path, False)) == [("abc", False), ("abc", False), ("abc", True)]
 
 
 @pytest.mark.parametrize("damaged", [False, True])

@@ -134,7 +134,8 @@ def train_compiled(values, backend):
         (1, {}, "none", "inductor"),
         # aot_eager traces the same forward and backward graphs, and skips the C++ compiler.
         (2, {}, "full", "aot_eager"),
-        (4, {"tp": 2, "pp": 2}, "selective", "aot_eager"),
+        # test_cuda_values.py compiles this layout too, with the other attention kernel.
+        pytest.param(4, {"tp": 2, "pp": 2}, "selective", "aot_eager", marks=pytest.mark.exhaustive),
     ],
 )
 def test_compiled_run_equals_the_eager_one(tmp_path, ranks, parallelism, recompute, backend):

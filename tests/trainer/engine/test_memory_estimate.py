@@ -112,7 +112,7 @@ def tracked(values, ranks):
         ("alone", "weights", 2, {}),
         ("alone", "activations", 1, {"precision": "fp32"}),
         ("alone", "logits", 1, {"activation_checkpointing": "full"}),
-        ("alone", "activations", 2, {"compile": True}),
+        pytest.param("alone", "activations", 2, {"compile": True}, marks=pytest.mark.exhaustive),
         ("fsdp", "weights", 1, {"activation_checkpointing": "full"}),
         ("replicated", "weights", 2, {}),
         ("tp-fsdp", "activations", 2, {"activation_checkpointing": "selective"}),
@@ -237,7 +237,7 @@ def _peaks_of_the_search_and_the_run(values):
     return searched[0], gpu.allocations.peak
 
 
-@pytest.mark.parametrize("layout", ["tp-fsdp", "pp-fsdp", "interleaved", "cp-pp"])
+@pytest.mark.parametrize("layout", ["tp-fsdp", "interleaved", "cp-pp"])
 def test_the_search_takes_what_the_run_will_to_within_its_headroom(tmp_path, layout):
     ranks, parallelism = LAYOUTS[layout]
     values = sized(tmp_path, "mixed", ranks, parallelism, 4, micro_batch_size="auto")

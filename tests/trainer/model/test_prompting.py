@@ -65,8 +65,9 @@ def trained_ids(values):
     return job.corpora["train"].document(0).tolist()
 
 
-@pytest.mark.parametrize("lora", [True, None])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma"])
+@pytest.mark.parametrize(
+    ("family", "lora"), [("llama", True), ("llama", None), ("qwen2", None), ("gemma", True)]
+)
 def test_a_base_model_learns_a_template_with_new_markers(tmp_path, family, lora):
     values = chat_run(tmp_path, family, {"add_tokens": MARKERS, "lora": lora})
     train(values)

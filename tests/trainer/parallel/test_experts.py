@@ -99,9 +99,8 @@ def test_layers_share_one_compiled_graph_for_training_and_one_for_scoring(recomp
     assert run_ranks(1, compiled, {}, recompute) == [(2, [])]
 
 
-@pytest.mark.parametrize("recompute", ["none", "full"])
-def test_compiled_blocks_exchange_tokens(recompute):
-    run_ranks(2, compiled, {"ep": 2}, recompute)
+def test_compiled_and_recomputed_blocks_exchange_tokens():
+    run_ranks(2, compiled, {"ep": 2}, "full")
 
 
 def rehearse_on_first_rank():

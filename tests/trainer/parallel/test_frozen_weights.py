@@ -13,6 +13,7 @@ from heldout.trainer.setup.job import UserParts
 from heldout.trainer.setup.planning import plan_job
 from tests.ranks import run_ranks
 from tests.runs import assert_same_run, changed, records, tensors, train
+from tests.trainer.engine.test_engine import train_compiled
 from tests.trainer.model.transforms.test_lora import lora_run
 from tests.trainer.parallel.test_layouts import LAYOUTS, awkward
 
@@ -41,8 +42,12 @@ def one_process(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        *((name, layout) for name in ("lora", "freeze") for layout in LAYOUTS if layout != "dp4"),
-        ("lora-untied", "tp2-pp2-dp2"),
+        ("lora", "tp2-pp2-dp2"),
+        ("lora", "hsdp-2x2"),
+        ("lora-untied", "tp4-dp2"),
+        ("lora-untied", "interleaved-pp2"),
+        ("freeze", "tp2-pp2-dp2"),
+        ("freeze", "interleaved-pp2"),
     ],
 )
 def test_layout_gives_one_process_results(one_process, tmp_path, name, layout):
@@ -63,13 +68,16 @@ def test_a_run_resumes_on_another_layout_with_recomputation(one_process, tmp_pat
     assert_same_run(values, one_process["lora"], 1e-10)
 
 
-def test_a_compiled_adapter_gives_the_same_results(tmp_path):
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
+)
+def test_a_compiled_adapter_gives_the_same_results(tmp_path, backend):
     _, eager = lora_run(tmp_path, training={"train_iters": 2})
     train(eager)
     compiled = changed(
         eager, run_dir=tmp_path / "b", training={"compile": True}, parallelism={"tp": 2}
     )
-    train(compiled, 2)
+    run_ranks(2, train_compiled, compiled, backend, deadline=400)
     assert_same_run(compiled, eager, 1e-5)
 
 

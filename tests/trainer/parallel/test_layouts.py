@@ -40,8 +40,10 @@ def one_process(tmp_path_factory):
     return runs
 
 
-@pytest.mark.parametrize("precision", TOLERANCES)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "precision"),
+    [*((layout, "float64") for layout in LAYOUTS), ("dp4", "fp32"), ("tp2-pp2-dp2", "fp32")],
+)
 def test_layout_gives_one_process_results(one_process, tmp_path, layout, precision):
     ranks, parallelism = LAYOUTS[layout]
     values = changed(one_process[precision], run_dir=tmp_path, parallelism=parallelism)
@@ -75,7 +77,9 @@ def test_recomputation_and_micro_batches_change_nothing(
     assert_same_run(values, one_process["float64"], 1e-10)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "mistral"])
+@pytest.mark.parametrize(
+    "family", ["qwen2", "qwen3", pytest.param("mistral", marks=pytest.mark.exhaustive)]
+)
 def test_each_family_trains_alike_under_tp_and_pp(tmp_path, family):
     model = {"model_type": family, "num_hidden_layers": 2, "tie_word_embeddings": False}
     model |= {

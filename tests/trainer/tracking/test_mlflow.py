@@ -4,6 +4,7 @@ import shutil
 import socket
 import threading
 import time
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -39,12 +40,33 @@ def config_for(uri, experiment="heldout"):
     return LoggingConfig(tensorboard=False, mlflow={"tracking_uri": uri, "experiment": experiment})
 
 
+class Server:
+    """One MLflow server for all of these tests, as it takes longer to start than they to run."""
+
+    def __init__(self, folder):
+        self._folder, self._port, self._running = folder, free_port(), ExitStack()
+        self.url = None
+
+    def start(self):
+        """Returns its address. It may be running already."""
+        if not self.url:
+            store = ["--backend-store-uri", f"sqlite:///{self._folder}/mlflow.db", "--workers", "1"]
+            environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+            self.url = self._running.enter_context(
+                serving(self._port, "mlflow", "server", *store, cwd=self._folder, env=environment)
+            )
+        return self.url
+
+    def stop(self):
+        self._running.close()
+        self.url = None
+
+
 @pytest.fixture(scope="module")
-def start_server(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("mlflow"), free_port()
-    store = ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--workers", "1"]
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    return lambda: serving(port, "mlflow", "server", *store, cwd=folder, env=environment)
+def server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("mlflow"))
+    yield server
+    server.stop()
 
 
 def runs(url, experiment):
@@ -65,71 +87,72 @@ def shown(url, experiment):
     return points
 
 
-def test_two_resumes_and_an_edited_recipe_make_one_run(tmp_path, start_server, caplog):
-    with start_server() as url:
-        run_with_two_resumes(tmp_path, config_for(url, "resumes"))
-        [run] = runs(url, "resumes")
-        assert shown(url, "resumes") == expected(8)
+def test_two_resumes_and_an_edited_recipe_make_one_run(tmp_path, server, caplog):
+    url = server.start()
+    run_with_two_resumes(tmp_path, config_for(url, "resumes"))
+    [run] = runs(url, "resumes")
+    assert shown(url, "resumes") == expected(8)
     assert (run.info.run_name, run.info.status) == (tmp_path.name, "FINISHED")
     assert run.data.params["optimizer.lr"] == "0.5"
     assert run.data.tags["edited.optimizer.lr"] == "0.25"
     assert not caplog.messages
 
 
-def test_a_scorers_points_arrive_once_in_any_order(tmp_path, start_server):
-    with start_server() as url:
-        config = config_for(url, "scorer")
-        run_with_a_scorer(tmp_path, config, lambda: len(shown(url, "scorer")) == len(expected(8)))
-        assert shown(url, "scorer") == expected(8)
+def test_a_scorers_points_arrive_once_in_any_order(tmp_path, server):
+    url = server.start()
+    config = config_for(url, "scorer")
+    run_with_a_scorer(tmp_path, config, lambda: len(shown(url, "scorer")) == len(expected(8)))
+    assert shown(url, "scorer") == expected(8)
 
 
-def test_a_steered_branch_is_shown_once_and_only_a_copy_is_a_new_run(tmp_path, start_server):
-    with start_server() as url:
-        config = config_for(url, "copies")
-        run_steered_branch(tmp_path / "original", config)
-        assert shown(url, "copies") == STEERED_BRANCH
-        copy = shutil.copytree(tmp_path / "original", tmp_path / "copy")
-        moved = (tmp_path / "original").rename(tmp_path / "moved")
-        for run_dir, loss in [(copy, 1.0), (moved, 2.0)]:
-            log = resume(run_dir, config, checkpoint=3)
-            log.write([train(4) | {"loss": loss}])
-            log.close()
-        found = {run.info.run_name: run.data.metrics for run in runs(url, "copies")}
+def test_a_steered_branch_is_shown_once_and_only_a_copy_is_a_new_run(tmp_path, server):
+    url = server.start()
+    config = config_for(url, "copies")
+    run_steered_branch(tmp_path / "original", config)
+    assert shown(url, "copies") == STEERED_BRANCH
+    copy = shutil.copytree(tmp_path / "original", tmp_path / "copy")
+    moved = (tmp_path / "original").rename(tmp_path / "moved")
+    for run_dir, loss in [(copy, 1.0), (moved, 2.0)]:
+        log = resume(run_dir, config, checkpoint=3)
+        log.write([train(4) | {"loss": loss}])
+        log.close()
+    found = {run.info.run_name: run.data.metrics for run in runs(url, "copies")}
     assert {name: m["train/loss"] for name, m in found.items()} == {"copy": 1, "original": 2}
     assert STEERED_BRANCH.keys() < found["copy"].keys()
 
 
-def test_tasks_are_metrics_and_samples_are_files_that_hold_up_none(tmp_path, start_server, caplog):
+def test_tasks_are_metrics_and_samples_are_files_that_hold_up_none(tmp_path, server, caplog):
     from mlflow import MlflowClient
 
-    with start_server() as url:
-        client = MlflowClient(url)
-        run_with_tasks(tmp_path / "run", config_for(url, "tasks"))
-        assert shown(url, "tasks") == TASK_POINTS and not caplog.messages
-        [run] = runs(url, "tasks")
-        folder = Path(client.download_artifacts(run.info.run_id, "sample/1", str(tmp_path)))
-        assert {file.name: file.read_text() for file in folder.iterdir()} == {
-            f"step-0000000{step}.txt": plain_answer(step) for step in (0, 2, 4)
-        }
+    url = server.start()
+    client = MlflowClient(url)
+    run_with_tasks(tmp_path / "run", config_for(url, "tasks"))
+    assert shown(url, "tasks") == TASK_POINTS and not caplog.messages
+    [run] = runs(url, "tasks")
+    folder = Path(client.download_artifacts(run.info.run_id, "sample/1", str(tmp_path)))
+    assert {file.name: file.read_text() for file in folder.iterdir()} == {
+        f"step-0000000{step}.txt": plain_answer(step) for step in (0, 2, 4)
+    }
 
-        (tmp_path / "no-folder").touch()
-        client.create_experiment("no-store", (tmp_path / "no-folder").as_uri())
-        log = resume(tmp_path / "other", config_for(url, "no-store"))
-        log.write(task_round(0))
-        eventually(lambda: shown(url, "no-store"))
-        log.write(task_round(2) + task_round(4))
-        log.close()
-        assert shown(url, "no-store") == TASK_POINTS
+    (tmp_path / "no-folder").touch()
+    client.create_experiment("no-store", (tmp_path / "no-folder").as_uri())
+    log = resume(tmp_path / "other", config_for(url, "no-store"))
+    log.write(task_round(0))
+    eventually(lambda: shown(url, "no-store"))
+    log.write(task_round(2) + task_round(4))
+    log.close()
+    assert shown(url, "no-store") == TASK_POINTS
     [warning] = caplog.messages
     assert "the sample answers could not be stored" in warning
 
 
-def test_an_outage_costs_one_warning_and_sync_fills_the_gap(tmp_path, start_server, caplog):
-    with start_server() as url:
-        config = config_for(url.replace("//", "//user:hunter2@"), "outage")
-        log = resume(tmp_path, config)
-        log.write(steps(0, 2))
-        eventually(lambda: shown(url, "outage") == expected(2))
+def test_an_outage_costs_one_warning_and_sync_fills_the_gap(tmp_path, server, caplog):
+    url = server.start()
+    config = config_for(url.replace("//", "//user:hunter2@"), "outage")
+    log = resume(tmp_path, config)
+    log.write(steps(0, 2))
+    eventually(lambda: shown(url, "outage") == expected(2))
+    server.stop()
     log.write(steps(3, 4))
     eventually(lambda: caplog.messages)
     log.write(steps(5, 6))
@@ -140,14 +163,14 @@ def test_an_outage_costs_one_warning_and_sync_fills_the_gap(tmp_path, start_serv
 
     with pytest.raises(RunError, match=r"logging\.mlflow: ") as refusal:
         sync(tmp_path, config, {})
-    with start_server() as url:
-        sync(tmp_path, config, {})
-        assert shown(url, "outage") == expected(6)
+    url = server.start()
+    sync(tmp_path, config, {})
+    assert shown(url, "outage") == expected(6)
 
-        resumed = resume(tmp_path, config, checkpoint=6)
-        resumed.write([train(7) | {"loss": math.nan}])
-        resumed.close(failed=True)
-        [run] = runs(url, "outage")
+    resumed = resume(tmp_path, config, checkpoint=6)
+    resumed.write([train(7) | {"loss": math.nan}])
+    resumed.close(failed=True)
+    [run] = runs(url, "outage")
     assert run.info.status == "FAILED" and math.isnan(run.data.metrics["train/loss"])
     saved = [path.read_text() for path in tmp_path.rglob("*") if path.is_file()]
     assert "hunter2" not in str([warning, refusal.value, run.data.params, saved])

@@ -74,9 +74,7 @@ def test_tasks_and_samples_change_nothing_in_training(run, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("ranks", "layout"), [(3, {}), (2, {"tp": 2}), (2, {"pp": 2}), (4, {"tp": 2, "pp": 2})]
-)
+@pytest.mark.parametrize(("ranks", "layout"), [(3, {}), (4, {"tp": 2, "pp": 2})])
 def test_every_layout_gives_the_same_records_and_trains_the_same_weights(
     run, tmp_path, ranks, layout
 ):

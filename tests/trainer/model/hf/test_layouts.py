@@ -23,6 +23,12 @@ EXACT_UNDER = {
     "smollm3": "DP TP PP CP",
 }
 CHANGED = ("gemma2", "gpt_oss")
+# Between them, these have each kind of layer that an axis treats in its own way.
+ALWAYS_ON_RANKS = ("deepseek_v3", "gemma3_text", "gpt_oss", "olmo3", "phi3", "qwen3_5_text")
+
+
+def case(family, *marks):
+    return pytest.param(family, marks=[*marks, *[recent_transformers] * (family in CHANGED)])
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +37,15 @@ def checker():
         yield checker
 
 
+@pytest.mark.parametrize("family", [case(f) for f in EXACT_UNDER if f not in ALWAYS_ON_RANKS])
+def test_one_process_has_the_losses_and_gradients_of_transformers(checker, tmp_path, family):
+    result = checker.check(family, tmp_path, axes=())
+    assert (result.alone.verdict, result.packed, result.notes) == ("exact", True, [])
+
+
 @pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=[recent_transformers] * (f in CHANGED)) for f in EXACT_UNDER]
+    "family",
+    [case(f) if f in ALWAYS_ON_RANKS else case(f, pytest.mark.exhaustive) for f in EXACT_UNDER],
 )
 def test_losses_and_gradients_are_the_same_on_every_axis(checker, tmp_path, family):
     result = checker.check(family, tmp_path)

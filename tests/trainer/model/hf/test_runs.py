@@ -18,6 +18,7 @@ from tests.trainer.model.folders import (
 )
 
 pytestmark = pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
 
 
 def tiny_run(tmp_path, family, model=None, **changes):
@@ -30,7 +31,12 @@ def tiny_run(tmp_path, family, model=None, **changes):
 @pytest.mark.parametrize(
     ("family", "first", "second"),
     [
-        pytest.param("gpt_oss", {"cp": 2, "ep": 4}, {"tp": 2, "pp": 2}, marks=recent_transformers),
+        pytest.param(
+            "gpt_oss",
+            {"cp": 2, "ep": 4},
+            {"tp": 2, "pp": 2},
+            marks=[recent_transformers, exhaustive],  # test_expert_runs.py moves it too
+        ),
         ("qwen3_moe", {"tp": 2, "ep": 2}, {"cp": 2, "pp": 2}),
         ("gemma2", {"cp": 2, "tp": 2}, {}),
     ],
@@ -45,7 +51,10 @@ def test_a_run_resumes_on_another_layout_and_its_export_loads(tmp_path, family, 
     assert loss == loss_on_set_a(exported(tmp_path / "moved", tmp_path / "out"))
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "phi", "phi3", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "family",
+    ["gemma3_text", "phi", *(pytest.param(f, marks=exhaustive) for f in ("phi3", "qwen3_5_text"))],
+)
 def test_adapters_and_added_tokens_train_alike_under_tp_and_pp(tmp_path, family):
     alone = tiny_run(tmp_path, family, {"lora": {"rank": 2}, "add_tokens": ["ab"]})
     alone["data"]["train"] = {"path": alone["data"]["train"], "special_tokens": True}
@@ -63,7 +72,7 @@ def _train_compiled(values):
     train(values)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["gemma2", pytest.param("qwen3_5_text", marks=exhaustive)])
 def test_recomputed_and_compiled_stages_give_the_same_run(tmp_path, family):
     alone = tiny_run(tmp_path, family, training={"train_iters": 2})
     train(alone)

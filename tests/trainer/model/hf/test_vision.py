@@ -85,12 +85,14 @@ def one_process(tmp_path_factory):
     return values
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(4, {}), (8, {"tp": 4}), (8, {"tp": 2, "pp": 2})])
-def test_ranks_with_and_without_images_resume_as_one_process(one_process, tmp_path, ranks, layout):
+@pytest.mark.parametrize(
+    ("ranks", "layouts"), [(4, [{}, {}]), (8, [{"tp": 4}, {"tp": 2, "pp": 2}])]
+)
+def test_ranks_with_and_without_images_resume_as_one_process(one_process, tmp_path, ranks, layouts):
     options = {"exit_interval": 2, "micro_batch_size": 1}
-    values = changed(one_process, run_dir=tmp_path / "run", parallelism=layout, training=options)
-    for _ in range(2):
-        train(values, ranks)
+    values = changed(one_process, run_dir=tmp_path / "run", training=options)
+    for layout in layouts:
+        train(changed(values, parallelism=layout), ranks)
     assert_same_run(values, one_process, 1e-5)
     key = "consumed_valid_samples_per_set"
     assert state(values)[key] == state(one_process)[key]
