@@ -2,7 +2,11 @@ import errno
 import os
 import shutil
 
+import pytest
+
 from tests.disks import USER, read_only
+
+pytestmark = pytest.mark.slow
 
 
 def write(folder, size):

@@ -5,6 +5,8 @@ from heldout.checkpointing.rank_group import RankGroup
 from tests.checkpointing.saving import my_rank, world
 from tests.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def refuse(*_):
     raise CheckpointError("no")
@@ -25,7 +27,6 @@ def talk():
     return ranks.first(lambda: f"from {my_rank()}"), reply, asked, errors
 
 
-@pytest.mark.slow
 def test_only_rank_0_hears_the_questions_and_all_hear_of_its_failure():
     errors = ["cannot talk: no (on rank 0)", "cannot talk: no"]
     assert run_ranks(3, talk) == [

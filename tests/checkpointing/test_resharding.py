@@ -14,6 +14,8 @@ from heldout.checkpointing.checkpoint import open_checkpoint
 from tests.checkpointing.saving import make_store, my_rank, world
 from tests.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = ["whole", "fsdp", "hsdp", "tp", "fsdp-tp", "pp-fsdp", "pp-tp"]
 
 
@@ -62,7 +64,6 @@ def save_and_load_in_every_layout(root):
     return loaded
 
 
-@pytest.mark.slow
 def test_every_layout_loads_into_every_other_and_stores_each_value_once(tmp_path):
     ranks = run_ranks(4, save_and_load_in_every_layout, tmp_path)
     for seed, source in enumerate(LAYOUTS):

@@ -20,6 +20,8 @@ from tests.data.helpers import BYTES, EOS, TEMPLATE, chat, read, write_jsonl
 from tests.data.tokens.test_token_files import MEGATRON
 from tests.runs import texts
 
+pytestmark = pytest.mark.slow
+
 EXPECTED = {
     "text": "3e77acb122a9 e57a726cac97 548af0e61172 d0e2bb962653 5467643e2943 ff7c991671bb",
     "chat": "2c70f5cc9619 3134b0ebe68d 000d0613839b 33f082e6cc76 dac24e236618 03786ff91b08",

@@ -9,6 +9,8 @@ import pytest
 from heldout.data.errors import DataError
 from tests.fuzz.harness import MEMORY_CAP, load_target, run_cases, target_names
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", target_names())
 def test_each_input_gives_a_result_or_a_refusal(name, tmp_path):

@@ -14,6 +14,8 @@ from tests.ranks import run_ranks, try_ranks
 from tests.runs import assert_same_run, changed, curves, texts, tiny, train, write_texts
 from tests.trainer.saving.events import said
 
+pytestmark = pytest.mark.slow
+
 STEPS = {"train_iters": 8}
 
 
@@ -45,7 +47,6 @@ def test_a_cache_half_zeroed_between_resumes_is_rebuilt(tmp_path, capfd):
     assert said(capfd).count("the token cache is damaged") == 3
 
 
-@pytest.mark.slow
 def test_ranks_that_meet_the_same_damage_in_mid_run_end_bit_identical(tmp_path):
     train(expected := tiny(tmp_path, run_dir=tmp_path / "whole", training=STEPS), ranks=2)
     run_ranks(2, _train_and_damage, values := tiny(tmp_path, training=STEPS), [], "cut short")
@@ -77,7 +78,6 @@ def test_a_token_file_that_changes_in_mid_run_stops_it_until_it_is_restored(tmp_
     assert_same_run(values, expected)
 
 
-@pytest.mark.slow
 def test_a_changed_token_file_ends_every_rank(tmp_path):
     values, paths = on_token_files(tmp_path)
     outcomes = try_ranks(2, _train_and_damage, values, paths, "cut short", deadline=90)

@@ -8,6 +8,8 @@ from tests.disks import NoDiskError
 from tests.faults.recipes import RUNS
 from tests.faults.rounds import FAULTS, Round
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(7)
 
 
@@ -27,7 +29,6 @@ def test_every_fault_meets_every_run_in_220_rounds(tmp_path):
     assert {(trial.run, trial.first_fault) for trial in rounds} == set(product(RUNS, FAULTS))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_disturbed_run_ends_bit_identical(folder, seed):
     trial = Round(folder, seed)

@@ -13,6 +13,8 @@ from heldout.trainer import DataError, Recipe, RunError, Trainer
 from tests.ranks import run_ranks, try_ranks
 from tests.runs import assert_same_run, changed, records, state, tiny, write_texts
 
+pytestmark = pytest.mark.slow
+
 TABLE = torch.randn(258, 258, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 
 
@@ -191,7 +193,6 @@ def train_unevenly(values):
     return trainer(values, sets, lambda c: streamed((3, 0)[c.replica], c.replica)).train()
 
 
-@pytest.mark.slow
 def test_ranks_with_unequal_numbers_of_batches_finish_with_the_exact_value(tmp_path):
     values = recipe(tmp_path, training={"train_iters": ...}, validation=...)
     for results in run_ranks(2, train_unevenly, values):
@@ -213,7 +214,6 @@ def train_in_parts(kind, *runs):
         trainer(values, loader, loader).train()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["stateful", "stateless"])
 def test_loaders_resume_exactly_on_their_layout_and_are_refused_on_another(tmp_path, kind):
     whole = recipe(
@@ -233,7 +233,6 @@ def train_the_decoder(values):
     return {name: record["loss"] for name, record in results.items()}
 
 
-@pytest.mark.slow
 def test_virtual_stages_are_not_mistaken_for_sets(tmp_path):
     changes = {"model": {"num_hidden_layers": 4}, "training": {"train_iters": 1}}
     alone = tiny(tmp_path, data={"train": ...}, validation=..., **changes)
@@ -250,7 +249,6 @@ def score_a_bad_batch(values):
     trainer(values, loader).evaluate()
 
 
-@pytest.mark.slow
 def test_a_bad_batch_on_one_rank_is_the_same_error_on_all(tmp_path):
     first, second = try_ranks(2, score_a_bad_batch, recipe(tmp_path))
     assert isinstance(first.error, DataError), first.trace

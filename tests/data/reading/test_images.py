@@ -11,6 +11,8 @@ from heldout.data.tokens.tokenizer import load_tokenizer
 from tests.data.helpers import TEMPLATE, chat, corpus_of, read, rendered, say
 from tests.images import write_image, write_processor
 
+pytestmark = pytest.mark.slow
+
 BARE = {"type": "image"}
 NAMES = ["a.png", "b.png"]
 

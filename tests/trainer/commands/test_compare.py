@@ -29,6 +29,8 @@ from tests.trainer.commands.comparing import (
     target_nats,
 )
 
+pytestmark = pytest.mark.slow
+
 TEXTS = texts(9, seed="compared")
 LENGTH = f"data.seq_len={SEQ_LEN}"
 ON_TEXTS = (LENGTH, "validation.sets.s=s.jsonl")
@@ -330,7 +332,6 @@ def _on_a_rank(*arguments):
         return heldout("compare", *arguments, "--json"), out.getvalue()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["{}", "{tp: 2}", "{pp: 2}"])
 def test_two_ranks_give_the_same_comparison_once(compare, a, b, layout):
     first, second = run_ranks(2, _on_a_rank, "a", "b", *ON_TEXTS, f"parallelism={layout}")
@@ -339,7 +340,6 @@ def test_two_ranks_give_the_same_comparison_once(compare, a, b, layout):
     assert "s.jsonl" in Path("comparison.html").read_text("utf-8")
 
 
-@pytest.mark.slow
 def test_two_ranks_pair_other_tokenizers_and_both_refuse_a_mistake(compare, a):
     b, encode = bpe_model_in(Path("b"))
     (_, out), _ = run_ranks(2, _on_a_rank, "a", "b", *ON_TEXTS)

@@ -20,6 +20,8 @@ from tests.trainer.commands.comparing import (
 )
 from tests.trainer.model.folders import exported, starting_from
 
+pytestmark = pytest.mark.slow
+
 SET_A, SET_B = texts(7, seed="a"), texts(3, seed="b")
 
 

@@ -17,6 +17,8 @@ from tests.trainer.commands.scoring import (
     with_deferred,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("late", "changes", "steps"),

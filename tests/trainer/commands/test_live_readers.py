@@ -13,6 +13,8 @@ from heldout.trainer.commands import evaluate as eval_command
 from tests.runs import changed, records, tiny, train
 from tests.trainer.command import heldout
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(tmp_path):

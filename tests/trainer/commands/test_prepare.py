@@ -15,6 +15,8 @@ from tests.ranks import try_ranks
 from tests.runs import save, texts, tiny, train
 from tests.trainer.command import heldout
 
+pytestmark = pytest.mark.slow
+
 FILES = 12
 
 
@@ -41,7 +43,6 @@ def _prepare(recipe, log, as_torchrun, killed_at):
         return heldout("prepare", recipe)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("killed_at", [None, 0])
 @pytest.mark.parametrize("as_torchrun", [False, True])
 def test_each_file_is_tokenised_once_even_if_a_process_is_killed(tmp_path, as_torchrun, killed_at):

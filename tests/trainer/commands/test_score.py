@@ -28,6 +28,8 @@ from tests.trainer.commands.scoring import (
     with_deferred,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_added_set_gets_what_it_would_have_had_and_nothing_is_scored_twice(runs, capfd):
     whole, values = runs
@@ -182,7 +184,6 @@ def test_only_a_run_is_scored_and_by_one_scorer_at_a_time(runs, tmp_path, capsys
     assert "already being scored" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{}, {"tp": 2}, {"pp": 2}], ids=["dp", "tp", "pp"])
 def test_any_layout_scores_the_same(tmp_path, layout):
     whole, values = pair(tmp_path, checkpoint={"save_interval": 2, "keep_last": 2})

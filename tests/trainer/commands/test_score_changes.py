@@ -24,6 +24,8 @@ from tests.trainer.commands.scoring import (
     with_deferred,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_branch_inherits_the_scores_up_to_its_step(runs, tmp_path):
     whole, values = runs

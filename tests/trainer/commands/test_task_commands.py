@@ -11,6 +11,8 @@ from tests.runs import changed, records, save, train
 from tests.trainer.command import heldout
 from tests.trainer.commands.scoring import assert_as_if_there, history, printed, score
 
+pytestmark = pytest.mark.slow
+
 KEPT = {"keep_every": 2}
 
 

@@ -38,6 +38,8 @@ from tests.runs import tiny
 from tests.stand_in.allocations import run_and_watch
 from tests.stand_in.gpu import stand_in_gpu
 
+pytestmark = pytest.mark.slow
+
 
 class Strict(TorchDispatchMode):
     """Refuses what a GPU would refuse, or would wait for. Notes the operators that ran on it."""

@@ -31,6 +31,8 @@ from tests.trainer.inference.asking import (
 )
 from tests.trainer.model.folders import write_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):

@@ -14,6 +14,8 @@ from tests.trainer.inference.asking import (
 )
 from tests.trainer.model.folders import write_model
 
+pytestmark = pytest.mark.slow
+
 THROUGH_TRANSFORMERS = {"implementation": "transformers"}
 WINDOW = {"sliding_window": 5}
 MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -51,7 +53,6 @@ def test_the_native_decoder_answers_as_transformers_does(tmp_path, family, optio
     assert_like_transformers(recipe_for(folder), reference)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", [*OPTIONS, "gpt_neox", "llama", "olmo2", "phi"])
 def test_each_family_that_takes_the_cache_answers_as_it_does_with_its_own(tmp_path, family):
     reference = write_model(folder := tmp_path / "model", family, **OPTIONS.get(family, {}))

@@ -23,6 +23,8 @@ from tests.trainer.inference.asking import (
 )
 from tests.trainer.model.folders import write_model
 
+pytestmark = pytest.mark.slow
+
 LOGITS = 2 * torch.randn(6, 12, generator=torch.Generator().manual_seed(0))
 
 

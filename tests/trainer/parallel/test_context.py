@@ -29,7 +29,7 @@ from tests.trainer.inference import asking
 from tests.trainer.model.dense_attention import CASES, Problem
 from tests.trainer.model.folders import write_model
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
 
 
 def scores_of_each_rank(lengths, ranks, window=None):
@@ -91,7 +91,6 @@ def attend_on_every_path():
     assert gpu.launches
 
 
-@slow
 def test_each_kernel_attends_across_ranks_and_is_compiled_once():
     run_ranks(3, attend_on_every_path)
 
@@ -117,7 +116,6 @@ def auxiliary_sums():
     return sums, split.sum(stage.model.weight.grad).item(), (micro_batch.nats > 0).tolist()
 
 
-@slow
 def test_auxiliary_losses_count_each_target_once():
     each = (2 + 3) * 3 + (4 + 5 + 6) * 5
     has_nats = [[False, True, True, True, True, True, False, False]]
@@ -163,7 +161,6 @@ def one_process(tmp_path_factory):
     return values, first_gradients(values)[0]
 
 
-@slow
 @pytest.mark.parametrize(
     ("ranks", "parallelism", "training", "gpu"),
     [
@@ -189,7 +186,6 @@ def test_losses_document_scores_and_gradients_are_as_on_one_process(
     assert_same_run(values, alone, 1e-5)
 
 
-@slow
 def test_a_checkpoint_saved_under_cp_resumes_on_other_layouts(tmp_path):
     whole = awkward(tmp_path, training={"train_iters": 3, "precision": "float64"})
     train(whole)
@@ -207,7 +203,6 @@ def train_on_loaders(values):
     Trainer(Recipe.model_validate(values), **given).train()
 
 
-@slow
 def test_a_users_loaders_may_yield_rows_of_any_width(tmp_path):
     alone = awkward(tmp_path, data={"train": ...}, validation={"sets": ...})
     split = changed(alone, run_dir=tmp_path / "split", parallelism={"cp": 2})
@@ -216,7 +211,6 @@ def test_a_users_loaders_may_yield_rows_of_any_width(tmp_path):
     assert_same_run(split, alone, 1e-5)
 
 
-@slow
 def test_likelihoods_and_generation_are_answered_under_cp(tmp_path):
     reference = write_model(tmp_path / "model", "llama")
     values = asking.recipe_for(tmp_path / "model", parallelism={"cp": 2})
@@ -237,7 +231,6 @@ def train_and_list_folds(values):
     return chosen
 
 
-@slow
 def test_rows_that_are_folded_differently_in_each_micro_batch_give_the_same_run(tmp_path):
     options = {"train_iters": 2, "global_batch_size": 3, "micro_batch_size": 1}
     alone = tiny(tmp_path, data={"seq_len": 1024}, training=options)

@@ -11,6 +11,8 @@ from tests.runs import changed, evaluate, records, tensors, texts, tiny, train, 
 from tests.trainer.command import heldout
 from tests.trainer.saving.events import before_step, said
 
+pytestmark = pytest.mark.slow
+
 RELEASED = Path(__file__).parents[2] / "fixtures" / "released"
 
 
@@ -211,7 +213,6 @@ def test_an_own_model_and_loader_are_scored_on_the_kept_first_weights(tmp_path):
     assert_measured_from(trainer.train()["l"], expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("parallelism", [{}, {"tp": 2}, {"pp": 2}])
 def test_the_origin_is_scored_on_every_layout(first, late, parallelism):
     values = changed(stage(first, "second", sets={"late": late}), parallelism=parallelism)

@@ -29,6 +29,8 @@ from tests.runs import (
 from tests.trainer.command import heldout
 from tests.trainer.saving.events import said, saved_steps
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 
 
@@ -174,7 +176,6 @@ def test_a_branch_that_would_change_its_past_is_refused(parent, tmp_path):
     assert not (tmp_path / "branch/metrics.jsonl").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("parallelism", [{}, {"tp": 2}, {"pp": 2}])
 def test_a_branch_may_have_another_layout(parent, tmp_path, parallelism):
     values = branch(parent, tmp_path / "branch", parallelism=parallelism)

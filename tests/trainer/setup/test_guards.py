@@ -14,6 +14,8 @@ from tests.ranks import try_ranks
 from tests.runs import changed, records, state, tensors, texts, tiny, train, write_texts
 from tests.trainer.saving.events import before_step, said
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def halfway(tmp_path_factory):
@@ -83,7 +85,6 @@ def test_a_run_cannot_be_made_shorter_than_it_already_is(values):
         train(changed(values, training={"train_iters": 1}))
 
 
-@pytest.mark.slow
 def test_a_second_job_on_a_live_run_is_refused_on_every_rank(values):
     outcomes = []
     with before_step(3, lambda _: outcomes.extend(try_ranks(2, train, values, deadline=60))):
@@ -97,7 +98,7 @@ def test_a_newer_state_format_is_refused():
         TrainState.from_json({"format_version": 2})
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_fine_tuning_takes_only_the_weights_and_gets_its_own_baseline(halfway, tmp_path, ranks):
     values = changed(
         halfway,

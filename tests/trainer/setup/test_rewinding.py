@@ -20,6 +20,8 @@ from tests.ranks import run_ranks
 from tests.runs import assert_same_run, changed, tiny, train
 from tests.trainer.command import heldout
 
+pytestmark = pytest.mark.slow
+
 
 def contents(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
@@ -140,7 +142,6 @@ def is_killed_at_line(number, function):
     return False
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore:unclosed")
 @pytest.mark.parametrize("step", [None, 2])
 def test_a_kill_at_any_line_loses_nothing(tmp_path, monkeypatch, step):
@@ -199,7 +200,6 @@ def test_a_disk_that_fills_in_mid_line_is_named_and_the_resume_is_the_same_run(w
     assert_same_run(values, whole)
 
 
-@pytest.mark.slow
 def test_every_rank_stops_soon_after_the_log_cannot_be_written(tmp_path):
     values = tiny(tmp_path, training={"train_iters": 10**6}, validation={"eval_interval": 10**6})
     first, second = run_ranks(2, train_until_the_disk_fills, values)

@@ -21,6 +21,8 @@ from tests.trainer.tasks.harness import (
 )
 from tests.trainer.tasks.opened import QUIZ, SUMS, opened, refusal
 
+pytestmark = pytest.mark.slow
+
 RUN_KEYS = ("limit", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
 MODEL_KEYS = ("think_end_token", "add_bos_token")
 CHAT = {"apply_chat_template": True}

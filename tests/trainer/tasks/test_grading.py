@@ -12,6 +12,8 @@ import pytest
 from tests.trainer.tasks.harness import file_task, quiz, write_jsonl
 from tests.trainer.tasks.opened import BOS, EOS, QUIZ, SUMS, bytes_with, graded, opened
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 SHORT_OR_LONG = [{"q": "?", "options": ["a", "long"], "label": label} for label in (0, 1, 1)]
 STRIP = [{"function": "remove_whitespace"}, {"function": "take_first"}]

@@ -23,6 +23,8 @@ from tests.trainer.tasks.opened import (
     refusal,
 )
 
+pytestmark = pytest.mark.slow
+
 ARC = {
     "question": "Ice?",
     "choices": {"text": ["hot", "cold"], "label": ["A", "B"]},

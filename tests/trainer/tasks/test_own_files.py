@@ -11,6 +11,8 @@ from heldout.data.reading.revisions import Revisions
 from tests.trainer.tasks.harness import write_jsonl
 from tests.trainer.tasks.opened import QUIZ, SUMS, bytes_with, expected, opened, pairs, refusal
 
+pytestmark = pytest.mark.slow
+
 RECORDS = [
     {"q": "Sky?", "options": ["blue", "it's red"], "label": 0},
     {"q": "Grass, né?", "options": ["pink", "green"], "label": 1},

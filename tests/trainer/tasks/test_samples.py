@@ -11,6 +11,8 @@ from heldout.trainer.tasks.samples import open_samples
 from tests.trainer.tasks.harness import prompting_of
 from tests.trainer.tasks.opened import BOS, BYTES, EOS, bytes_with
 
+pytestmark = pytest.mark.slow
+
 SYSTEM = {"role": "system", "content": "Be red."}
 USER = {"role": "user", "content": "the cat"}
 BEGUN = {"role": "assistant", "content": "It is "}

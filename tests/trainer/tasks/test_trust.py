@@ -19,6 +19,8 @@ from heldout.trainer.tasks.trust import refuse_code_in_config
 from tests.trainer.tasks.harness import file_task, quiz, write_jsonl
 from tests.trainer.tasks.opened import QUIZ, SUMS, graded, opened, pairs, refusal
 
+pytestmark = pytest.mark.slow
+
 ASKS_FOR_TRUST = "set trust_remote_code: true"
 NOISY = """
 import logging, pathlib, random, sys, warnings

@@ -27,6 +27,8 @@ from tests.trainer.test_torchrun import DEADLINE, started, wait_until
 from tests.trainer.tracking.records import eventually
 from tests.trainer.tracking.servers import free_port
 
+pytestmark = pytest.mark.slow
+
 RELEASED = Path(__file__).parents[2] / "fixtures/released"
 GETS_WORSE = {"optimizer": {"lr": 10.0}, "training": {"train_iters": 40}}
 
@@ -162,7 +164,6 @@ def test_a_status_that_cannot_be_written_does_not_stop_training(values, run_dir,
     assert standing(run_dir)[0] == "finished"
 
 
-@pytest.mark.slow
 def test_a_killed_trainer_has_failed_even_while_sync_holds_the_lock(values, run_dir):
     (outcome,) = try_ranks(1, train_signalled, values, 3, deadline=90)
     assert outcome.exit_code == -signal.SIGKILL
@@ -177,7 +178,6 @@ def test_a_killed_trainer_has_failed_even_while_sync_holds_the_lock(values, run_
     assert seen == [(state, reason)]
 
 
-@pytest.mark.slow
 def test_another_ranks_failure_is_the_reason(values, run_dir):
     try_ranks(2, train_crashing, values, 1, deadline=90)
     assert standing(run_dir) == ("failed", "rank 1: ValueError: the disk caught fire")
@@ -186,7 +186,6 @@ def test_another_ranks_failure_is_the_reason(values, run_dir):
     assert state == "failed" and reason.startswith("another rank was killed")
 
 
-@pytest.mark.slow
 def test_under_torchrun_a_run_is_alive_and_then_paused_by_a_signal(values, run_dir, tmp_path):
     endless = changed(values, training={"train_iters": 100_000}, validation={"eval_interval": ...})
     command = [

@@ -11,6 +11,8 @@ from heldout.trainer.tracking.config import LoggingConfig
 from heldout.trainer.tracking.mirror import MirrorSpec
 from tests.trainer.tracking.records import train
 
+pytestmark = pytest.mark.slow
+
 # The next job writes the log just as the worker, which knows of the end by then, begins to read.
 WORKER = """
 import sys

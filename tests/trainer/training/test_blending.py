@@ -25,6 +25,8 @@ from tests.runs import (
 from tests.trainer.command import heldout
 from tests.trainer.saving.events import said
 
+pytestmark = pytest.mark.slow
+
 RELEASED = Path(__file__).parents[2] / "fixtures" / "released"
 
 
@@ -196,7 +198,6 @@ def test_check_counts_the_scheduled_samples(values, tmp_path, capsys):
     assert "trains for 0.6 epochs" in text and "trains for 0.2 epochs" in text
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("parallelism", [{}, {"tp": 2}, {"pp": 2}])
 def test_another_layout_resumes_a_blend_that_changed(values, tmp_path, parallelism):
     values = changed(values, training={"precision": "float64", "micro_batch_size": 2})

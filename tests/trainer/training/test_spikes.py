@@ -28,6 +28,8 @@ from tests.runs import (
 from tests.trainer.engine.test_engine import LR, pretrained
 from tests.trainer.saving.events import my_rank, said, saved_steps
 
+pytestmark = pytest.mark.slow
+
 STEPS = 20
 
 
@@ -133,7 +135,6 @@ def test_a_resume_within_a_series_of_skips_is_the_same_run(tmp_path, log_interva
     assert state(paused) == state(whole) and state(whole)["spikes"]["skipped"] == 3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("parallelism", [{}, {"tp": 2}, {"pp": 2}], ids=str)
 def test_every_layout_skips_the_same_steps(tmp_path, parallelism):
     alone = skipping(tmp_path, training={"train_iters": 14})
@@ -145,7 +146,6 @@ def test_every_layout_skips_the_same_steps(tmp_path, parallelism):
         assert state(values)["spikes"][key] == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.slow
 def test_too_many_in_a_row_stop_every_rank_and_the_advice_works(tmp_path):
     training = {"skip_spikes": {"max_in_a_row": 2}, "log_interval": 50}
     values = skipping(tmp_path, training=training, checkpoint={"save_interval": 4})

@@ -16,6 +16,8 @@ from tests.runs import (
     write_texts,
 )
 
+pytestmark = pytest.mark.slow
+
 DOCUMENTS = [f"{number} {text}" for number, text in enumerate(texts(40))]
 
 
@@ -40,7 +42,6 @@ def test_a_run_with_a_holdout_is_the_run_on_files_split_that_way(tmp_path):
     assert (again["loss"], again["delta"]) == (result["loss"], result["delta"])
 
 
-@pytest.mark.slow
 def test_each_source_of_a_blend_has_its_own_on_any_layout(tmp_path):
     blend = {
         "one": {"path": write_texts(tmp_path / "one.jsonl", DOCUMENTS[:20]), "holdout": 3},

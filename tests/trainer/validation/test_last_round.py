@@ -7,6 +7,8 @@ import pytest
 from tests.runs import changed, curves, records, state
 from tests.trainer.test_own_loaders import recipe, rows, trainer
 
+pytestmark = pytest.mark.slow
+
 SETS = {"often": [rows(4)], "seldom": [rows(4)[:2]]}  # what is trained on, so both improve
 
 

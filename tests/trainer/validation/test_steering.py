@@ -8,6 +8,8 @@ from heldout.trainer import RunError
 from tests.runs import assert_same_run, changed, records, state, tiny, train, write_texts
 from tests.trainer.saving.events import said
 
+pytestmark = pytest.mark.slow
+
 BUDGET = 0.3
 
 
@@ -185,7 +187,6 @@ def test_steering_that_cannot_work_is_refused(values, edit, cause):
         train(edit(values))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("parallelism", [{}, {"tp": 2}, {"pp": 2}])
 def test_another_layout_keeps_the_decisions_taken_and_goes_on_alike(values, parallelism):
     values = changed(values, training={"precision": "float64", "train_iters": 14})

@@ -9,6 +9,8 @@ from tests.quizzes import quiz, with_tasks
 from tests.runs import changed, records, state, train, write_texts
 from tests.trainer.command import heldout
 
+pytestmark = pytest.mark.slow
+
 EACH_STEP = {"eval_interval": 1}
 
 

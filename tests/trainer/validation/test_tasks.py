@@ -27,6 +27,8 @@ from tests.quizzes import (
 from tests.ranks import try_ranks
 from tests.runs import assert_same_run, changed, evaluate, records, state, tensors, train
 
+pytestmark = pytest.mark.slow
+
 KEPT = {"keep_every": 4}
 
 
@@ -73,7 +75,6 @@ def test_tasks_and_samples_change_nothing_in_training(run, tmp_path):
     torch.testing.assert_close(tensors(run), tensors(without), rtol=0, atol=0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "layout"), [(3, {}), (4, {"tp": 2, "pp": 2})])
 def test_every_layout_gives_the_same_records_and_trains_the_same_weights(
     run, tmp_path, ranks, layout
@@ -222,7 +223,6 @@ def _train_on_own_questions(values):
     train(values)
 
 
-@pytest.mark.slow
 def test_ranks_that_disagree_on_a_task_all_say_so(tmp_path):
     outcomes = try_ranks(2, _train_on_own_questions, with_tasks(tmp_path), deadline=120)
     assert all(isinstance(outcome.error, RunError) for outcome in outcomes)

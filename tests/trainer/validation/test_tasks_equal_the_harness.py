@@ -11,6 +11,8 @@ from tests.runs import evaluate, records, train, write_texts
 from tests.trainer.command import heldout
 from tests.trainer.tasks.harness import file_task, quiz, run_harness, tiny_model, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 SEQ_LEN = 56  # which cuts some of the questions
 CHOICES = {
     "doc_to_text": "Q: {{q}}\nA:",
@@ -67,7 +69,6 @@ def answered(values):
         return evaluate(values), likelihoods, answers
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "layout"), [(1, {}), (3, {}), (2, {"tp": 2}), (2, {"pp": 2})])
 def test_each_request_and_each_metric_equals_the_harnesss(reference, ranks, layout):
     values, theirs = reference
@@ -88,7 +89,6 @@ def test_each_request_and_each_metric_equals_the_harnesss(reference, ranks, layo
     }
 
 
-@pytest.mark.slow
 def test_a_run_is_prompted_as_its_base_was_although_its_export_adds_bos(tmp_path):
     model, path = tiny_model(tmp_path / "model"), write_jsonl(tmp_path / "quiz.jsonl", quiz(7))
     keys = {"output_type": "loglikelihood", "doc_to_text": "{{q}}", "doc_to_target": " {{a}}"}

@@ -22,6 +22,8 @@ from tests.disks import disk, read_only  # noqa: F401
 from tests.fuzz.mutations import flip_bit
 from tests.runs import texts
 
+pytestmark = pytest.mark.slow
+
 WORDS = texts(150)
 DAMAGE = {
     "one bit": flip_bit,
@@ -206,7 +208,6 @@ def _texts(path, cache_dir):
     return texts_of(read(path, cache_dir=cache_dir))
 
 
-@pytest.mark.slow
 def test_a_full_cache_is_named_and_leaves_no_draft(tmp_path, disk):  # noqa: F811
     arguments = _texts, write_jsonl(tmp_path / "a.jsonl", WORDS), disk.path / "cache"
     for room in range(5):
@@ -218,7 +219,6 @@ def test_a_full_cache_is_named_and_leaves_no_draft(tmp_path, disk):  # noqa: F81
     assert disk.run_ranks(1, *arguments) == [WORDS]
 
 
-@pytest.mark.slow
 def test_a_read_only_cache_serves_until_it_must_be_written(tmp_path, disk):  # noqa: F811
     path, folder = write_jsonl(tmp_path / "a.jsonl", WORDS), tmp_path / "cache"
     _texts(path, folder)

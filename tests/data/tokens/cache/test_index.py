@@ -10,6 +10,8 @@ from heldout.data.tokens.cache.entry import TOKENS, CacheEntry, Summary
 from heldout.data.tokens.cache.index import BLOCK, INDEX, IndexWriter, decode, read_blocks
 from tests.data.helpers import TEMPLATE, chat, corpus_of
 
+pytestmark = pytest.mark.slow
+
 
 @given(seed=st.integers(0, 99), count=st.integers(1, 700), bits=st.sampled_from([3, 17, 50]))
 def test_any_part_of_an_index_reads_back_as_it_was_written(tmp_path_factory, seed, count, bits):

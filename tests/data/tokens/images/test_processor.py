@@ -24,6 +24,8 @@ from tests.images import (
     write_image,
 )
 
+pytestmark = pytest.mark.slow
+
 IMAGE = {"type": "image", "path": "a.png"}
 
 

@@ -16,6 +16,8 @@ from heldout.data.tokens.tokenizer import load_tokenizer
 from tests.data.helpers import chat, corpus_of, read, tokens_of
 from tests.images import write_image
 
+pytestmark = pytest.mark.slow
+
 
 def about(*names, **fields):
     return chat("What?", "This.") | {"images": list(names), **fields}

@@ -12,6 +12,8 @@ from heldout.trainer.model.hf.probe import probe
 from tests.runs import SIZES
 from tests.trainer.model.folders import recent_transformers
 
+pytestmark = pytest.mark.slow
+
 PLAIN = LogitScaling(1.0, None)
 
 

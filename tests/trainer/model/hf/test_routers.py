@@ -20,6 +20,8 @@ from tests.trainer.model.hf.mixtures import (
     rows,
 )
 
+pytestmark = pytest.mark.slow
+
 ROUTED = {"num_local_experts": 4, "num_experts_per_tok": TOP_K}
 
 
