@@ -74,11 +74,16 @@ def _recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., A
 
 
 def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
-    graph = torch.compile(forward)
+    # A function that has met two shapes is compiled for any shape, and then rounds differently. So
+    # scoring has a function of its own, and its shapes cannot change what training computes.
+    def forward_to_score(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    training, scoring = torch.compile(forward), torch.compile(forward_to_score)
 
     def compiled(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = finish_collectives((args, kwargs))
         with side_effects_run_once():  # such as a hook that keeps a router's logits
-            return graph(*args, **kwargs)
+            return (training if torch.is_grad_enabled() else scoring)(*args, **kwargs)
 
     return compiled

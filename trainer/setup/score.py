@@ -20,6 +20,7 @@ from ..tracking.lineage import Lineage
 from ..tracking.record import Record
 from ..tracking.scores import scores_folder
 from ..training.stopping import Interruptions
+from .compilation import settle_compilation
 from .guards import check_same_scoring, check_score_overrides
 from .job import Job, StartingPoint, UserParts
 from .kept_checkpoints import KeptCheckpoints
@@ -113,6 +114,7 @@ def _plan(
         return job
 
     job = world.first_then_others("preparing the data and the model's files", plan)
+    job = settle_compilation(job, world)
     world.agree("the validation sets", {s.name: s.fingerprint for s in job.fixed_sets})
     newest.release()  # `KeptCheckpoints` holds those that have work to be done
     return job, ScoreBook(run_dir, job, lineage, stored), newest

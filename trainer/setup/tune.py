@@ -8,6 +8,7 @@ from ..engine.search import BackoffPolicy, policy_of
 from ..parallel.mesh import Mesh
 from ..parallel.world import World
 from ..recipe.recipe import Recipe
+from .compilation import settle_compilation
 from .engines import Rehearser, rehearser
 from .job import Job, UserParts
 from .planning import plan_job
@@ -27,6 +28,6 @@ def build_tuning_parts(recipe: Recipe, world: World) -> TuningParts:
     with world.together():
         policy = policy_of(recipe.training)
     planning = partial(plan_job, recipe, world.size, UserParts(), training=True)
-    job = world.first_then_others("preparing the data", planning)
+    job = settle_compilation(world.first_then_others("preparing the data", planning), world)
     headroom, mesh = Headroom(world.device), job.mesh(world)
     return TuningParts(job, mesh, policy, headroom, rehearser(job, world, headroom))

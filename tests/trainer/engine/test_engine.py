@@ -178,3 +178,20 @@ def test_nothing_is_compiled_again_after_the_first_round_and_step(
         graphs.append(counters["stats"]["unique_graphs"])
     # A block for training and one for scoring, shared by the layers, and the loss's kernels.
     assert graphs == [2 + kernels] * 2
+
+
+@pytest.mark.slow
+def test_validation_of_another_shape_leaves_training_compiled_for_its_own(tmp_path, monkeypatch):
+    shapes = []
+
+    def backend(graph, inputs):
+        if torch.is_grad_enabled():
+            fakes = [n.meta["example_value"] for n in graph.graph.find_nodes(op="placeholder")]
+            shapes.extend(str(list(x.shape)) for x in fakes if getattr(x, "ndim", 0) == 3)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    torch.compiler.reset()
+    training = {"compile": True, "micro_batch_size": 4, "train_iters": 1}
+    train(tiny(tmp_path, training=training, validation={"eval_micro_batch_size": 3}))
+    assert set(shapes) == {"[4, 16, 16]", "[4, 16, 2]"}  # hidden states, and each query's keys

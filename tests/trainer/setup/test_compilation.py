@@ -10,6 +10,7 @@ import torch
 
 from heldout.trainer import Recipe
 from heldout.trainer.commands.demo import write_demo
+from heldout.trainer.commands.tune import tune
 from heldout.trainer.devices.cpu import Cpu
 from heldout.trainer.devices.cpu_compiler import why_compiling_fails
 from heldout.trainer.setup import compilation, compile_rule
@@ -20,6 +21,7 @@ from tests.ranks import run_ranks
 from tests.runs import changed, evaluate, tiny, train
 from tests.stand_in.gpu import stand_in_gpu
 from tests.trainer.command import heldout
+from tests.trainer.commands.scoring import score
 from tests.trainer.model.folders import starting_from, write_model
 from tests.trainer.saving.events import my_rank, said
 
@@ -126,6 +128,10 @@ def test_a_compiled_run_stays_so_when_it_is_shortened_branched_or_scored(values,
         assert compiles(train, lasting(values, 4))
         assert compiles(train, lasting(branch, 4))
         assert compiles(evaluate, values)
+        assert compiles(
+            score, changed(values, validation={"sets": {"new": values["data"]["train"]}})
+        )
+        assert compiles(tune, Recipe.model_validate(lasting(values, 10)))
         assert not compiles(train, lasting(second, 4))  # a new run chooses for itself
 
 
