@@ -18,7 +18,7 @@ from heldout.trainer.setup.compile_rule import PlannedWork
 from heldout.trainer.setup.job import UserParts
 from heldout.trainer.setup.planning import plan_job
 from tests.ranks import run_ranks
-from tests.runs import changed, evaluate, tiny, train
+from tests.runs import changed, evaluate, save, tiny, train
 from tests.stand_in.gpu import stand_in_gpu
 from tests.trainer.command import heldout
 from tests.trainer.commands.scoring import score
@@ -217,3 +217,18 @@ def test_the_trial_tells_of_a_missing_compiler_or_header_in_one_line(tmp_path, m
     )
     compiler.chmod(0o755)
     assert run_ranks(1, _trial_with, str(compiler)) == ["Python.h: No such file or directory"]
+
+
+@pytest.mark.slow
+def test_tune_times_what_the_run_would_do_and_compare_compiles_neither_side(values, tmp_path):
+    values = changed(values, training={"global_batch_size": 2, "micro_batch_size": 1})
+    recipe, run_dir = save(values, tmp_path / "recipe.yaml"), values["run_dir"]
+
+    def command(*arguments):
+        assert heldout(*arguments) == 0
+
+    with long_from(10) as compiles:
+        assert not compiles(command, "tune", recipe)
+    with long_from(1) as compiles:
+        assert compiles(command, "tune", recipe) and compiles(train, values)
+        assert not compiles(command, "compare", run_dir, run_dir)
