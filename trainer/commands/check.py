@@ -12,6 +12,7 @@ from ...data.leaks import find_leaks
 from ..engine.search import policy_of
 from ..errors import USER_ERRORS
 from ..recipe.recipe import Recipe
+from ..setup.compilation import describe_on_cpu
 from ..setup.job import Job, UserParts
 from ..setup.planning import plan_job
 from ..tracking.console import Console, show_warnings
@@ -47,6 +48,7 @@ def check(recipe: Recipe, world_size: int, gpu_bytes: int | None = None) -> None
         if job.train_plan:
             steps = job.recipe.training.train_iters
             console.say(f"Training: {steps:,} step(s); {job.train_plan.describe()}")
+            console.say(f"On a CPU: {describe_on_cpu(job)}")
         console.say(f"Validation: {job.eval_plan.describe()}")
         sources = {corpus.label: corpus for corpus in job.corpora.values()}
         corpora = sources | {entry.name: entry.rows.corpus for entry in job.file_sets}

@@ -232,3 +232,10 @@ def test_tune_times_what_the_run_would_do_and_compare_compiles_neither_side(valu
     with long_from(1) as compiles:
         assert compiles(command, "tune", recipe) and compiles(train, values)
         assert not compiles(command, "compare", run_dir, run_dir)
+
+
+@pytest.mark.parametrize(("steps", "outcome"), [(4, "compiled"), (5, "not compiled")])
+def test_check_says_whether_a_cpu_would_compile(values, tmp_path, capsys, steps, outcome):
+    with long_from(steps):
+        assert heldout("check", save(values, tmp_path / "recipe.yaml")) == 0
+    assert f"On a CPU: {outcome}" in said(capsys)
