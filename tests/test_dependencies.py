@@ -41,6 +41,7 @@ def test_the_tested_versions_are_within_the_bounds():
     assert [str(r) for name, r in DECLARED.items() if tested[name] not in r.specifier] == []
 
 
+@pytest.mark.slow
 def test_every_imported_package_is_declared():
     modules = {
         module

@@ -111,6 +111,7 @@ def test_a_package_has_few_loose_modules(package):
     assert len(list((ROOT / package).glob("*.py"))) <= 8
 
 
+@pytest.mark.slow
 def test_no_two_classes_share_a_name():
     names = Counter(n.name for path in SOURCE for n in nodes(path) if isinstance(n, ast.ClassDef))
     assert names["Layout"] == 1
@@ -126,6 +127,7 @@ def test_the_tests_mirror_the_source_folders():
     assert mirrors == folders(SOURCE, ROOT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [

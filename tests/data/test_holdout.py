@@ -71,6 +71,7 @@ def test_a_token_file_is_divided_by_content_whatever_its_dtype_and_order(tmp_pat
     assert held_texts(token_file(tmp_path / "b.bin", TEXTS[::-1], "int64")) == held
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text", "chat", "tokens"])
 def test_copies_fall_on_one_side(tmp_path, kind):
     texts = TEXTS * 3

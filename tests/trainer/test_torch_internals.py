@@ -43,6 +43,7 @@ def private_names(source):
         yield from (name for name in names if re.fullmatch(r"_[A-Za-z]\w*|__create\w+", name))
 
 
+@pytest.mark.slow
 def test_no_other_module_uses_a_private_name_of_torch():
     found = {
         str(path.relative_to(ROOT)): names

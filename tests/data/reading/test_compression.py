@@ -42,12 +42,14 @@ def save(path, content):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "suffix"), COMMANDS.items())
 def test_what_a_command_writes_is_read(tmp_path, command, suffix):
     path = save(tmp_path / f"a.jsonl{suffix}", compressed(command, JSONL))
     assert texts_of(read(path)) == TEXTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "suffix"), COMMANDS.items())
 def test_concatenated_files_are_read_to_the_end(tmp_path, command, suffix):
     parts = [b"", JSONL[:1001], b"", JSONL[1001:], b""]
@@ -73,6 +75,7 @@ def write_stream(table, path):
         writer.write_table(table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["gzip", "zstd --long=31"])
 @pytest.mark.parametrize(
     ("name", "write"),

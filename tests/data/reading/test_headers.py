@@ -31,6 +31,7 @@ def table(tmp_path, content, name="a.csv", **options):
     return read(tmp_path / name, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TABLES)
 @pytest.mark.parametrize("preamble", PREAMBLES, ids=lambda preamble: preamble[:25])
 def test_a_table_below_a_title_or_comments_equals_the_clean_file(tmp_path, name, preamble):

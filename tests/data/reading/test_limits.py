@@ -90,6 +90,7 @@ def write_columns(path, **columns):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
 def test_a_huge_row_among_small_ones_is_refused_with_its_number(tmp_path, monkeypatch, name):
     monkeypatch.setattr(columnar, "_BYTES_AT_ONCE", 256)
@@ -121,6 +122,7 @@ def test_an_arrow_file_with_a_wild_offset_is_refused(tmp_path):
     assert "a.arrow: cannot be read as arrow" in refusal_under_the_cap(path)
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_in_a_parquet_footer_ends_the_process(tmp_path):
     whole = write_columns(tmp_path / "a.parquet", text=["a", None]).read_bytes()
     footer = len(whole) - 8 - int.from_bytes(whole[-8:-4], "little")

@@ -76,6 +76,7 @@ def test_reordering_or_rescaling_a_blend_changes_nothing(two):
     assert targets(same, range(20)) == targets(rows, range(20))
 
 
+@pytest.mark.slow
 @given(sizes=st.lists(st.tuples(st.integers(1, 60), st.integers(1, 40)), min_size=1, max_size=8))
 def test_each_epoch_of_chats_has_every_reply_once_and_cuts_none_that_fits(tmp_path_factory, sizes):
     records = [chat("q" * asked, chr(65 + k) * said) for k, (asked, said) in enumerate(sizes)]

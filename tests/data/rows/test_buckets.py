@@ -75,6 +75,7 @@ def test_text_comes_in_the_stated_order_with_every_target_once(tmp_path, small_b
     assert pairs(rows.shapes(5)) == counted(rows[i] for i in range(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("buckets_in_a_pass", [2, 100])
 def test_each_epoch_of_chats_has_every_reply_once(
     tmp_path, small_buckets, monkeypatch, buckets_in_a_pass
@@ -98,6 +99,7 @@ def test_each_epoch_of_chats_has_every_reply_once(
     assert pairs(rows.shapes(5)) == counted(rows[i] for i in range(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_chat", [False, True])
 def test_a_row_depends_on_neither_the_files_nor_earlier_reads(tmp_path, small_buckets, is_chat):
     records = [chat("q", text) if is_chat else text for text in texts(300)]

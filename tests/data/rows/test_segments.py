@@ -1,6 +1,7 @@
 from collections import Counter
 from fractions import Fraction
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,6 +23,7 @@ def blend_of(stages):
     return blend, start
 
 
+@pytest.mark.slow
 @given(stages=STAGES)
 def test_each_source_gives_its_own_rows_in_order_whatever_the_weights_do(stages):
     blend, total = blend_of(stages)
@@ -44,6 +46,7 @@ def test_each_segment_is_within_two_rows_of_its_weights(stages):
         start += length
 
 
+@pytest.mark.slow
 def test_a_small_source_gets_its_share_of_many_short_segments():
     blend, total = blend_of([(10, {"a": 1, "b": 0.02 + k % 7 / 1e4}) for k in range(2000)])
     assert 330 < blend.samples(total)["b"] < 470  # 398 by its weights

@@ -127,6 +127,7 @@ def restored(stream, loader):
     return again
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_loader_restored_at_any_step_goes_on_with_the_same_rows(kind):
     expected = steps(synced(LOADERS[kind]()), 9)

@@ -22,6 +22,7 @@ def tokenised(path):
     return texts_of(read(path, progress=sizes.append)), sum(sizes)
 
 
+@pytest.mark.slow
 def test_of_many_files_only_a_new_or_changed_one_is_tokenised(tmp_path):
     texts = [f"text {k:03}" for k in range(100)]
     for k, text in enumerate(texts):

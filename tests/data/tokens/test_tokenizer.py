@@ -71,6 +71,7 @@ def test_a_document_that_gives_no_tokens_is_skipped(tmp_path, caplog):
     assert "skipped 1 null or empty document " in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "added"), [(70_001, []), (70_000, ["w70000"])])
 def test_id_70000_is_read_back(tmp_path, size, added):
     tokenizer = load_tokenizer(save_words(tmp_path, size, added), bos_id=0, eos_id=1)

@@ -102,6 +102,7 @@ def test_rows_of_one_and_nine_targets_weigh_by_their_targets(tmp_path, micro_bat
     assert history(values) == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_records_come_at_log_points_with_speed_memory_and_time(tmp_path):
     every = tiny(tmp_path, training={"train_iters": 5})
     sparse = changed(every, run_dir=tmp_path / "sparse", training={"log_interval": 2})

@@ -49,6 +49,7 @@ def test_only_a_far_rise_is_skipped_and_it_stays_out_of_the_range(update, skippe
     assert history.losses == [u[0] for step, u in enumerate(updates, 1) if step not in blocked]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0.01, 0.1])
 def test_ordinary_noise_is_not_skipped(noise):
     assert judge(steady(1000, noise=noise))[0] == []

@@ -103,6 +103,7 @@ def _error_from_calling_until_memory_ends():
         return error
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="limits memory as Linux counts it")
 def test_running_out_in_a_function_call_is_recognised():
     [error] = run_ranks(1, _error_from_calling_until_memory_ends)

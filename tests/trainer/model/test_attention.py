@@ -54,6 +54,7 @@ def test_attention_stays_inside_a_document_and_its_window(small_tiles, path, cas
         assert bool(gpu.launches) == (path == "flash" and "softcap" not in CASES[case])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.08)])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -74,6 +75,7 @@ def test_under_autocast_the_output_has_the_values_dtype(path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["eager", "recomputed", "compiled"])
 def test_dropout_drops_the_same_weights_forward_and_backward(small_tiles, how):
     problem = Problem([[64]], value_dim=64, dropout=0.25, sinks=True)
@@ -94,6 +96,7 @@ def test_dropout_drops_the_same_weights_forward_and_backward(small_tiles, how):
     torch.testing.assert_close(problem.gradients(output), problem.gradients(expected))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", PATHS)
 def test_new_documents_need_no_new_compilation(small_tiles, path):
     torch.compiler.reset()
@@ -127,6 +130,7 @@ def peak_bytes(length, **case):
     return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "case"), [("cpu", {}), ("old-gpu", {}), ("flash", {"softcap": 2.0, "dropout": 0.1})]
 )
@@ -149,6 +153,7 @@ def test_each_launch_is_told_its_own_longest_document(monkeypatch, limit, launch
     assert gpu.launches == launches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_more_documents_than_one_launch_can_take(device):
     with stand_in_gpu() if device == "stand-in" else nullcontext():

@@ -1,11 +1,14 @@
 """An adapter's base is known by its tensors."""
 
+import pytest
+
 from heldout.checkpointing.checkpoint import open_checkpoint
 from heldout.trainer.model.base import BaseFinder
 from heldout.trainer.model.saved import WeightSource
 from tests.runs import SIZES, changed, evaluate, texts, tiny, train, write_texts
 
 
+@pytest.mark.slow
 def test_base_may_be_saved_again_with_more_scores(tmp_path):
     first = tiny(tmp_path, training={"train_iters": 1})
     train(first)

@@ -42,6 +42,7 @@ def load(tmp_path):
     return load
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", RECIPES)
 def test_a_saved_recipe_loads_back_as_the_same_run(load, text):
     recipe = load(text)

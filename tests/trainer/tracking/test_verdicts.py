@@ -62,6 +62,7 @@ def test_the_simulation_estimates_as_a_run_does():
     assert np.ravel(simulation.estimates(nats, lengths)) == pytest.approx([ours.mean, ours.stderr])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sets", [1, 5, 20, 500])
 @pytest.mark.parametrize(
     "case",

@@ -54,6 +54,7 @@ def test_a_weighted_blend_counts_the_epochs_of_the_source_that_is_named(tmp_path
             train(changed(values, training={"epochs": epochs}))
 
 
+@pytest.mark.slow
 def test_a_run_in_the_users_units_is_the_run_in_steps(tmp_path):
     ratios = {"schedule": "wsd", "warmup_ratio": 0.25, "decay_ratio": 0.3, "min_lr_ratio": 0.5}
     values = changed(lasting(tmp_path, train_tokens=1200, exit_interval=6), optimizer=ratios)

@@ -66,6 +66,7 @@ def start_at(share):
     return {"old": share, "new": 1 - share}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [0.01, 0.7])
 @pytest.mark.parametrize("lag", [5, 40, 200])
 @pytest.mark.parametrize(("budget", "slope"), [(0.2, 0.1), (0.02, 0.01), (0.02, 0.1), (0, 0.05)])

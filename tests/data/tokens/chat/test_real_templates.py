@@ -115,6 +115,7 @@ def thinking(message, reasoning):
 EMPTY = "<think>\n\n</think>\n\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "messages", "expected"),
     [
