@@ -122,7 +122,10 @@ def test_all_ranks_take_the_size_of_the_one_with_least_memory(tmp_path, roomy, l
     assert_same_run(values, roomy, 1e-10)
 
 
-@pytest.mark.parametrize(("layout", "failures"), [("fsdp", 3), ("tp", 3), ("pp", 1)])
+@pytest.mark.parametrize(
+    ("layout", "failures"),
+    [("fsdp", 3), pytest.param("tp", 3, marks=pytest.mark.exhaustive), ("pp", 1)],
+)
 def test_a_rank_that_runs_out_in_mid_run_ends_the_job_which_comes_back_smaller(
     tmp_path, roomy, layout, failures
 ):
@@ -198,7 +201,10 @@ def _train_free_then_limited(free, limited, spare_bytes):
     torch.cuda.is_available() or not Path("/proc/self/status").exists(),
     reason="limits the host's memory, as Linux counts it",
 )
-@pytest.mark.parametrize(("layout", "total"), [("fsdp", 16), ("tp", 16), ("pp", 64)])
+@pytest.mark.parametrize(
+    ("layout", "total"),
+    [("fsdp", 16), pytest.param("tp", 16, marks=pytest.mark.exhaustive), ("pp", 64)],
+)
 def test_a_real_allocation_failure_is_backed_off_from(tmp_path, layout, total):
     limited = tiny(
         tmp_path,

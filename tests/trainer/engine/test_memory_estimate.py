@@ -117,7 +117,7 @@ def tracked(values, ranks):
         ("replicated", "weights", 2, {}),
         ("tp-fsdp", "activations", 2, {"activation_checkpointing": "selective"}),
         ("pp-fsdp", "logits", 2, {}),
-        ("cp", "activations", 2, {}),
+        pytest.param("cp", "activations", 2, {}, marks=pytest.mark.exhaustive),
         ("cp-pp", "activations", 2, {"precision": "fp32"}),
         ("tp-pp", "embedding", 3, {}),
         ("interleaved", "activations", 6, {"activation_checkpointing": "selective"}),
@@ -138,7 +138,7 @@ def test_each_ranks_estimate_is_within_15_percent(tmp_path, layout, shape, micro
         ("alone", "logits", {"lora": {"rank": 2}}),
         ("alone", "embedding", {"lora": {"rank": 2}, "add_tokens": "<a>"}),
         ("fsdp", "weights", {"lora": {"rank": 2}}),
-        ("tp-pp", "mixed", {"lora": {"rank": 2}}),
+        pytest.param("tp-pp", "mixed", {"lora": {"rank": 2}}, marks=pytest.mark.exhaustive),
         ("replicated", "weights", {"freeze": "*.mlp.*"}),
     ],
     ids=str,
@@ -237,7 +237,9 @@ def _peaks_of_the_search_and_the_run(values):
     return searched[0], gpu.allocations.peak
 
 
-@pytest.mark.parametrize("layout", ["tp-fsdp", "interleaved", "cp-pp"])
+@pytest.mark.parametrize(
+    "layout", ["tp-fsdp", "interleaved", pytest.param("cp-pp", marks=pytest.mark.exhaustive)]
+)
 def test_the_search_takes_what_the_run_will_to_within_its_headroom(tmp_path, layout):
     ranks, parallelism = LAYOUTS[layout]
     values = sized(tmp_path, "mixed", ranks, parallelism, 4, micro_batch_size="auto")

@@ -94,7 +94,9 @@ def compiled(axes, recompute):
     return counters["stats"]["unique_graphs"], list(counters["graph_break"])
 
 
-@pytest.mark.parametrize("recompute", ["none", "selective"])
+@pytest.mark.parametrize(
+    "recompute", [pytest.param("none", marks=pytest.mark.exhaustive), "selective"]
+)
 def test_layers_share_one_compiled_graph_for_training_and_one_for_scoring(recompute):
     assert run_ranks(1, compiled, {}, recompute) == [(2, [])]
 

@@ -44,10 +44,11 @@ def one_process(tmp_path_factory):
     [
         ("lora", "tp2-pp2-dp2"),
         ("lora", "hsdp-2x2"),
-        ("lora-untied", "tp4-dp2"),
+        pytest.param("lora-untied", "tp4-dp2", marks=pytest.mark.exhaustive),
         ("lora-untied", "interleaved-pp2"),
-        ("freeze", "tp2-pp2-dp2"),
+        pytest.param("freeze", "tp2-pp2-dp2", marks=pytest.mark.exhaustive),
         ("freeze", "interleaved-pp2"),
+        ("freeze", "hsdp-2x2"),
     ],
 )
 def test_layout_gives_one_process_results(one_process, tmp_path, name, layout):
@@ -72,7 +73,8 @@ def test_a_run_resumes_on_another_layout_with_recomputation(one_process, tmp_pat
     "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
 )
 def test_a_compiled_adapter_gives_the_same_results(tmp_path, backend):
-    _, eager = lora_run(tmp_path, training={"train_iters": 2})
+    lora = {"rank": 4, "targets": ["q_proj", "down_proj"]}  # TP splits one each way
+    _, eager = lora_run(tmp_path, model={"lora": lora}, training={"train_iters": 2})
     train(eager)
     compiled = changed(
         eager, run_dir=tmp_path / "b", training={"compile": True}, parallelism={"tp": 2}
@@ -86,7 +88,7 @@ def test_dropout_runs_under_tensor_parallelism(tmp_path):
     assert train(values, 2)["a"]["delta"] < -0.1
 
 
-@pytest.mark.parametrize("name", ["gpt2", "phi3"])
+@pytest.mark.parametrize("name", ["gpt2", pytest.param("phi3", marks=pytest.mark.exhaustive)])
 def test_a_transformers_model_gives_one_process_results(tmp_path, name):
     _, alone = lora_run(tmp_path, name, {"add_tokens": TOKENS})
     alone["data"]["train"] = {"path": alone["data"]["train"], "special_tokens": True}

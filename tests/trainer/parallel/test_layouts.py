@@ -57,8 +57,8 @@ def test_layout_gives_one_process_results(one_process, tmp_path, layout, precisi
     [
         (1, {}, "selective", 3),
         (2, {"dp_replicate": 2}, "full", 1),
-        (4, {"dp_replicate": 2}, "selective", 1),
-        (4, {"tp": 2, "pp": 2}, "full", 2),
+        pytest.param(4, {"dp_replicate": 2}, "selective", 1, marks=pytest.mark.exhaustive),
+        pytest.param(4, {"tp": 2, "pp": 2}, "full", 2, marks=pytest.mark.exhaustive),
         (4, {"tp": 2, "pp": 2, "virtual_stages": 2}, "selective", 1),
         (6, {"pp": 3, "dp_replicate": 2}, "none", 4),
     ],

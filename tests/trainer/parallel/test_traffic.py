@@ -127,7 +127,7 @@ def _communicators_before_and_after_the_search(values):
         (4, {"dp_replicate": 2}),
         (4, {"tp": 2, "pp": 2}),
         (3, {"pp": 3, "virtual_stages": 2}),
-        (3, {"pp": 3}),
+        pytest.param(3, {"pp": 3}, marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )

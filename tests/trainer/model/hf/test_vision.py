@@ -86,7 +86,12 @@ def one_process(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "layouts"), [(4, [{}, {}]), (8, [{"tp": 4}, {"tp": 2, "pp": 2}])]
+    ("ranks", "layouts"),
+    [
+        (4, [{"tp": 2}, {"pp": 2}]),
+        pytest.param(4, [{}, {}], marks=pytest.mark.exhaustive),
+        pytest.param(8, [{"tp": 4}, {"tp": 2, "pp": 2}], marks=pytest.mark.exhaustive),
+    ],
 )
 def test_ranks_with_and_without_images_resume_as_one_process(one_process, tmp_path, ranks, layouts):
     options = {"exit_interval": 2, "micro_batch_size": 1}

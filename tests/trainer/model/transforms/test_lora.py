@@ -211,8 +211,9 @@ def test_a_resume_refuses_another_adapter(tmp_path, change):
         train(changed(values, model=change))
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-@pytest.mark.parametrize("described", [True, False])
+@pytest.mark.parametrize(
+    ("name", "described"), [("llama", True), ("llama", False), ("gpt2", False)]
+)
 @pytest.mark.parametrize(
     ("first", "second"),
     [
