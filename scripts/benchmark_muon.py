@@ -142,11 +142,11 @@ def main() -> None:
         "--shares",
         type=float,
         nargs="+",
-        default=[0.75, 0.6],
+        default=[0.75, 0.5],
         help="Muon's steps over AdamW's; its rate is chosen at the first",
     )
     parser.add_argument("--adamw-rates", type=float, nargs="+", default=[2e-3, 4e-3, 8e-3])
-    parser.add_argument("--muon-rates", type=float, nargs="+", default=[4e-3, 8e-3, 16e-3])
+    parser.add_argument("--muon-rates", type=float, nargs="+", default=[8e-3, 16e-3, 32e-3])
     parser.add_argument("--results", type=Path, help="keeps the losses, so no run is made twice")
     parser.add_argument("--time-only", action="store_true", help="only compare the time of a step")
     args = parser.parse_args()

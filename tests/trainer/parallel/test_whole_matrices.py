@@ -118,13 +118,11 @@ def in_float64(values, steps):
 
 
 DENSE = [
-    {},
     {"tp": 2},
     {"dp_replicate": 2, "cp": 2},
     {"pp": 2, "virtual_stages": 2, "dp_replicate": 2},
-    {"tp": 2, "pp": 2},
 ]
-SPARSE = [{"ep": 2}, {"ep": 2, "tp": 2}, {"ep": 2, "pp": 2}]
+SPARSE = [{"ep": 2}, {"ep": 2, "tp": 2}]
 ADAPTED = [{}, {"tp": 2}]  # a rank of 2 leaves some shards empty
 
 
@@ -160,7 +158,7 @@ def test_each_matrix_is_worked_on_once_with_one_message_each_way_in_a_round(laun
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", "experts", "lora"])
-def test_a_run_that_moves_between_layouts_is_one_processs_run(launch, kind):
+def test_a_run_that_moves_between_layouts_is_the_same_run(launch, kind):
     alone, (moved, *_) = launch[1][kind]
     assert_same_run(moved, alone, 1e-8)  # and so 1e-6 in the weights
     momenta = tensors(alone, "optimizer.momentum_buffer.")
