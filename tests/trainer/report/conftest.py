@@ -33,13 +33,24 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium, args=NO_NETWORK)
 
 
-@pytest.fixture
-def page(browser):
-    page, problems = browser.new_page(offline=True, viewport={"width": 1280, "height": 800}), []
+@pytest.fixture(scope="module")
+def tab(browser):
+    """A page and its problems. Tests share it, as a new one takes seconds to compile Plotly."""
+    page, problems = browser.new_page(offline=True), []
     page.on("pageerror", lambda error: problems.append(error))
     page.on("request", lambda sent: sent.is_navigation_request() or problems.append(sent.url))
+    return page, problems
+
+
+@pytest.fixture
+def page(tab):
+    page, problems = tab
+    problems.clear()
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.emulate_media(media="null")
+    page.mouse.move(0, 0)
     yield page
-    page.close()
+    page.goto("about:blank")
     assert not problems
 
 
