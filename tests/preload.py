@@ -18,6 +18,9 @@ import torch.testing._internal.distributed.fake_pg
 from transformers import LlamaForCausalLM
 
 import heldout.trainer.api
+import heldout.trainer.tasks.assembly
+import heldout.trainer.tasks.definitions
+import heldout.trainer.tasks.own_files
 from heldout.trainer.report.rendering import templates
 from tests import shortcuts
 

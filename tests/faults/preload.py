@@ -5,9 +5,6 @@ import gc
 
 from transformers import MixtralForCausalLM
 
-import heldout.trainer.tasks.assembly
-import heldout.trainer.tasks.definitions
-import heldout.trainer.tasks.own_files
 import tests.faults.attempts
 import tests.preload
 
