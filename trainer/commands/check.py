@@ -48,6 +48,8 @@ def check(recipe: Recipe, world_size: int, gpu_bytes: int | None = None) -> None
         if job.train_plan:
             steps = job.recipe.training.train_iters
             console.say(f"Training: {steps:,} step(s); {job.train_plan.describe()}")
+            optimizer = job.recipe.optimizer
+            console.say(f"Optimizer: {optimizer.name}, lr {optimizer.lr:g}, {optimizer.schedule}")
             console.say(f"On a CPU: {describe_on_cpu(job)}")
         console.say(f"Validation: {job.eval_plan.describe()}")
         sources = {corpus.label: corpus for corpus in job.corpora.values()}

@@ -98,6 +98,7 @@ class Backoff:
             return cls(plan, start, policy, world, files)
         cap = world.from_first(lambda: files.lowest(start))
         if not cap.tried:
+            log.info("%s is auto: trying whether %d fits in memory", files.key, cap.size)
             with world.together():
                 size = find_batch_size(lambda size: attempt(plan.with_size(size)), cap.size, policy)
             release_memory()

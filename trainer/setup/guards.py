@@ -147,7 +147,8 @@ def check_resume(checkpoint: Checkpoint, job: Job, *, branches: bool) -> None:
         ends = f"is {total}" if length == "train_iters" else f"ends at step {total}"
         raise RunError(f"training.{length} {ends}, but the run is already at step {step}")
     for key, (old, new) in changes.items():
-        if not (branches and key in ("run_dir", "checkpoint.branch_from")):
+        is_inherited = key == "model.from_pretrained" and new is None
+        if not (is_inherited or (branches and key in ("run_dir", "checkpoint.branch_from"))):
             log.info("Changed since the checkpoint: %s, from %s to %s", key, old, new)
         if new and key in ("model.from_pretrained", "checkpoint.finetune_from"):
             log.warning("A resume keeps its own weights; to start from %s use a new run_dir", new)

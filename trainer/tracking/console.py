@@ -83,6 +83,7 @@ class Console:
         step, loss = record["step"], record["loss"]
         parts = [_fraction(step, self._total), "no targets" if loss is None else f"loss {loss:.4f}"]
         if not self._live:
+            parts += [f"{name} {value:.3g}" for name, value in record.get("aux", {}).items()]
             parts += [f"grad norm {record['grad_norm']:.3g}", f"lr {record['lr']:.3g}"]
         parts.append(f"{record['tokens_per_second']:,.0f} tokens/s")
         if record.get("mfu") is not None:

@@ -95,10 +95,10 @@ class Steering:
             "raise": f"{source} rises from {last.share:.1%} to {share:.1%}",
             "lower": f"{source} falls from {last.share:.1%} to {share:.1%}",
             "hold": f"{source} stays at {share:.1%}",
-        }[action]
+        }["hold" if f"{last.share:.1%}" == f"{share:.1%}" else action]
         # The controller works with the sign at which lower is better; users read the set's own.
         change, forecast = map(protection.measure.badness, (last.change, advice.forecast))
-        reason = f"{name} is at {change:+.4f} and heading for {forecast:+.4f}, "
+        reason = f"{name} is at {change:+z.4f} and heading for {forecast:+z.4f}, "
         if out_of_reach:
             reason += (
                 f"past its budget of {budget:g}, and no share of {source} can hold it: {outcome}, "
