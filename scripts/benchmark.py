@@ -30,6 +30,16 @@ from heldout.trainer.setup.planning import plan_job
 HERE = Path(__file__).parent
 WARM_UP_STEPS = 2
 LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2}
+# transformers imports any of these dashboards that is installed.
+NO_TELEMETRY = {
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "COMET_AUTO_LOG_ENV_DETAILS": "false",
+    "COMET_ERROR_TRACKING_ENABLE": "false",
+    "COMET_DISABLE_AUTO_LOGGING": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
 # The command without its last checkpoint, which is 15 GB for the GPU's model and is not timed.
 UNSAVED = (
     "from heldout.trainer import cli; from heldout.trainer.saving.saver import Saver; "
@@ -59,14 +69,20 @@ class Output:
     def matches(self, pattern):
         return [(at, m) for at, line in self.lines if (m := re.match(pattern, line))]
 
+    def step_seconds(self):
+        """The time of each step after the warm-up."""
+        steps = self.matches(r"step \d")[WARM_UP_STEPS - 1 :]
+        return [end - start for (start, _), (end, _) in pairwise(steps)]
+
     def between(self, first, second):
         starts = [at for at, _ in self.matches(first)]
         return [end - max(s for s in starts if s <= end) for end, _ in self.matches(second)]
 
 
-def run(*command):
+def run(*command, **environment):
     child = subprocess.Popen(
         [sys.executable, *map(str, command)],
+        env=os.environ | NO_TELEMETRY | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -131,6 +147,7 @@ class Bench:
             },
             "optimizer": {"schedule": "constant"},
         }
+        self.environment = {}  # of heldout's processes
         self.speeds = {}  # heldout's in training, by precision
         self.job = plan_job(Recipe.model_validate(self.recipe), 1, UserParts(), training=True)
 
@@ -140,9 +157,12 @@ class Bench:
         with tempfile.TemporaryDirectory(dir=self.folder) as run_dir:
             recipe = Path(run_dir, "benchmark.yaml")
             recipe.write_text(json.dumps({**self.recipe, **sections, "run_dir": run_dir}))
-            output = run(*launcher, "train", recipe, *overrides)
+            output = run(*launcher, "train", recipe, *overrides, **self.environment)
             lines = Path(run_dir, "metrics.jsonl").read_text().splitlines()
         return output, list(map(json.loads, lines))
+
+    def speed(self, output):
+        return self.work.rows * self.work.seq_len / statistics.median(output.step_seconds())
 
     def peer(self, task, data, *flags):
         return run(HERE / "peer.py", task, self.model, data, "--scratch", self.folder, *flags)
@@ -182,8 +202,7 @@ class Bench:
             for name, trainer in trainers.items():
                 output = trainer()
                 steps = output.matches(r"step \d\S*\s+loss (\S+)")
-                seconds = [b - a for (a, _), (b, _) in pairwise(steps[WARM_UP_STEPS - 1 :])]
-                speeds[name].append(work.rows * work.seq_len / statistics.median(seconds))
+                speeds[name].append(self.speed(output))
                 on_device = [float(m[1]) for _, m in output.matches(r"device memory (\S+)")]
                 memory[name], losses[name] = (
                     max(on_device or [output.peak_gb]),
@@ -203,19 +222,35 @@ class Bench:
 
     def through_transformers(self):
         """The same Llama and rows, on the native decoder and as a transformers model."""
-        tokens, speeds, losses = self.work.rows * self.work.seq_len, {}, []
+        speeds, losses = {}, []
         for _ in range(self.options.repeats):
             for implementation in ("auto", "transformers"):
                 output, records = self.heldout(f"model.implementation={implementation}")
-                steps = output.matches(r"step \d")[WARM_UP_STEPS - 1 :]
-                seconds = statistics.median(b - a for (a, _), (b, _) in pairwise(steps))
-                speeds.setdefault(implementation, []).append(tokens / seconds)
+                speeds.setdefault(implementation, []).append(self.speed(output))
                 losses.append(records[-1]["loss"])
         native, wrapped = speeds.values()
         print(f"\nThe native decoder trains at {spread(native)} tokens/s")
         print(f"Through transformers: {spread(wrapped)}, or {ratios(wrapped, native)} of that")
         if max(losses) - min(losses) > LOSS_TOLERANCE["bf16" if self.work is GPU else "fp32"]:
             sys.exit("The losses differ, so these are not the same work.")
+
+    def default_recipe(self):
+        """The first steps of a long run that sets only its length and its global batch."""
+        steps = WARM_UP_STEPS + self.options.steps
+        plain = {"train_iters": 1000, "exit_interval": steps, "global_batch_size": self.work.rows}
+        recipes = {
+            "The benchmark's recipe": {},
+            "The default recipe": {"training": plain},
+            "With compile: false": {"training": plain | {"compile": False}},
+        }
+        speeds = {name: [] for name in recipes}
+        for _ in range(self.options.repeats):
+            for name, sections in recipes.items():
+                speeds[name].append(self.speed(self.heldout(**sections)[0]))
+        print()
+        for name, speed in speeds.items():
+            share = ratios(speed, speeds["The benchmark's recipe"])
+            print(f"{name}: {spread(speed)} tokens/s, or {share} of the first", flush=True)
 
     def rounds(self, sets, count):
         """The seconds of each of `count` rounds, and the last round's records."""
@@ -255,14 +290,17 @@ class Bench:
             cells.append(f"{statistics.median(speed) / trained:.2f}×" if trained else "")
             print(f"| {' | '.join(cells)} |", flush=True)
 
-    def many_sets(self):
+    def small_sets(self, count):
         lines = [
             line.strip() for text in self.short for line in text.splitlines() if 20 < len(line) < 60
         ]
-        sets = {
+        return {
             str(n): write_texts(self.folder / f"set-{n}.jsonl", lines[20 * n : 20 * n + 20])
-            for n in range(500)
+            for n in range(count)
         }
+
+    def many_sets(self):
+        sets = self.small_sets(500)
         self.rounds({"warm-up": sets["0"]}, 1)  # fills the compiler's cache
         per_row = []
         for named in (sets, {"all": list(sets.values())}):
@@ -284,6 +322,7 @@ def main():
     parts = {
         "bf16": lambda bench: bench.training("bf16"),
         "fp32": lambda bench: bench.training("fp32"),
+        "default": Bench.default_recipe,
         "transformers": Bench.through_transformers,
         "validation": Bench.validation,
         "many-sets": Bench.many_sets,
