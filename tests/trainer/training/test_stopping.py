@@ -1,4 +1,3 @@
-import itertools
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -65,11 +64,12 @@ def test_a_run_outside_the_main_thread_needs_no_signals(values, undisturbed):
 @contextmanager
 def out_of_time_after(passes, rank):
     """One rank's clock jumps by a day during that validation pass, counted over the run."""
-    score, count, late = Engine.score, itertools.count(1), 0
+    score, count, late = Engine.score, 0, 0
 
     def counted(engine, *args):
-        nonlocal late
-        if next(count) == passes and my_rank() == rank:
+        nonlocal count, late
+        count += engine.passes_at_once  # under PP one call makes several
+        if count >= passes and my_rank() == rank:
             late = 86_400
         return score(engine, *args)
 
