@@ -146,6 +146,11 @@ def test_table_gives_each_budget_and_says_which_are_passed(capsys):
     assert [row[at : at + 9].strip() for row in rows] == ["0.25", "0.25 over", "0.25 over", "-"]
 
 
+def test_the_train_line_gives_each_auxiliary_loss_apart(capsys):
+    Console().train(train(1) | {"aux": {"z_loss": 0.003125}})
+    assert capsys.readouterr().out.startswith("step 1  loss 3.8750  z_loss 0.00313  grad norm 1")
+
+
 def test_the_train_line_counts_skipped_updates_once_there_are_any(capsys):
     Console().train(train(1) | {"skipped": 0})
     Console().train(train(2) | {"skipped": 3, "loss": math.nan, "grad_norm": math.inf})
