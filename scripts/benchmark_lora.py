@@ -17,11 +17,13 @@ SEQ_LEN, ROWS = 512, 3  # about the 8 conversations of a step in TRL
 
 UNPADDED = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
 PACKED = {"packing": True, "max_length": SEQ_LEN, "per_device_train_batch_size": ROWS}
+# Every batch has one shape, or the whole model would be compiled again.
+COMPILED = {"torch_compile": True, "pad_to_multiple_of": SEQ_LEN, "dataloader_drop_last": True}
 CANDIDATES = {  # each is also without recomputation, and with its weights in the run's precision
     "one conversation a pass": UNPADDED,
     "sorted by length": {"train_sampling_strategy": "group_by_length"},
     "packed": PACKED,
-    "packed and compiled": PACKED | {"pad_to_multiple_of": SEQ_LEN, "torch_compile": True},
+    "packed and compiled": PACKED | COMPILED,
 }
 
 
