@@ -3,6 +3,8 @@ from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
 
+import pytest
+
 from heldout.trainer import Recipe
 from heldout.trainer.parallel.joining import join
 from heldout.trainer.parallel.mesh import Mesh
@@ -33,6 +35,7 @@ def layers_held_while_loading(values):
     return held
 
 
+@pytest.mark.slow
 def test_a_pipeline_rank_frees_the_other_stage_before_it_reads_a_checkpoint(tmp_path):
     values = tiny(tmp_path, parallelism={"pp": 2})
     first, second = run_ranks(2, layers_held_while_loading, values)
