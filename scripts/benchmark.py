@@ -6,20 +6,17 @@ With a GPU the workload is a Llama 3.2 1B shape, which needs no download.
 
 import argparse
 import json
-import os
-import re
 import statistics
-import subprocess
 import sys
 import sysconfig
 import tempfile
-import time
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
+from timing import HERE, WARM_UP_STEPS, ratios, run, spread
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from heldout.data.tokens.tokenizer import load_tokenizer
@@ -27,19 +24,7 @@ from heldout.trainer import Recipe, devices
 from heldout.trainer.setup.job import UserParts
 from heldout.trainer.setup.planning import plan_job
 
-HERE = Path(__file__).parent
-WARM_UP_STEPS = 2
 LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2}
-# transformers imports any of these dashboards that is installed.
-NO_TELEMETRY = {
-    "WANDB_MODE": "offline",
-    "WANDB_ERROR_REPORTING": "false",
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "COMET_AUTO_LOG_ENV_DETAILS": "false",
-    "COMET_ERROR_TRACKING_ENABLE": "false",
-    "COMET_DISABLE_AUTO_LOGGING": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
 # The command without its last checkpoint, which is 15 GB for the GPU's model and is not timed.
 UNSAVED = (
     "from heldout.trainer import cli; from heldout.trainer.saving.saver import Saver; "
@@ -59,48 +44,6 @@ class Workload:
 
 CPU = Workload((384, 6, 6, 2, 1024, 49_152), "HuggingFaceTB/SmolLM2-135M", 512, 4, 4, 4)
 GPU = Workload((2048, 16, 32, 8, 8192, 128_256), "bytes", 4096, 16, 4, 2)
-
-
-@dataclass
-class Output:
-    lines: list  # (when it arrived, text)
-    peak_gb: float
-
-    def matches(self, pattern):
-        return [(at, m) for at, line in self.lines if (m := re.match(pattern, line))]
-
-    def step_seconds(self):
-        """The time of each step after the warm-up."""
-        steps = self.matches(r"step \d")[WARM_UP_STEPS - 1 :]
-        return [end - start for (start, _), (end, _) in pairwise(steps)]
-
-    def between(self, first, second):
-        starts = [at for at, _ in self.matches(first)]
-        return [end - max(s for s in starts if s <= end) for end, _ in self.matches(second)]
-
-
-def run(*command, **environment):
-    child = subprocess.Popen(
-        [sys.executable, *map(str, command)],
-        env=os.environ | NO_TELEMETRY | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    lines = [(time.perf_counter(), line) for line in child.stdout]
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit("".join(line for _, line in lines[-30:]))
-    return Output(lines, usage.ru_maxrss * 1024 / 1e9)
-
-
-def spread(values, digits=0):
-    low, middle, high = min(values), statistics.median(values), max(values)
-    return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
-
-
-def ratios(ours, theirs):
-    return spread([a / b for a, b in zip(ours, theirs, strict=True)], 2)
 
 
 def write_texts(path, texts):

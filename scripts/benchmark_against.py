@@ -7,7 +7,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmark import HERE, Bench, ratios, spread, write_texts
+from benchmark import Bench, write_texts
+from timing import HERE, ratios, spread
 
 PACKAGES = "trainer", "data", "checkpointing"
 

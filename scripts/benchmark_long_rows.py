@@ -9,7 +9,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmark import run, write_texts
+from benchmark import write_texts
+from timing import run
 from tiny_models import write_tiny_model
 
 LENGTHS = 1024, 10_240

@@ -10,7 +10,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmark import HERE, WARM_UP_STEPS, ratios, run, spread
+from timing import HERE, WARM_UP_STEPS, ratios, run, spread
 
 MODEL, TOKENIZER = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEQ_LEN, ROWS = 512, 3  # about the 8 conversations of a step in TRL
