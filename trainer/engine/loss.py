@@ -155,14 +155,14 @@ def cross_entropy(
 
     The z-loss of a target is `z_weight` times the square of its softmax's log-partition.
     """
-    present = targets != NO_TARGET
     if isinstance(output, Tensor):
         logits = _at_least_fp32(output.full_tensor() if isinstance(output, DTensor) else output)
         nats = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
         total, nats = nats.sum(), nats.detach().view_as(targets)
         if not z_weight:
             return Losses(total, nats, None)
-        z_loss = z_weight * torch.where(present, logits.logsumexp(-1), 0).square().sum()
+        counted = torch.where(targets != NO_TARGET, logits.logsumexp(-1), 0)
+        z_loss = z_weight * counted.square().sum()
         return Losses(total + z_loss, nats, z_loss.detach())
 
     # A target past the vocabulary would match no logit, and get a wrong but plausible loss.
